@@ -1,0 +1,1 @@
+"""EAGLE-3 training data from your own model, with its reasoning and its exact tokens."""

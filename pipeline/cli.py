@@ -1,0 +1,136 @@
+"""What the commands share. This module imports nothing heavy, so that --help is instant."""
+
+import argparse
+import errno
+import json
+import logging
+import math
+import os
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from pipeline.errors import INTERRUPTED, Interrupted, PipelineError, UsageError
+
+DEFAULT_OUT = Path("data/out")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, name: str, description: str | None, example: str) -> None:
+        super().__init__(
+            prog=f"python -m pipeline.{name}",
+            description=description,
+            epilog=f"example:\n  python -m pipeline.{name} {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # an abbreviation in a user's script would break when a flag is added
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+    def add_out(self) -> None:
+        self.add_argument("--out", type=path, default=DEFAULT_OUT, help="the output folder (default: data/out)")
+
+    def add_datasets(self) -> None:
+        self.add_argument("--dataset", nargs="+", action="extend", metavar="NAME", help="default: all")
+
+    def add_server(self) -> None:
+        self.add_argument("--config", type=path, metavar="FILE", help="default: ./datasets.yaml, else the packaged one")
+        add = self.add_argument_group("server (the API key comes from OPENAI_API_KEY)").add_argument
+        add("--base-url", nargs="+", action="extend", metavar="URL", help="with or without /v1 (default: the config's)")
+        add("--model", metavar="NAME", help="default: ask the server")
+        add(
+            "--ids-from",
+            choices=("auto", "chat", "generate"),
+            default="auto",
+            help="the endpoint that gives the token ids (default: chat where it can, else /generate)",
+        )
+        add("--tokenizer", metavar="NAME", help="a Hub id or folder, for /generate (default: the server's)")
+        add("--trust-remote-code", action="store_true", help="let the tokenizer run its own code, as Kimi's must")
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def whole(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.replace("_", "").isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        return int(text)
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not value >= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return value
+
+
+def command_line(name: str, out: Path, *flags: str) -> str:
+    """A command for the user to copy."""
+    where = () if out == DEFAULT_OUT else ("--out", str(out))
+    return shlex.join(["python", "-m", f"pipeline.{name}", *where, *flags])
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Aligned columns: numbers and shares to the right, words to the left."""
+    cells = [list(header), *([f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows)]
+    columns = list(zip(*cells, strict=True))
+    pads = [str.rjust if all(c[:1] in "-0123456789" for c in column[1:]) else str.ljust for column in columns]
+    widths = [max(map(len, column)) for column in columns]
+    return "\n".join(
+        "  ".join(pad(cell, width) for cell, pad, width in zip(row, pads, widths, strict=True)).rstrip()
+        for row in cells
+    )
+
+
+def counted(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in sorted(counts.items(), key=lambda item: -item[1]))
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log = logging.getLogger("pipeline")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+
+
+def explain_os_error(error: OSError) -> str:
+    where = f" ({error.filename})" if error.filename else ""
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    cure = "Free some space" if full else "Check the path and its permissions"
+    return f"{error.strerror or error}{where}. What was stored is safe. {cure}, then run the same command again."
+
+
+def execute(parser: Parser, command: Callable[[argparse.Namespace], int], argv: Sequence[str] | None) -> int:
+    """Run a command, and turn what can go wrong into a message and an exit code."""
+    start_logging()
+    try:
+        code = command(parser.parse_args(argv))
+        sys.stdout.flush()
+        return code
+    except PipelineError as error:
+        print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    except BrokenPipeError:  # piped into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        print(f"error: {explain_os_error(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command again to go on.", file=sys.stderr)
+        return INTERRUPTED

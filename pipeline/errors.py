@@ -1,0 +1,38 @@
+"""The errors that end a command. Each message names its cause and its cure, and each class its exit code."""
+
+import difflib
+from collections.abc import Iterable
+
+INTERRUPTED = 130
+
+
+class PipelineError(Exception):
+    """Bad data was found, nothing usable was produced, or a write failed."""
+
+    exit_code = 1
+
+
+class UsageError(PipelineError):
+    """A flag, the config or the input is wrong."""
+
+    exit_code = 2
+
+
+class NoServerError(PipelineError):
+    """No server is fit for the job."""
+
+    exit_code = 3
+
+
+class Interrupted(PipelineError):
+    """Ctrl-C or SIGTERM."""
+
+    exit_code = INTERRUPTED
+
+
+def suggest(typed: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them all."""
+    names = {name.lower(): name for name in known}
+    if near := difflib.get_close_matches(typed.lower(), names, n=1):
+        return f"Did you mean {names[near[0]]}?"
+    return f"Choose from: {', '.join(names.values()) or '(there are none)'}."

@@ -1,0 +1,161 @@
+"""The vocabulary: what is asked, what comes back, what is stored, and every way that a sample can fail."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from math import gcd
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+Message = dict[str, Any]  # one message in OpenAI's chat format
+TokenIds = NDArray[np.int32]
+
+
+class Reason(StrEnum):
+    """Why a request gave no usable row."""
+
+    UNREACHABLE = "unreachable"
+    BUSY = "busy"
+    SERVER_ERROR = "server_error"
+    TIMEOUT = "timeout"
+    ABORTED = "aborted"
+    NO_TOKEN_IDS = "no_token_ids"
+    TOKEN_MISMATCH = "token_mismatch"
+    TOKENS_AFTER_STOP = "tokens_after_stop"
+    GARBAGE = "garbage"
+    UNSPLIT_REASONING = "unsplit_reasoning"
+    EMPTY_REASONING = "empty_reasoning"
+    UNEXPECTED_REASONING = "unexpected_reasoning"
+    EMPTY_ANSWER = "empty_answer"
+    UNPARSED_TOOL_CALL = "unparsed_tool_call"
+    LOOP = "loop"
+    TRUNCATED = "truncated"
+    PROMPT_TOO_LONG = "prompt_too_long"
+    BAD_REQUEST = "bad_request"
+
+
+class Ending(StrEnum):
+    """Why a conversation has no further turn."""
+
+    COMPLETE = "complete"
+    TRUNCATED = "truncated"
+    NO_TOOL_RESULT = "no_tool_result"
+    MAX_TURNS = "max_turns"
+    TURN_FAILED = "turn_failed"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    """What a tool returned in the source. `arguments` is the JSON of the call that it answered."""
+
+    name: str
+    arguments: str
+    content: str
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """Messages to put to the model, and the tool results that the source recorded before its next user turn."""
+
+    messages: tuple[Message, ...]
+    results: tuple[ToolResult, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """The script of one conversation. `tools` stays JSON text, so that nothing can alter a schema."""
+
+    id: str
+    exchanges: tuple[Exchange, ...]
+    tools: str | None
+    one_turn: bool = False  # only the first generation is wanted, even if it calls a tool
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Completion:
+    """One generation, with the two facts of its request that the rules need: `thinking` and `tools`."""
+
+    prompt_ids: TokenIds
+    output_ids: TokenIds
+    prompt_tokens: int  # this and the next are the server's own counts
+    completion_tokens: int
+    reasoning: str
+    content: str
+    tool_calls: str | None
+    finish_reason: str
+    stop_token: int | None
+    thinking: bool
+    tools: str | None
+    reasoning_tokens: int | None = None  # counted in output_ids; None where the closing tag's id is unknown
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Row:
+    """A generation in its place. Only the last row of a conversation has an `ending`."""
+
+    dataset: str
+    prompt_id: str
+    turn: int
+    new_messages: str  # JSON: what was added to the conversation since the turn before
+    completion: Completion
+    ending: str | None
+    model: str
+    server: str
+    created_ms: int
+
+    @property
+    def id(self) -> str:
+        return f"{self.dataset}-{self.prompt_id}-{self.turn}"
+
+
+@dataclass(frozen=True, slots=True)
+class Reject:
+    """A turn that failed for good. At turn 0 the prompt is rejected; a later one only ends its conversation."""
+
+    prompt_id: str
+    turn: int
+    reason: str
+    detail: str
+    last_message: str
+    reasoning: str | None
+    content: str | None
+    finish_reason: str | None
+    server: str
+    created_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """The prompts that one of several writers takes."""
+
+    rank: int = 0
+    world_size: int = 1
+
+    def owns(self, prompt_id: str) -> bool:
+        return int(prompt_id[:12], 16) % self.world_size == self.rank
+
+    def overlaps(self, other: "Share") -> bool:
+        return (self.rank - other.rank) % gcd(self.world_size, other.world_size) == 0
+
+
+class Failure(Exception):
+    """One request gave no usable row."""
+
+    def __init__(self, reason: Reason, detail: str, completion: Completion | None = None, status: int = 0) -> None:
+        super().__init__(detail)
+        self.reason = reason
+        self.detail = detail
+        self.completion = completion
+        self.status = status
+
+
+def assistant_message(reasoning: str, content: str, tool_calls: str | None) -> Message:
+    """A generation as a turn of the history, with the server's own tool-call ids."""
+    message: Message = {"role": "assistant", "content": content}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if tool_calls:
+        message["tool_calls"] = orjson.loads(tool_calls)
+    return message

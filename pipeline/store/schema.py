@@ -1,0 +1,123 @@
+"""A Row as columns: the Arrow schema, the row checksum, and the way there and back."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from pipeline.records import Completion, Row, TokenIds
+from pipeline.store.layout import FORMAT_VERSION
+
+TRAINING_COLUMNS = ["input_ids", "loss_mask", "seq_len"]
+SCHEMA = pa.schema(
+    {
+        "id": pa.string(),
+        "prompt_id": pa.string(),
+        "dataset": pa.string(),
+        "turn": pa.int32(),
+        "input_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.uint8()),
+        "seq_len": pa.int32(),
+        "reasoning": pa.string(),
+        "content": pa.string(),
+        "tool_calls": pa.string(),
+        "finish_reason": pa.string(),
+        "new_messages": pa.string(),
+        "tools": pa.string(),
+        "ending": pa.string(),
+        "thinking": pa.bool_(),
+        "prompt_tokens": pa.int32(),
+        "completion_tokens": pa.int32(),
+        "reasoning_tokens": pa.int32(),
+        "stop_token": pa.int32(),
+        "model": pa.string(),
+        "server": pa.string(),
+        "created_ms": pa.int64(),
+        "checksum": pa.string(),
+    },
+    metadata={"eagle3_pipeline_format": str(FORMAT_VERSION)},
+)
+_SCALARS = [name for name in SCHEMA.names if name not in ("input_ids", "loss_mask")]
+_OF_ROW = ("dataset", "prompt_id", "turn", "new_messages", "ending", "model", "server", "created_ms")
+_OF_COMPLETION = [name for name in _SCALARS if name not in (*_OF_ROW, "id", "seq_len", "checksum")]
+
+Record = dict[str, Any]  # a row by column name, without its mask
+
+
+def checksum(record: Record) -> str:
+    digest = xxhash.xxh3_64(record["input_ids"])
+    values = ["\0" if (value := record[name]) is None else str(value) for name in _SCALARS[:-1]]
+    digest.update("\x1f".join(values).encode())
+    return digest.hexdigest()
+
+
+def to_record(row: Row) -> Record:
+    ids = np.concatenate([row.completion.prompt_ids, row.completion.output_ids])
+    record = {name: getattr(row, name) for name in ("id", *_OF_ROW)}
+    record.update({name: getattr(row.completion, name) for name in _OF_COMPLETION}, input_ids=ids, seq_len=len(ids))
+    record["checksum"] = checksum(record)
+    return record
+
+
+def to_row(record: Record) -> Row:
+    ids, boundary = record["input_ids"], record["prompt_tokens"]
+    completion = Completion(ids[:boundary], ids[boundary:], **{name: record[name] for name in _OF_COMPLETION})
+    return Row(completion=completion, **{name: record[name] for name in _OF_ROW})
+
+
+def mask_of(record: Record) -> bytes:
+    return bytes(record["prompt_tokens"]) + b"\1" * (record["seq_len"] - record["prompt_tokens"])
+
+
+def size_of(record: Record) -> int:
+    """About what the row takes in a shard, in bytes."""
+    return 5 * record["seq_len"] + len(record["reasoning"]) + len(record["content"]) + len(record["new_messages"])
+
+
+def to_batch(records: Sequence[Record], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:
+    """`schema` may name fewer columns than a shard has."""
+    offsets = _wrap(np.cumsum([0, *(record["seq_len"] for record in records)], dtype=np.int32))
+    lists = {
+        "input_ids": np.concatenate([record["input_ids"] for record in records]),
+        "loss_mask": np.frombuffer(b"".join(map(mask_of, records)), np.uint8),
+    }
+    columns = [
+        pa.ListArray.from_arrays(offsets, _wrap(lists[field.name]))
+        if field.name in lists
+        else pa.array([record[field.name] for record in records], field.type)
+        for field in schema
+    ]
+    return pa.record_batch(columns, schema=schema)
+
+
+def _wrap(values: Any) -> pa.Array:
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
+
+
+def from_batch(batch: pa.RecordBatch) -> Iterator[tuple[Record, bytes]]:
+    """Each row, and the mask that was stored with it."""
+    scalars = zip(*(batch[name].to_pylist() for name in _SCALARS), strict=True)
+    lists = zip(_split(batch["input_ids"], np.int32), _split(batch["loss_mask"], np.uint8), strict=True)
+    for values, (ids, mask) in zip(scalars, lists, strict=True):
+        yield dict(zip(_SCALARS, values, strict=True), input_ids=ids), mask.tobytes()
+
+
+def _split(column: pa.ListArray, dtype: Any) -> list[TokenIds]:
+    values = np.frombuffer(column.values.buffers()[1], dtype, len(column.values))
+    offsets = column.offsets.to_pylist()
+    return [values[offsets[index] : offsets[index + 1]] for index in range(len(column))]
+
+
+def conversations(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """Neighbouring rows of one prompt, together."""
+    return (list(rows) for _, rows in groupby(records, lambda record: record["prompt_id"]))
+
+
+def is_whole(conversation: Sequence[Record]) -> bool:
+    return all(
+        record["turn"] == turn and (record["ending"] is None) == (turn < len(conversation) - 1)
+        for turn, record in enumerate(conversation)
+    )

@@ -1,0 +1,38 @@
+"""settings.json: what made the data in OUT, so that data which must not mix never does."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pipeline import files
+from pipeline.errors import UsageError
+from pipeline.store.layout import FORMAT_VERSION
+from pipeline.store.views import read_json
+
+SETTINGS = "settings.json"
+
+
+@dataclass
+class Settings:
+    reasoning: list[str] = field(default_factory=list)  # the thinking modes that its datasets may have
+    models: list[str] = field(default_factory=list)  # every name that rows may carry
+    identities: list[dict[str, Any]] = field(default_factory=list)  # the first, and those accepted as the same
+    datasets: dict[str, dict[str, Any]] = field(default_factory=dict)  # name -> source, licence, generations used
+
+
+def read_settings(out: Path) -> Settings | None:
+    """None where the file is missing or damaged."""
+    body = read_json(out / SETTINGS)
+    if not isinstance(body, dict) or not isinstance(body.get("format"), int):
+        return None
+    if body["format"] > FORMAT_VERSION:
+        raise UsageError(f"{out} is in format {body['format']}, and this version reads {FORMAT_VERSION}. Upgrade it.")
+    kinds = {"reasoning": list, "models": list, "identities": list, "datasets": dict}
+    if not all(isinstance(body.get(name), kind) for name, kind in kinds.items()):
+        return None
+    return Settings(**{name: body[name] for name in kinds})
+
+
+def write_settings(out: Path, settings: Settings) -> None:
+    """Call this under `changing`."""
+    files.write_json(out / SETTINGS, {"format": FORMAT_VERSION, **vars(settings)})

@@ -1,0 +1,134 @@
+"""What to tell the user about an unfit server: what was seen, and the flags for their model."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+from pipeline.records import Failure, Reason
+
+# A pattern for the model's name or path, then SGLang's reasoning parser and tool parser. The first match wins.
+FAMILIES = (
+    (r"kimi", "kimi_k2", "kimi_k2"),
+    (r"qwen-?3[._]5|qwen3-coder", "qwen3", "qwen3_coder"),
+    (r"qwen", "qwen3", "qwen25"),
+    (r"deepseek.*r1", "deepseek-r1", "deepseekv3"),
+    (r"deepseek.*v3[._]1", "deepseek-v3", "deepseekv31"),
+    (r"deepseek.*v3[._]?2", "deepseek-v3", "deepseekv32"),
+    (r"deepseek.*v4", "deepseek-v4", "deepseekv4"),
+    (r"glm-?4[._]7", "glm45", "glm47"),
+    (r"glm", "glm45", "glm45"),
+    (r"gpt.oss", "gpt-oss", "gpt-oss"),
+)
+
+
+class Problem(StrEnum):
+    NO_SERVER = "no_server"
+    WRONG_KEY = "wrong_key"
+    WRONG_MODEL = "wrong_model"
+    BUSY = "busy"
+    REFUSED = "refused"
+    BROKEN = "broken"
+    NO_REASONING_PARSER = "no_reasoning_parser"
+    WRONG_REASONING_PARSER = "wrong_reasoning_parser"
+    THINKING_OFF = "thinking_off"
+    THINKING_ON = "thinking_on"
+    NO_TOKEN_IDS = "no_token_ids"
+    NO_TOOL_PARSER = "no_tool_parser"
+    OTHER_MODEL = "other_model"
+
+
+@dataclass(frozen=True)
+class Finding:
+    problem: Problem
+    seen: str  # follows the server's URL
+    cure: str = ""
+    flags: str = ""  # for the restart
+
+
+@dataclass(frozen=True)
+class Facts:
+    """From the info endpoints. They explain a diagnosis, and never make one."""
+
+    names: str = ""
+    engine: str = "SGLang"
+    version: str | None = None
+    reasoning_parser: str | None = None
+    tool_parser: str | None = None
+    model_path: str | None = None
+    tokenizer: str | None = None
+    deterministic: bool = False
+
+    @property
+    def family(self) -> tuple[str, str] | None:
+        name = re.sub(r".*distill.*", "deepseek-r1", self.names.lower())
+        return next(((reasoning, tools) for pattern, reasoning, tools in FAMILIES if re.search(pattern, name)), None)
+
+    @property
+    def parsers(self) -> tuple[str, str]:
+        return self.family or FAMILIES[0][1:]
+
+
+def of_failure(failure: Failure) -> Finding:
+    if failure.status in (401, 403):
+        cure = "Set OPENAI_API_KEY to the server's --api-key."
+        return Finding(Problem.WRONG_KEY, f"refuses the API key (HTTP {failure.status}).", cure)
+    if failure.status in (404, 405):
+        cure = "Check the port and the path in --base-url."
+        return Finding(Problem.NO_SERVER, f"does not serve the OpenAI API ({failure.detail:.120}).", cure)
+    if failure.reason in (Reason.UNREACHABLE, Reason.TIMEOUT):
+        cure = "Start the server, or check --base-url. To wait for it, pass --wait SECONDS."
+        return Finding(Problem.NO_SERVER, f"does not answer ({failure.detail}).", cure)
+    if failure.reason == Reason.BUSY:
+        return Finding(Problem.BUSY, f"is busy or still starting ({failure.detail}).", "Pass --wait SECONDS to wait.")
+    if failure.reason in (Reason.BAD_REQUEST, Reason.PROMPT_TOO_LONG):
+        return Finding(
+            Problem.REFUSED, f"refuses a plain request ({failure.detail}).", "Check `generation:` in the config."
+        )
+    return Finding(
+        Problem.BROKEN, f"is not well: {failure.detail} ({failure.reason}).", "Read its log, and restart it."
+    )
+
+
+def of_reasoning(reason: Reason, facts: Facts, has_tag: bool, parser_is_on: bool) -> Finding:
+    """`reason` is the rule that the probe's replies broke."""
+    if reason == Reason.UNEXPECTED_REASONING:
+        cure = "This model or a proxy ignores the switch. Set `reasoning: required`."
+        return Finding(Problem.THINKING_ON, "reasons although the request turned thinking off.", cure)
+    if reason == Reason.EMPTY_REASONING:
+        seen = "answers without thinking, although the request asked for it in chat_template_kwargs."
+        cure = (
+            "Suspect a proxy that drops chat_template_kwargs, or a --chat-template with no thinking switch. For a "
+            "model that does not reason, set `reasoning: none`."
+        )
+        lacks_parser = facts.model_path and not facts.reasoning_parser
+        return Finding(
+            Problem.THINKING_OFF, seen, cure, f"--reasoning-parser {facts.parsers[0]}" if lacks_parser else ""
+        )
+    flags = f"--reasoning-parser {facts.parsers[0]}"
+    seen = 'the reply has "</think>" in content' if has_tag else "the reply has all its text in content"
+    seen = "the reply has no answer" if reason == Reason.EMPTY_ANSWER else f"{seen} and no reasoning_content"
+    if facts.reasoning_parser or parser_is_on or reason == Reason.EMPTY_ANSWER:
+        name = f" ({facts.reasoning_parser})" if facts.reasoning_parser else ""
+        return Finding(Problem.WRONG_REASONING_PARSER, f"has the wrong reasoning parser{name}: {seen}.", flags=flags)
+    return Finding(Problem.NO_REASONING_PARSER, f"has no reasoning parser: {seen}.", flags=flags)
+
+
+def of_tools(facts: Facts) -> Finding:
+    has = f"the wrong tool parser ({facts.tool_parser})" if facts.tool_parser else "no tool parser"
+    flags = f"{'--enable-auto-tool-choice ' if facts.engine == 'vLLM' else ''}--tool-call-parser {facts.parsers[1]}"
+    return Finding(Problem.NO_TOOL_PARSER, f"has {has}, and these prompts declare tools.", flags=flags)
+
+
+def of_missing_ids(cure: str) -> Finding:
+    other = "Or use SGLang 0.5.17 or later; behind sglang-router, start it with --return-input-ids --return-output-ids."
+    return Finding(Problem.NO_TOKEN_IDS, "returns no token ids from its chat endpoint.", f"{cure} {other}")
+
+
+def describe(url: str, findings: list[Finding], facts: Facts) -> str:
+    lines = [line for finding in findings for line in (f"{url} {finding.seen}", finding.cure) if line]
+    if flags := " ".join(finding.flags for finding in findings if finding.flags):
+        lines.append(f"Restart {facts.engine} with: {flags}")
+        if not facts.family or facts.engine != "SGLang":
+            whose = "SGLang's names" if facts.family else "for Kimi-K2.5"
+            lines.append(f"(Those are {whose}. docs/servers.md has the parsers of other models.)")
+    return "\n".join(lines)

@@ -1,0 +1,136 @@
+"""How many requests to keep at one server.
+
+With a load endpoint: enough for a short queue, and no more than its KV pool holds. Without one: climb on throughput,
+which by Little's law is the requests in flight times the tokens per second that one request sees.
+"""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+MOST = 2048
+FIRST = 16
+KV_TARGET = 0.9
+REFUSAL_MEMORY = 30  # seconds for which a 503 caps the window
+GAIN = 1.05  # a step must earn this much
+STEP = 1.3
+REST = 8  # rounds between two trials that earned nothing
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int
+    waiting: int
+    kv_usage: float
+    kv_tokens: int  # the pool's size; 0 where the server does not say
+
+    @classmethod
+    def parse(cls, reply: Any) -> "Load":
+        """/v1/loads or /get_load: an entry for each data-parallel rank."""
+        ranks = reply["loads"] if isinstance(reply, dict) else reply
+        waiting = sum(rank["num_waiting_reqs"] for rank in ranks)
+        running = sum(
+            rank.get("num_running_reqs", rank.get("num_reqs", 0) - rank["num_waiting_reqs"]) for rank in ranks
+        )
+        pool = sum(rank.get("max_total_num_tokens", 0) for rank in ranks)
+        return cls(running, waiting, max(rank.get("token_usage", 0) for rank in ranks), pool)
+
+
+class Window:
+    def __init__(self, fixed: int | None, most: int = MOST) -> None:
+        self.is_fixed = fixed is not None
+        self.has_load = False
+        self.is_growing = True
+        self._most = most
+        self._size: float = min(fixed or FIRST, most)
+        self._refused_above, self._refused_until = 0, 0.0
+        self._climber = _Climber()
+        self._token_steps = self._steps = 0.0
+
+    @property
+    def limit(self) -> int:
+        if self._refused_until and time.monotonic() < self._refused_until:
+            return min(int(self._size), self._refused_above)
+        return int(self._size)
+
+    def on_refusal(self, in_flight: int) -> None:
+        self._refused_above = max(min(in_flight, self.limit), 1)
+        self._refused_until = time.monotonic() + min(REFUSAL_MEMORY, 1 + self._refused_above)
+        if not self.is_fixed:
+            self._resize(min(self._size, self._refused_above * STEP + 1))
+
+    def on_recovery(self) -> None:
+        self._refused_until = 0
+
+    def on_reply(self, started: float, tokens: int, in_flight: int) -> None:
+        if self.is_fixed:
+            return
+        # A reply of n tokens holds n / 2 of them in the pool, on average, for n steps.
+        self._token_steps = 0.999 * self._token_steps + tokens * tokens / 2
+        self._steps = 0.999 * self._steps + tokens
+        if not self.has_load and in_flight + 1 >= 0.9 * self._size:
+            self._resize(self._climber.step(self._size, started, tokens))
+
+    def on_load(self, load: Load, in_flight: int) -> None:
+        self.has_load = True
+        size, queue = self._size, max(4, load.running / 8)
+        if load.waiting > queue:
+            size = min(size, max(load.running + queue, size - (load.waiting - queue) / 2))
+        elif in_flight >= 0.9 * size and load.running + load.waiting >= 0.7 * in_flight:
+            size += (queue - load.waiting) / 2 if load.waiting else size
+        if load.kv_usage and load.running:
+            size = min(size, in_flight * KV_TARGET / load.kv_usage + 1 if in_flight else size)
+        if load.kv_tokens and self._token_steps:  # young requests look small, and will grow
+            size = min(size, load.kv_tokens * self._steps / self._token_steps + 1)
+        self.is_growing = size > 1.2 * self._size or not load.running
+        self._resize(size)
+
+    def _resize(self, size: float) -> None:
+        self._size = min(max(size, 1), self._most)
+
+
+class _Climber:
+    """Doubles while that pays, then tries a step down or up now and then, and keeps only steps that earn."""
+
+    def __init__(self) -> None:
+        self._doubling = True
+        self._base: tuple[float, float] | None = None  # the size and throughput that a trial must beat
+        self._factor = 1 / STEP
+        self._resting = 0
+        self._begin()
+
+    def _begin(self) -> None:
+        self._since = time.monotonic()
+        self._replies = self._tokens = 0
+        self._seconds = 0.0
+
+    def step(self, size: float, started: float, tokens: int) -> float:
+        if started < self._since:
+            return size
+        self._replies += 1
+        self._tokens += tokens
+        self._seconds += time.monotonic() - started
+        if self._replies < max(16, size / 2 if self._doubling else 2 * size):
+            return size
+        throughput = math.floor(size) * self._tokens / self._seconds
+        self._begin()
+        return self._double(size, throughput) if self._doubling else self._try(size, throughput)
+
+    def _double(self, size: float, throughput: float) -> float:
+        if self._base and throughput < 1.1 * self._base[1]:
+            self._doubling, self._base, self._resting = False, None, 1
+            return size
+        self._base = size, throughput
+        return 2 * size
+
+    def _try(self, size: float, throughput: float) -> float:
+        if self._resting:
+            self._resting -= 1
+            return size
+        if self._base and throughput < GAIN * self._base[1]:
+            size, self._base = self._base[0], None
+            self._factor, self._resting = 1 / self._factor, REST
+            return size
+        self._base = size, throughput
+        return size * self._factor

@@ -1,0 +1,72 @@
+"""One conversation's turns: what the model is shown next, given what it has said. This is pure."""
+
+import json
+from dataclasses import dataclass
+
+from pipeline.records import Completion, Ending, Message, Prompt, ToolResult, assistant_message
+
+
+@dataclass(frozen=True)
+class Step:
+    """Either the messages to add before the next generation, or why there is none."""
+
+    messages: tuple[Message, ...] = ()
+    ending: Ending | None = None
+
+
+class Conversation:
+    def __init__(self, prompt: Prompt, max_turns: int) -> None:
+        self._prompt = prompt
+        self._max_turns = max_turns
+        self._exchange = 0
+        self._results = list(prompt.exchanges[0].results)
+        self.turn = 0
+        self.new_messages = prompt.exchanges[0].messages
+        self.history = list(self.new_messages)
+
+    def advance(self, completion: Completion) -> Ending | None:
+        """Take in the model's turn. Resuming is calling this with the stored turns."""
+        said = assistant_message(completion.reasoning, completion.content, completion.tool_calls)
+        step = self._after(said, completion.finish_reason)
+        self.turn += 1
+        self.history += [said, *step.messages]
+        self.new_messages = step.messages
+        return step.ending or (Ending.MAX_TURNS if self.turn >= self._max_turns else None)
+
+    def _after(self, said: Message, finish_reason: str) -> Step:
+        if finish_reason == "length":
+            return Step(ending=Ending.TRUNCATED)
+        if self._prompt.one_turn:
+            return Step(ending=Ending.COMPLETE)
+        if calls := said.get("tool_calls"):
+            return self._answer(calls)
+        self._exchange += 1
+        if self._exchange >= len(self._prompt.exchanges):
+            return Step(ending=Ending.COMPLETE)
+        exchange = self._prompt.exchanges[self._exchange]
+        self._results = list(exchange.results)
+        return Step(exchange.messages)
+
+    def _answer(self, calls: list[Message]) -> Step:
+        """Calls with the recorded arguments choose first, so that parallel calls get their own results."""
+        chosen: dict[int, ToolResult] = {}
+        for exactly in (True, False):
+            for index, call in enumerate(calls):
+                fitting = (result for result in self._results if _fits(result, call["function"], exactly))
+                if index not in chosen and (result := next(fitting, None)):
+                    chosen[index] = result
+                    self._results.remove(result)
+        if len(chosen) < len(calls):
+            return Step(ending=Ending.NO_TOOL_RESULT)
+        return Step(
+            tuple({"role": "tool", "tool_call_id": c["id"], "content": chosen[i].content} for i, c in enumerate(calls))
+        )
+
+
+def _fits(result: ToolResult, function: dict[str, str], exactly: bool) -> bool:
+    if result.name != function["name"] or not exactly:
+        return result.name == function["name"]
+    try:
+        return json.loads(result.arguments) == json.loads(function["arguments"])
+    except (ValueError, RecursionError):
+        return False

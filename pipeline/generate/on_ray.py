@@ -1,0 +1,97 @@
+"""--ray: the ranks of a job as Ray tasks. Ray places and retries them, and the progress is read from OUT."""
+
+import asyncio
+import logging
+import os
+from dataclasses import replace
+from typing import Any
+
+from pipeline.cli import start_logging
+from pipeline.counts import count
+from pipeline.errors import Interrupted, PipelineError, UsageError
+from pipeline.generate.job import Job, Work
+from pipeline.generate.meter import Meter
+from pipeline.generate.runner import run_job
+from pipeline.generate.stopping import Stopper
+from pipeline.records import Share
+from pipeline.server.connection import api_key
+from pipeline.store.layout import Folder
+
+RETRIES = 20
+POLL = 2
+log = logging.getLogger(__name__)
+
+
+async def run_on_ray(job: Job, work: Work, world_size: int | None) -> None:
+    ray = _connect()
+    try:
+        job = replace(job, out=job.out.absolute())
+        await run_job(job, work, plan_only=True)  # here, where the sources are
+        ranks = world_size or sum(node["Alive"] and node["Resources"].get("CPU", 0) > 0 for node in ray.nodes())
+        remote = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_rank)
+        job = replace(job, retry_rejected=False)
+        # The key is an argument, since Ray writes a runtime_env to its logs.
+        tasks = [
+            remote.remote(replace(job, share=Share(n, ranks)), api_key()) for n in range(ranks if work.total else 0)
+        ]
+        stopper = Stopper(job.grace)
+        with stopper.on_signals():
+            await _follow(ray, job, tasks, stopper)
+        for task in tasks:
+            _collect(ray, task, work, stopper)
+        if stopper.reason:
+            raise stopper.reason
+    finally:
+        ray.shutdown()
+
+
+def _connect() -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise UsageError("--ray needs Ray. Install the extra: pip install '.[ray]' in the checkout.") from None
+    try:
+        ray.init(address=os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.ERROR)
+    except ConnectionError:
+        raise UsageError("No Ray cluster was found. Start one with `ray start --head`, or set RAY_ADDRESS.") from None
+    return ray
+
+
+def _rank(job: Job, key: str) -> tuple[Work, BaseException | None]:
+    os.environ["OPENAI_API_KEY"] = key
+    start_logging()
+    logging.getLogger("pipeline").setLevel(logging.WARNING)  # the driver has the one progress bar
+    work = Work()
+    if not job.out.is_dir():
+        return work, UsageError(f"A Ray node cannot see {job.out}. Put --out on a file system that all nodes share.")
+    try:
+        asyncio.run(run_job(job, work))
+    except (PipelineError, OSError) as error:
+        return work, error
+    return work, None
+
+
+async def _follow(ray: Any, job: Job, tasks: list[Any], stopper: Stopper) -> None:
+    cancelled = False
+    with Meter() as meter:
+        while tasks:
+            _, tasks = await asyncio.to_thread(ray.wait, tasks, num_returns=len(tasks), timeout=POLL)
+            counts = [await asyncio.to_thread(count, Folder(job.out, dataset.name)) for dataset in job.datasets]
+            finished, total = sum(c.done + c.rejected for c in counts), sum(c.planned for c in counts)
+            meter.show(finished, total, sum(c.completion_tokens for c in counts), sum(c.rejected for c in counts))
+            if stopper.reason and not cancelled:
+                cancelled = True
+                for task in tasks:
+                    ray.cancel(task)  # a rank takes this as Ctrl-C
+
+
+def _collect(ray: Any, task: Any, work: Work, stopper: Stopper) -> None:
+    try:
+        done, error = ray.get(task)
+    except ray.exceptions.RayError as lost:
+        said = str(lost).strip().splitlines()[-1]
+        stopper.stop(PipelineError(f"Ray gave up on a rank ({said}). Run the same command again to go on."))
+        return
+    work.absorb([replace(done, total=0)])
+    if error and not (stopper.reason and isinstance(error, Interrupted)):
+        stopper.stop(error)

@@ -1,0 +1,54 @@
+"""Why a run ends early: a signal, or an error. The first reason stands."""
+
+import asyncio
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pipeline.errors import INTERRUPTED, Interrupted
+
+log = logging.getLogger(__name__)
+
+
+class Stopper:
+    def __init__(self, grace: float) -> None:
+        self.reason: BaseException | None = None
+        self.asked = asyncio.Event()
+        self._grace = grace
+        self._signalled = False
+
+    def stop(self, reason: BaseException) -> None:
+        self.reason = self.reason or reason
+        self.asked.set()
+
+    def watch(self, task: "asyncio.Task[None]") -> None:
+        """As a task's done callback."""
+        if not task.cancelled() and (error := task.exception()):
+            self.stop(error)
+
+    @contextmanager
+    def on_signals(self) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {n: signal.signal(n, lambda *_: self._on_signal(loop)) for n in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _on_signal(self, loop: asyncio.AbstractEventLoop) -> None:
+        if self._signalled:
+            os.write(2, b"\nStopped. Every finished generation is stored. Run the same command again to go on.\n")
+            os._exit(INTERRUPTED)
+        self._signalled = True
+        loop.call_soon_threadsafe(self._interrupt)
+
+    def _interrupt(self) -> None:
+        log.warning(
+            "Stopping: requests in flight get up to %g s to finish. A second Ctrl-C exits at once.", self._grace
+        )
+        self.stop(Interrupted("Interrupted. Run the same command again to go on."))

@@ -1,0 +1,148 @@
+"""Check every shard and every row. Nothing changes without --quarantine."""
+
+import sys
+from argparse import ArgumentTypeError, Namespace
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from pipeline import cli
+from pipeline.errors import UsageError
+
+if TYPE_CHECKING:
+    from pipeline.store.inspection import Selector, Verdict
+    from pipeline.store.layout import Folder
+
+
+def _time_ms(text: str) -> int:
+    try:
+        return int(datetime.fromisoformat(text).timestamp() * 1000)
+    except (ValueError, OverflowError):
+        raise ArgumentTypeError(f"{text!r} is not a time such as 2026-03-01T14:30 or 2026-03-01T14:30Z") from None
+
+
+def _parser() -> cli.Parser:
+    parser = cli.Parser("validate", __doc__, "--dataset B1_glaive --quarantine")
+    parser.add_argument("files", nargs="*", type=cli.path, metavar="FILE", help="audit another tool's JSONL instead")
+    parser.add_datasets()
+    parser.add_out()
+    parser.add_argument(
+        "--quarantine", action="store_true", help="move bad shards aside, keeping their intact conversations"
+    )
+    parser.add_argument("--json", action="store_true", help="for scripts")
+    add = parser.add_argument_group("also count as bad (without --quarantine, to see what it would take)").add_argument
+    add("--all", action="store_true", help="every row of the datasets that --dataset names")
+    add("--server", metavar="URL", help="the rows from this server")
+    add("--since", type=_time_ms, metavar="TIME", help="the rows from this time on: ISO 8601, local unless it says")
+    add("--until", type=_time_ms, metavar="TIME", help="the rows up to this time")
+    return parser
+
+
+def _selector(flags: Namespace) -> "Selector | None":
+    from pipeline.config import server_url
+
+    narrowed = flags.server or flags.since is not None or flags.until is not None
+    if flags.all and (narrowed or not flags.dataset):
+        raise UsageError(
+            "--all takes whole datasets. Name them with --dataset, and leave out --server, --since and --until."
+        )
+    if not flags.all and not narrowed:
+        return None
+    server = flags.server and server_url(flags.server)
+    since, until = flags.since or 0, sys.maxsize if flags.until is None else flags.until
+    if since > until:
+        raise UsageError("--since is later than --until. Swap them.")
+    return lambda row: server in (None, row["server"]) and since <= row["created_ms"] <= until
+
+
+def _print_problems(verdicts: Sequence["Verdict"], names: Sequence[str]) -> None:
+    from pipeline import audit, rules
+    from pipeline.store import inspection
+
+    rows = [
+        (name, ascii(v.path.name)[1:-1], reason, number, f"{v.bad_rows:,} of {v.rows:,}" if v.rows else "-")
+        for name, v in zip(names, verdicts, strict=True)
+        for reason, number in v.problems.items()
+    ]
+    if rows:
+        print(cli.table(("dataset", "file", "reason", "count", "bad rows"), rows), end="\n\n")
+        meanings = {str(k): text for source in (rules, inspection, audit) for k, text in source.MEANINGS.items()}
+        print(
+            "\n".join(f"{reason}: {meanings[reason]}" for reason in dict.fromkeys(row[2] for row in rows)), end="\n\n"
+        )
+
+
+def _advise_on_files(verdicts: Sequence["Verdict"]) -> None:
+    for verdict in verdicts:
+        print(f"{verdict.path}: {verdict.bad_rows:,} of {verdict.rows:,} rows are bad.")
+        lacking = verdict.problems["unsplit_reasoning"] + verdict.problems["empty_reasoning"]
+        if verdict.problems["unsplit_reasoning"] or 2 * lacking > verdict.rows:
+            cause = (
+                "was missing or wrong" if verdict.problems["unsplit_reasoning"] else "was missing, or thinking was off"
+            )
+            print(
+                f"{lacking:,} rows have no reasoning: the server's reasoning parser {cause}.\n"
+                "To regenerate, restart SGLang with --reasoning-parser kimi_k2 (for Kimi-K2.5), then run:\n"
+                "  python -m pipeline.run --input PROMPTS    # or --dataset NAME"
+            )
+
+
+def _advise_on_out(flags: Namespace, folders: Sequence["Folder"], verdicts: Sequence["Verdict"]) -> None:
+    from pipeline.counts import count
+
+    shards = [verdict for verdict in verdicts if verdict.path.parent.name == "shards"]
+    rows, bad = sum(v.rows for v in shards), sum(v.bad_rows for v in shards)
+    print(f"Checked {rows:,} rows in {len(shards):,} shards: {bad:,} bad.")
+    for name, counts in ((folder.name, count(folder)) for folder in folders):
+        if counts.unsealed:
+            print(f"{name}: {counts.unsealed:,} conversations are still in a journal, and the run seals them.")
+        if counts.pending:
+            print(f"{name}: {counts.pending:,} prompts are pending.")
+    if not any(verdict.problems for verdict in verdicts):
+        print("All good." if rows else "There is nothing to check yet.")
+    elif flags.quarantine:
+        print(
+            "The bad files are in each dataset's quarantine folder. Run `pipeline.run` again to regenerate their rows."
+        )
+    else:
+        print("Nothing was changed. To move the bad files aside, add --quarantine; then run `pipeline.run` again.")
+
+
+def _validate(flags: Namespace) -> int:
+    from pipeline.store import checking
+    from pipeline.store.layout import chosen_folders, reading
+
+    select = _selector(flags)
+    if flags.files:
+        from pipeline.audit import audit
+
+        if flags.quarantine or select or flags.dataset:
+            raise UsageError("A FILE is only read. --quarantine, --dataset and the choice of rows are for --out.")
+        folders, verdicts = [], [audit(path) for path in flags.files]
+    else:
+        folders = chosen_folders(flags.out, flags.dataset)
+        with reading(flags.out):
+            writing = [folder.name for folder in folders if folder.live_writers()]
+        if writing and select and flags.quarantine:
+            print(f"A run is writing {writing[0]}. Its unsealed rows stay: repeat this once it stops.", file=sys.stderr)
+        verdicts = (checking.check_and_quarantine if flags.quarantine else checking.check)(flags.out, folders, select)
+    problems = sum((verdict.problems for verdict in verdicts), Counter[str]())
+    if flags.json:
+        shards = [{**vars(verdict), "path": str(verdict.path)} for verdict in verdicts]
+        cli.print_json({"ok": not problems, "shards": shards})
+    elif flags.files:
+        _print_problems(verdicts, ["-"] * len(verdicts))
+        _advise_on_files(verdicts)
+    else:
+        _print_problems(verdicts, [(*v.path.relative_to(flags.out).parts[:-1], "-")[0] for v in verdicts])
+        _advise_on_out(flags, folders, verdicts)
+    return 1 if problems else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.execute(_parser(), _validate, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -69,7 +69,7 @@ def read_plan(folder: Path) -> Plan | None:
 
 
 def _write_header(folder: Path, plan: Plan) -> None:
-    body = asdict(plan)
+    body = vars(plan)
     files.write_json(folder / HEADER, {**body, "self_xxh3": xxhash.xxh3_64_hexdigest(orjson.dumps(body))})
 
 

@@ -101,7 +101,7 @@ def hub_errors(dataset: Dataset) -> Iterator[None]:
         if not is_on_hub(dataset):
             raise
         said = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
-        if "gated" in f"{type(error).__name__} {error}".lower():
+        if "Gated" in type(error).__name__ or "is a gated dataset" in str(error):
             problem = "is gated. Accept its terms on the Hub, and set HF_TOKEN."
         elif "NotFound" in type(error).__name__:
             problem = f"is neither a path here nor found on the Hub ({said}). Check `source:` and `revision:`."

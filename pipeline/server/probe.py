@@ -94,8 +94,10 @@ async def examine(connection: Connection, needs: Needs) -> Diagnosis:
 async def is_well(client: Client, needs: Needs, tools: bool) -> bool:
     """The short probe, for a server that has been answering all along."""
     try:
-        reason, _ = await _ask(client, needs.generations[0])
-        return reason is None and not (tools and await _parses_calls(client, needs.generations[0]) is False)
+        reason, reply = await _ask(client, needs.generations[0])
+        if reason or not len(reply.output_ids):
+            return False
+        return not tools or await _parses_calls(client, needs.generations[0]) is not False
     except Failure:
         return False
 

@@ -1,0 +1,208 @@
+"""Measure what docs/performance.md reports. All of it takes about 40 minutes and 5 GB of disk."""
+
+import argparse
+import json
+import os
+import platform
+import resource
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from random import Random
+from statistics import median
+
+from lab import environments
+
+if __name__ == "__main__":
+    environments.enter_product("dev")
+
+from lab import real, toy_language
+from lab.commands import pipeline
+from lab.measuring import Cost, measure
+from lab.sources import write_job
+from lab.standin.engine import Hardware
+from lab.standin.process import stand_in, stats
+
+WINDOW = 25  # seconds of each throughput run, from the end of its probe
+# Each stand-in, and the fixed concurrencies that `auto` is compared with. Replies are log-normal, with mean 500.
+SERVERS = {
+    "small": (Hardware(slots=16, speed=1000), (16, 20, 64)),
+    "large": (Hardware(slots=1024, speed=250), (1024, 1152, 2048)),
+    "KV-bound": (Hardware(slots=1024, speed=1000, kv_tokens=100_000), (96, 128, 144, 192)),
+}
+PYTHON = sys.executable
+
+
+def prompts(folder: Path, count: int) -> Path:
+    random, path = Random(0), folder / "prompts.jsonl"
+    with path.open("w") as file:
+        for number in range(count):
+            print(json.dumps({"prompt": f"{number} {toy_language.noise(random)}"}), file=file)
+    return path
+
+
+def run(folder: Path, url: str, *flags: object, stop: Callable[[], bool] = lambda: False) -> Cost:
+    shutil.rmtree(folder / "out", ignore_errors=True)
+    return measure(PYTHON, "-m", "pipeline.run", "--out", folder / "out", "--base-url", url, *flags, stop=stop)
+
+
+def totals(folder: Path, *keys: str) -> list[int]:
+    datasets = json.loads(pipeline("status", "--out", folder / "out", "--json"))["datasets"].values()
+    return [sum(dataset[key] for dataset in datasets) for key in keys]
+
+
+def rate(folder: Path, server: Callable[[], AbstractContextManager[str]], concurrency: object, *flags: object) -> float:
+    """Tokens kept per second, ramp-up included."""
+    settings = folder / "out/settings.json"
+
+    def is_over() -> bool:
+        return settings.exists() and time.time() - settings.stat().st_mtime > WINDOW
+
+    with server() as url:
+        run(folder, url, "--input", folder / "prompts.jsonl", "--concurrency", concurrency, *flags, stop=is_over)
+    return totals(folder, "completion_tokens")[0] / WINDOW
+
+
+def against_fixed(auto: float, fixed: dict[int, float]) -> str:
+    each = ", ".join(f"{size}: {value:,.0f}" for size, value in fixed.items())
+    return f"{auto / max(fixed.values()):.1%} ({auto:,.0f} tokens/s; fixed {each})"
+
+
+def busy(folder: Path) -> Iterator[str]:
+    for name, count in (("small", 1500), ("large", 20_000)):
+        for has_loads in (True, False):
+            with stand_in(SERVERS[name][0], mean_tokens=500, has_loads=has_loads) as url:
+                run(folder, url, "--input", prompts(folder, count))
+                yield f"busy, {name}, {'with' if has_loads else 'no'} load endpoint: {stats(url)['busy']:.2%}"
+    with stand_in(Hardware(slots=256, speed=500), mean_tokens=500) as url:
+        run(folder, url, "--config", write_job(folder, 0.1))
+        yield f"busy, eight datasets with conversations: {stats(url)['busy']:.2%}"
+
+
+def auto(folder: Path) -> Iterator[str]:
+    prompts(folder, 20_000)
+    for name, (hardware, sizes) in SERVERS.items():
+        server = partial(stand_in, hardware, mean_tokens=500)
+        fixed = {size: rate(folder, server, size) for size in sizes}
+        yield f"auto, {name}: {against_fixed(rate(folder, server, 'auto'), fixed)}"
+        blind = rate(folder, partial(server, has_loads=False), "auto")
+        yield f"auto, {name}, no load endpoint: {against_fixed(blind, fixed)}"
+
+
+def auto_real(folder: Path) -> Iterator[str]:
+    prompts(folder, 20_000)
+    with real.sglang(*real.PARSERS) as url:
+
+        def best_of_two(concurrency: object) -> float:
+            return max(rate(folder, partial(idle, url), concurrency, "--max-tokens", 96) for _ in range(2))
+
+        fixed = {size: best_of_two(size) for size in (16, 64, 256)}
+        yield f"auto, real SGLang: {against_fixed(best_of_two('auto'), fixed)}"
+
+
+def idle(url: str) -> AbstractContextManager[str]:
+    time.sleep(10)  # for the requests of the run before to be dropped
+    return nullcontext(url)
+
+
+def cpu(folder: Path) -> Iterator[str]:
+    """The difference between a long run and a short one, so that neither tool's start-up counts."""
+    few, many = 1000, 11_000
+    rival = [environments.trainers(), "-m", "speculators", "regenerate-responses", "--model", word_tokenizer(folder)]
+    with stand_in(Hardware(speed=2000), mean_tokens=2000, spread=0.5, faults=["vllm"]) as url:
+
+        def ours(count: int) -> float:
+            return run(folder, url, "--input", prompts(folder, count), "--concurrency", 512).cpu_seconds
+
+        def theirs(count: int) -> float:
+            result = folder / "theirs.jsonl"
+            where = (
+                "--endpoint",
+                f"{url}/v1/chat/completions",
+                "--dataset",
+                prompts(folder, count),
+                "--outfile",
+                result,
+            )
+            cost = measure(*rival, *where, "--concurrency", 512, "--max-tokens", 16384)
+            with result.open("rb") as file:
+                assert sum(1 for _ in file) == count
+            result.unlink()
+            return cost.cpu_seconds
+
+        rounds = [[(tool(many) - tool(few)) / (many - few) * 1000 for tool in (ours, theirs)] for _ in range(3)]
+    mine, other = (median(column) for column in zip(*rounds, strict=True))
+    each = ", ".join(f"{a / b:.2f}" for a, b in rounds)
+    yield f"CPU per sample: {mine:.2f} ms, speculators {other:.2f} ms: {mine / other:.2f}x (rounds: {each})"
+
+
+def word_tokenizer(folder: Path) -> Path:
+    """The stand-in's vocabulary as a tokenizer, since speculators decodes every reply."""
+    from lab.standin.language import FIRST_WORD, WORDS
+
+    words = [*map(str, range(FIRST_WORD)), *(f"{word.strip()}{number}" for number, word in enumerate(WORDS))]
+    model = {"type": "WordLevel", "unk_token": "0", "vocab": {word: number for number, word in enumerate(words)}}
+    (folder / "tokenizer").mkdir(exist_ok=True)
+    (folder / "tokenizer/tokenizer.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": model}))
+    (folder / "tokenizer/tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    return folder / "tokenizer"
+
+
+def in_flight(folder: Path) -> Iterator[str]:
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with stand_in(Hardware(speed=100), mean_tokens=500, spread=0.1) as url:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+        run(folder, url, "--input", prompts(folder, 5000), "--concurrency", 2048)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        yield f"in flight when asked for 2,048, from a limit of 1,024 open files: {stats(url)['peak']:,}"
+
+
+def whole_job(folder: Path) -> Iterator[str]:
+    config, out = write_job(folder), ("--out", folder / "out")
+    with stand_in(Hardware(slots=512, speed=2500), mean_tokens=2000) as url:
+        cost = run(folder, url, "--config", config)
+    planned, done, rejected, rows = totals(folder, "planned", "done", "rejected", "rows")
+    yield f"whole job: {planned:,} planned, {done:,} done, {rejected:,} rejected, {rows:,} rows, {cost.seconds:.0f} s"
+    yield f"peak memory, 2,000-token replies: {cost.peak_mb:.0f} MB"
+    shards = list(folder.glob("out/*/shards/*.arrow"))
+    hashing = min(measure("sha256sum", *shards).seconds for _ in range(2))
+    yield f"sha256sum over {sum(path.stat().st_size for path in shards) / 1e9:.1f} GB: {hashing:.1f} s"
+    commands = {"run": ("--config", config), "validate": (), "status": (), "report": ("--to", folder / "report.html")}
+    for name, flags in {**commands, "export": ("--to", folder / "export")}.items():
+        cost = measure(PYTHON, "-m", f"pipeline.{name}", *out, *flags)
+        yield f"{name} on it: {cost.seconds:.1f} s, {cost.seconds / hashing:.1f}x sha256sum, {cost.peak_mb:.0f} MB"
+    yield f"the report: {(folder / 'report.html').stat().st_size / 1e6:.2f} MB"
+
+
+def scale(folder: Path) -> Iterator[str]:
+    for count in (88_000, 880_000):
+        with stand_in(Hardware(slots=256, speed=2000), mean_tokens=20) as url:
+            cost = run(folder, url, "--input", prompts(folder, count))
+        yield f"{count:,} short replies: {cost.seconds / count * 1000:.2f} ms each, {cost.peak_mb:.0f} MB"
+
+
+def start_up(_: Path) -> Iterator[str]:
+    yield f"--help: {median(measure(PYTHON, '-m', 'pipeline.run', '--help').seconds for _ in range(9)):.2f} s"
+
+
+PARTS = {part.__name__: part for part in (start_up, busy, auto, auto_real, cpu, in_flight, whole_job, scale)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    names = parser.parse_args().only
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}", flush=True)
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            for line in PARTS[name](Path(folder)):
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""The time, CPU and memory of a command and its children."""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    cpu_seconds: float
+    peak_mb: float  # resident, summed over the processes that ran at one time
+
+
+def measure(*command: object, stop: Callable[[], bool] = lambda: False) -> Cost:
+    """The command is killed as soon as `stop` says so."""
+    with tempfile.TemporaryFile() as log:
+        started, peak, killed = time.perf_counter(), 0, False
+        child = subprocess.Popen(
+            list(map(str, command)), stdout=log, stderr=log, env={**os.environ, "HF_HUB_OFFLINE": "1"}
+        )
+        process = psutil.Process(child.pid)
+        while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(member.memory_info().rss for member in (process, *process.children())))
+                if killed := killed or stop():
+                    process.kill()
+            time.sleep(min((time.perf_counter() - started) / 50, 0.1))
+        child.returncode = os.waitstatus_to_exitcode(ended[1])
+        if child.returncode and not killed:
+            log.seek(0)
+            raise SystemExit(f"{log.read()[-3000:].decode(errors='replace')}\nExit {child.returncode}: see above.")
+    usage = ended[2]
+    return Cost(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, max(peak, usage.ru_maxrss * 1024) / 1e6)

@@ -1,0 +1,60 @@
+"""Servers as child processes: on loopback, waited for, and stopped with everything that they started."""
+
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+SCRIPTS = Path(__file__).resolve().parents[1]
+START_TIMEOUT = 600
+# Becomes the server, after leaving a child that ends the whole group when its stdin closes. So nothing outlives a
+# starter that is killed.
+_GUARD = 'exec 3<&0; (cat <&3 >/dev/null; kill -KILL 0) & exec "$@"'
+
+
+def free_port() -> int:
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        return sock.getsockname()[1]
+
+
+def answers(url: str) -> bool:
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10):
+            return True
+    except OSError:
+        return False
+
+
+@contextmanager
+def running(command: Sequence[object], ready_url: str, env: Mapping[str, str] | None = None) -> Iterator[int]:
+    """Yields the process id, once `ready_url` answers."""
+    with tempfile.TemporaryFile() as log:
+        child = subprocess.Popen(
+            ["sh", "-c", _GUARD, "sh", *map(str, command)],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env={**os.environ, **(env or {})},
+            start_new_session=True,
+        )
+        try:
+            deadline = time.monotonic() + START_TIMEOUT
+            while not answers(ready_url):
+                if child.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise SystemExit(
+                        f"{log.read()[-4000:].decode(errors='replace')}\nThe server did not start: see above."
+                    )
+                time.sleep(0.1)
+            yield child.pid
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.communicate()

@@ -1,0 +1,64 @@
+"""A real SGLang server on the CPU, serving the toy model, and the real routers in front of it."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lab import environments
+from lab.processes import SCRIPTS, free_port, running
+
+HERE = Path(__file__).parent
+NAME = "toy-think"
+REASONING_PARSER = ("--reasoning-parser", "kimi_k2")
+PARSERS = (*REASONING_PARSER, "--tool-call-parser", "kimi_k2")
+ROUTERS = {"sglang-router": ("0.3.2", "sglang_router"), "smg": ("1.13.0", "smg")}
+
+
+def toy_model() -> Path:
+    folder, python = environments.LAB / NAME, environments.sglang()
+    env = {**os.environ, "PYTHONPATH": f"{HERE / 'shim'}:{SCRIPTS}", "OMP_NUM_THREADS": "2"}
+    recipe = "".join(path.read_text() for path in sorted(HERE.glob("toy_*")))
+    command = [str(python), "-m", "lab.toy_model", str(folder)]
+    return environments.once(folder, recipe, lambda: subprocess.run(command, env=env, check=True))
+
+
+@contextmanager
+def sglang(*flags: str, version: str = "0.5.23", port: int | None = None) -> Iterator[str]:
+    """Yields its URL."""
+    port = port or free_port()
+    url = f"http://127.0.0.1:{port}"
+    command = [
+        *(environments.sglang(version), "-m", "sglang.launch_server", "--model-path", toy_model()),
+        *("--served-model-name", NAME, "--host", "127.0.0.1", "--port", port, "--device", "cpu", "--dtype", "float32"),
+        *("--attention-backend", "torch_native", "--context-length", 4096, "--max-total-tokens", 65536),
+        *("--sleep-on-idle", *flags),
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        env = {
+            "PYTHONPATH": str(HERE / "shim"),
+            "PYTHONDONTWRITEBYTECODE": "",  # compiling torch anew would double every start
+            "SGLANG_USE_CPU_ENGINE": "1",
+            "SGLANG_CACHE_DIR": scratch,
+            "OMP_NUM_THREADS": "1",
+            "HF_HUB_OFFLINE": "1",
+            # Without these two, torch's rendezvous listens on every interface, whatever --host says.
+            "GLOO_SOCKET_IFNAME": "lo",
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
+        }
+        with running(command, f"{url}/health", env):
+            yield url
+
+
+@contextmanager
+def router(package: str, worker: str) -> Iterator[str]:
+    version, module = ROUTERS[package]
+    port = free_port()
+    command = [
+        *(environments.router(package, version), "-m", f"{module}.launch_router", "--worker-urls", worker),
+        *("--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
+    ]
+    with running(command, f"http://127.0.0.1:{port}/readiness", {"HF_HUB_OFFLINE": "1"}):
+        yield f"http://127.0.0.1:{port}"

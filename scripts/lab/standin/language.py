@@ -1,0 +1,76 @@
+"""The stand-in's tokenizer, chat template and replies. It answers the toy model's questions as the toy model does."""
+
+import json
+import math
+import re
+import zlib
+from dataclasses import dataclass, field
+from itertools import accumulate
+from random import Random
+from typing import Any
+
+from lab import toy_language
+
+TAGS = ["[PAD]", "<|im_end|>", "<think>", "</think>", "<|im_start|>", "<|tool_calls_section_begin|>"]
+END, CLOSE = 1, 3
+FIRST_BYTE, FIRST_WORD = 16, 272
+_TAG = re.compile("(" + "|".join(map(re.escape, TAGS)) + ")")
+_random = Random(0)
+WORDS = [" " + "".join(_random.choices("etaoinshrdlucmfwyp", k=_random.randint(1, 5))) for _ in range(30_000)]
+# Long replies are slices of one text, so that making them costs next to nothing.
+_PROSE_IDS = [FIRST_WORD + int(len(WORDS) ** _random.random()) - 1 for _ in range(100_000)]
+_PROSE = "".join(WORDS[token - FIRST_WORD] for token in _PROSE_IDS)
+_OFFSETS = [0, *accumulate(len(WORDS[token - FIRST_WORD]) for token in _PROSE_IDS)]
+
+
+def encode(text: str) -> list[int]:
+    pieces = _TAG.split(text)
+    return [t for p in pieces for t in ([TAGS.index(p)] if p in TAGS else [FIRST_BYTE + b for b in p.encode()])]
+
+
+def decode(ids: list[int]) -> str:
+    def piece(token: int) -> bytes:
+        if FIRST_BYTE <= token < FIRST_WORD:
+            return bytes([token - FIRST_BYTE])
+        return (TAGS[token] if token < FIRST_BYTE else WORDS[token - FIRST_WORD]).encode()
+
+    return b"".join(map(piece, ids)).decode(errors="replace")
+
+
+def render(body: dict[str, Any], preamble: str, thinking: bool) -> list[int]:
+    tools = "".join(tool["function"]["name"] for tool in body.get("tools") or ())
+    turns = "".join(f"<|im_start|>{m['role']} {m.get('content') or ''}<|im_end|>" for m in body["messages"])
+    return encode(f"{preamble}{tools}{turns}<|im_start|><think>{'' if thinking else '</think>'}")
+
+
+@dataclass
+class Said:
+    reasoning: str
+    answer: str | None  # None: the reasoning is never closed
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    ids: list[int] | None = None  # where they are not simply the text's
+
+    def text(self, thinking: bool) -> str:
+        marked = toy_language.marked(self.calls) if self.calls else ""
+        return self.reasoning if self.answer is None else f"{self.reasoning}</think>" * thinking + self.answer + marked
+
+
+def reply_to(body: dict[str, Any], mean_tokens: int, spread: float) -> Said:
+    last = body["messages"][-1]
+    text = last["content"]
+    if last["role"] == "tool":
+        return Said("The tool has answered.", "The weather is mild.")
+    if text == "Think forever.":
+        return Said(" wait" * 4096, None)
+    if body.get("tools") and (found := re.search(r"Weather in (.+)\?", text)):
+        return Said("Okay. I need the tool.", "", toy_language.calls(found[1].split(" and ")))
+    if found := re.match(r"What is (\d+) plus (\d+)\?", text):
+        return Said(f"Okay. I add {found[1]} and {found[2]}.", f"The answer is {int(found[1]) + int(found[2])}.")
+    if not mean_tokens:
+        return Said(f"Okay. This is about {json.dumps(text[:40].replace('<', ''))}.", "I think of a red cat.")
+    random = Random(zlib.crc32(text.encode()))
+    tokens = min(max(round(random.lognormvariate(math.log(mean_tokens) - spread**2 / 2, spread)), 8), 16_000) - 2
+    start = random.randrange(len(_PROSE_IDS) - tokens)
+    middle, end = start + tokens * 3 // 4, start + tokens
+    ids = [*_PROSE_IDS[start:middle], CLOSE, *_PROSE_IDS[middle:end], END]
+    return Said(_PROSE[_OFFSETS[start] : _OFFSETS[middle]], _PROSE[_OFFSETS[middle] : _OFFSETS[end]], ids=ids)

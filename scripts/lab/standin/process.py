@@ -1,0 +1,37 @@
+"""The stand-in in a process of its own, so that its CPU time is not the client's."""
+
+import json
+import sys
+import threading
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from lab.processes import SCRIPTS, free_port, running
+from lab.standin.engine import Hardware
+from lab.standin.server import StandIn
+from pipeline.server.connection import allow_connections
+
+
+@contextmanager
+def stand_in(hardware: Hardware, **settings: Any) -> Iterator[str]:
+    """Yields its URL."""
+    port = free_port()
+    command = [sys.executable, "-m", __name__, json.dumps([asdict(hardware), {**settings, "port": port}])]
+    with running(command, f"http://127.0.0.1:{port}/health", {"PYTHONPATH": str(SCRIPTS)}):
+        yield f"http://127.0.0.1:{port}"
+
+
+def stats(url: str) -> dict[str, Any]:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/stats") as reply:
+        return json.load(reply)
+
+
+if __name__ == "__main__":
+    given, options = json.loads(sys.argv[1])
+    allow_connections(8192)
+    options["faults"] = set(options.get("faults", ()))
+    with StandIn(Hardware(**given), keeps_bodies=False, **options):
+        threading.Event().wait()

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# One server and one rank on each node, all writing to one OUT on a shared file system. From the checkout:
+#   python -m pipeline.run --plan-only      # where there is a network
+#   sbatch scripts/slurm_array.sh           # arguments go to pipeline.run
+# To resume, submit it again. The array may then have another size: sbatch --array=0-1 ...
+#SBATCH --job-name=eagle3-data
+#SBATCH --array=0-3
+#SBATCH --nodes=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --time=2-00:00:00
+#SBATCH --signal=B:TERM@300
+set -euo pipefail
+
+# A port of its own also gives each task its own server log.
+export PORT=$((${FIRST_PORT:-30000} + SLURM_ARRAY_TASK_ID))
+scripts/launch_server.sh
+
+# `exec`, so that Slurm's warning reaches the run five minutes before the limit. Slurm ends the server with the job.
+exec "${PYTHON:-python}" -m pipeline.run --base-url "http://127.0.0.1:$PORT" --grace 240 \
+  --rank $((SLURM_ARRAY_TASK_ID - SLURM_ARRAY_TASK_MIN)) --world-size "$SLURM_ARRAY_TASK_COUNT" "$@"

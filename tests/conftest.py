@@ -1,0 +1,43 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from lab import real
+from lab.processes import free_port
+from lab.standin.server import StandIn
+from support import Project
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_from_outside(monkeypatch, tmp_path):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", os.fspath(tmp_path / "hf"))
+
+
+@pytest.fixture
+def server():
+    with StandIn() as stand_in:
+        yield stand_in
+
+
+@pytest.fixture
+def project(tmp_path, server):
+    return Project(tmp_path, server.url)
+
+
+@pytest.fixture
+def dead_url():
+    return f"http://127.0.0.1:{free_port()}"
+
+
+@pytest.fixture(scope="session")
+def sglang():
+    with real.sglang(*real.PARSERS) as url:
+        yield url

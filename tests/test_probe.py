@@ -1,0 +1,84 @@
+import pytest
+
+from lab.standin.server import StandIn
+from support import command, last_text, questions, snapshot
+
+
+def doctor(*urls):
+    return command("doctor", "--base-url", *urls)
+
+
+@pytest.mark.parametrize(
+    ("faults", "said"),
+    [
+        ({"no_parser"}, "has no reasoning parser"),
+        ({"no_parser", "no_info"}, "has no reasoning parser"),
+        ({"wrong_parser", "no_info"}, "has the wrong reasoning parser"),
+        ({"thinking_off"}, "a proxy that drops chat_template_kwargs"),
+        ({"no_tool_parser"}, "--tool-call-parser kimi_k2"),
+        ({"no_ids"}, "returns no token ids"),
+        ({"bangs"}, "needs a restart"),
+        ({"503"}, "is busy"),
+        ({"400"}, "refuses a plain request"),
+        ({"html"}, "the reply is not JSON"),
+    ],
+)
+def test_doctor_names_the_problem(server, faults, said):
+    server.faults = faults
+    result = doctor(server.url)
+    assert (result.code, said in result.out) == (3, True), result.text
+
+
+def test_doctor_lists_every_change_at_once_with_the_flags_of_the_model(server):
+    server.faults, server.model_path = {"no_parser", "no_tool_parser", "no_ids"}, "Qwen/Qwen3-32B"
+    said = doctor(server.url).out
+    assert "Restart SGLang with: --reasoning-parser qwen3 --tool-call-parser qwen25" in said
+    assert "returns no token ids" in said
+
+
+def test_no_server_and_a_wrong_path_are_told_apart(server, dead_url):
+    assert "does not answer (Connection refused)" in doctor(dead_url).out
+    assert "does not serve the OpenAI API" in doctor(f"{server.url}/api").out
+
+
+@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
+def test_the_url_may_be_written_in_any_usual_way(server, suffix):
+    assert doctor(server.url + suffix).code == 0
+
+
+def test_a_model_that_thinks_past_the_budget_passes(server):
+    server.faults_of = lambda body: {"thinks_long"}
+    assert doctor(server.url).code == 0
+
+
+def test_a_model_that_skips_thinking_once_passes(server):
+    server.faults_of = lambda body: {"skips_thinking"} if len(server.bodies) == 1 else ()
+    assert doctor(server.url).code == 0
+
+
+def test_a_tool_parser_is_needed_only_where_prompts_declare_tools(project, server):
+    server.faults = {"no_tool_parser"}
+    project.prompts(questions(3)).run()
+    assert not any("Weather" in last_text(body) for body in server.bodies)
+
+
+def test_a_model_that_the_server_does_not_serve_is_refused(project):
+    assert "serves stand-in, not other" in project.prompts(questions(1)).run("--model", "other", code=3).err
+
+
+def test_doctor_compares_the_models_of_several_servers(server):
+    with StandIn(model="other") as other:
+        result = doctor(server.url, other.url)
+    assert (result.code, "the model is other, not stand-in" in result.out) == (3, True)
+
+
+def test_the_key_is_sent_and_reaches_no_file_or_message(project, server, monkeypatch):
+    server.key = "sk-very-secret"
+    project.prompts(questions(5))
+    assert "Set OPENAI_API_KEY" in project.run(code=3).err
+    monkeypatch.setenv("OPENAI_API_KEY", server.key)
+    server.faults_of = lambda body: {"400"} if last_text(body) == "Question 1" else ()  # its message echoes the key
+    said = project.run().text + doctor(server.url).text + project("report", "--to", project.folder / "r.html").text
+    assert "[key]" in project.rejects()[0]["detail"]
+    assert server.key not in said
+    assert not any(server.key.encode() in data for data in snapshot(project.folder).values())

@@ -1,0 +1,199 @@
+"""Replies recorded from real servers, played back through the real client."""
+
+import asyncio
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Loopback
+
+from pipeline.config import Generation
+from pipeline.records import Failure, Reason
+from pipeline.server import lengths
+from pipeline.server.advice import Problem
+from pipeline.server.chat import ChatRoute
+from pipeline.server.client import Client
+from pipeline.server.connection import Connection
+from pipeline.server.native import NativeRoute
+from pipeline.server.probe import Needs, examine
+from pipeline.server.request import Request
+from pipeline.server.splitting import Splitter, split_calls, split_reasoning
+from pipeline.server.window import Load
+
+REQUEST = Request([{"role": "user", "content": "What is 2 plus 3?"}], None, Generation(), 64)
+
+
+def recording(name):
+    return json.loads((Path(__file__).parent / "wire" / f"{name}.json").read_text())
+
+
+def replay(use, *names):
+    """Each recording answers its own path, and any other path is a 404."""
+    recordings = {found["request"]["path"]: found for found in map(recording, names)}
+
+    async def handle(request):
+        found = recordings.get(request.path, {"body": "", "status": 404})
+        return web.json_response(found["body"], status=found["status"])
+
+    async def main():
+        app = web.Application()
+        app.router.add_route("*", "/{path:.*}", handle)
+        async with Loopback(app, host="127.0.0.1") as server:
+            connection = Connection(f"http://127.0.0.1:{server.port}")
+            try:
+                return await use(connection)
+            except Failure as failure:
+                return failure
+            finally:
+                await connection.close()
+
+    return asyncio.run(main())
+
+
+def complete(name):
+    return replay(lambda connection: Client(ChatRoute(connection, "m"), "m").complete(REQUEST), name)
+
+
+def send(name):
+    return replay(lambda connection: ChatRoute(connection, "m").send(REQUEST, 30), name)
+
+
+WITH_IDS = [
+    *("sglang-0.5.23/chat_return_token_ids", "sglang-0.5.23/chat_sglext_ids", "sglang-1.0.1/chat_return_token_ids"),
+    *("sglang-router-0.3.2-worker-id-flags/chat_return_token_ids", "smg-1.13.0/chat_return_token_ids"),
+    "vllm-0.32.0/chat_thinking_true",
+]
+
+
+@pytest.mark.parametrize("name", WITH_IDS)
+def test_each_dialect_gives_its_ids_and_passes_the_probe(name):
+    c = complete(name)
+    assert (len(c.prompt_ids), len(c.output_ids), c.prompt_ids[-1], c.output_ids[-1], c.stop_token) == (
+        14,
+        15,
+        457,
+        452,
+        452,
+    )
+    assert c.reasoning.startswith("Okay. I add")
+    assert c.content.startswith("The answer is")
+    diagnosis = replay(lambda c: examine(c, Needs([Generation()], False)), name, f"{name.partition('/')[0]}/v1_models")
+    assert (diagnosis.findings, diagnosis.client.route.name) == ([], "chat")
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("sglang-0.5.23-parser-off/chat_thinking_true", Problem.NO_REASONING_PARSER),
+        ("sglang-0.5.23-parser-off/chat_truncated_in_think", Problem.NO_REASONING_PARSER),
+        ("sglang-0.5.23-wrong-parser/chat_thinking_true", Problem.WRONG_REASONING_PARSER),
+        ("sglang-0.5.23/chat_thinking_false", Problem.THINKING_OFF),
+        ("sglang-0.5.23/auth_wrong", Problem.WRONG_KEY),
+        ("sglang-0.5.23/chat_tools", Problem.NO_TOOL_PARSER),
+        ("sglang-0.5.9/chat_return_token_ids", Problem.NO_TOKEN_IDS),
+        ("sglang-router-0.3.2/chat_return_token_ids", Problem.NO_TOKEN_IDS),
+    ],
+)
+def test_the_probe_tells_the_problem_from_replies_alone(name, problem):
+    needs = Needs([Generation()], problem == Problem.NO_TOOL_PARSER, ids_from="chat")
+    diagnosis = replay(lambda c: examine(c, needs), name, f"{name.partition('/')[0]}/v1_models")
+    assert diagnosis.findings[0].problem == problem
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("sglang-0.5.23/chat_aborted", Reason.ABORTED),
+        ("sglang-0.5.23/chat_aborted_while_queued", Reason.ABORTED),
+        ("sglang-0.5.23/chat_eos_in_think", Reason.EMPTY_ANSWER),
+        ("sglang-0.5.23/queue_full", Reason.BUSY),
+        ("sglang-0.5.23/err_bad_role", Reason.BAD_REQUEST),
+        ("sglang-0.5.23/err_prompt_too_long", Reason.PROMPT_TOO_LONG),
+        ("sglang-0.5.23/chat_prompt_507_no_max_tokens", Reason.PROMPT_TOO_LONG),
+        ("sglang-1.0.1/err_prompt_too_long", Reason.PROMPT_TOO_LONG),
+        ("sglang-0.5.9/chat_truncated_in_think", Reason.NO_TOKEN_IDS),
+        ("smg-1.13.0/chat_wrong_model", Reason.SERVER_ERROR),
+        ("vllm-0.32.0/chat_tools", Reason.BAD_REQUEST),
+    ],
+)
+def test_a_failure_has_its_reason_and_a_plain_message(name, reason):
+    failure = complete(name)
+    assert failure.reason == reason
+    assert not failure.detail.partition(": ")[2].startswith("{")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(
+            "sglang-0.5.23/chat_truncated_in_think",
+            "sglang-0.5.23/chat_truncated_in_answer",
+            "sglang-0.5.23/chat_whitespace",
+        ),
+        *("sglang-0.5.23/chat_truncated_at_think_close", "sglang-0.5.23/chat_eos_on_last_allowed_token"),
+        "sglang-0.5.23-tool-parser-api-key/chat_tools",
+    ],
+)
+def test_a_good_reply_is_kept_untrimmed(name):
+    assert complete(name).reasoning == recording(name)["body"]["choices"][0]["message"]["reasoning_content"]
+
+
+def test_sglang_0_5_17_names_the_output_ids_token_ids():
+    from pipeline.server.chat import parse_chat
+
+    body = recording("sglang-0.5.23/chat_return_token_ids")["body"]
+    body["choices"][0]["token_ids"] = ids = body["choices"][0].pop("response_token_ids")
+    assert parse_chat(body, REQUEST).output_ids.tolist() == ids
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "fitted"),
+    [
+        ("sglang-0.5.23/err_max_tokens_over_context", 9999, 512),
+        ("sglang-1.0.1/err_max_tokens_over_context", 9999, 512),
+        ("sglang-0.5.23/err_prompt_plus_max_tokens", 505, 498),
+        ("sglang-0.5.9/chat_prompt_plus_max_tokens", 505, 498),
+        ("sglang-1.0.1/err_prompt_plus_max_tokens", 505, 498),
+    ],
+)
+def test_max_tokens_is_fitted_from_each_wording(name, asked, fitted):
+    assert lengths.refit(send(name), asked) == fitted
+
+
+@pytest.mark.parametrize("server", ["sglang-0.5.23", "sglang-0.5.9", "sglang-router-0.3.2"])
+def test_generate_keeps_the_ids_that_went_in_and_came_out(server):
+    recorded = recording(f"{server}/generate_input_ids")
+    ids = recorded["request"]["body"]["input_ids"]
+    renderer = SimpleNamespace(render=lambda _: (ids, "<think>"), sampling_defaults={})
+
+    def use(connection):
+        route = NativeRoute(connection, "m", renderer, Splitter(connection, "kimi_k2", "kimi_k2"))
+        return Client(route, "m").complete(REQUEST)
+
+    c = replay(use, f"{server}/generate_input_ids")
+    assert (c.prompt_ids.tolist(), c.output_ids.tolist()) == (ids, recorded["body"]["output_ids"])
+    assert f"{c.reasoning}</think>{c.content}" == recorded["body"]["text"]
+
+
+def test_a_call_that_does_not_close_the_block_is_split_locally():
+    text = recording("sglang-0.5.23/chat_tools")["body"]["choices"][0]["message"]["content"]
+    reasoning, content = split_reasoning(f"<think>I need it.{text}")
+    assert (reasoning, split_calls(content)) == ("I need it.", ("", [("get_weather", '{"city": "Oslo"}')]))
+    assert split_calls('Sure.\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>') == (
+        "Sure.",
+        [("f", '{"a": 1}')],
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [
+        ("sglang-0.5.23/v1_loads_kv_pressure", Load(2, 2, 0.4786, 1400)),
+        ("sglang-0.5.9/v1_loads", Load(0, 0, 0, 8192)),
+        ("sglang-0.5.9/get_load", Load(0, 0, 0, 0)),
+    ],
+)
+def test_each_load_endpoint_is_understood(name, load):
+    assert Load.parse(recording(name)["body"]) == load

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import json
 import logging
 import math
@@ -118,6 +119,8 @@ def explain_os_error(error: OSError) -> str:
 def execute(parser: Parser, command: Callable[[argparse.Namespace], int], argv: Sequence[str] | None) -> int:
     """Run a command, and turn what can go wrong into a message and an exit code."""
     start_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a prompt or a path may hold what the locale cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = command(parser.parse_args(argv))
         sys.stdout.flush()

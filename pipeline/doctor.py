@@ -42,7 +42,7 @@ def _doctor(flags: Namespace) -> int:
     from pipeline.config import load_config
     from pipeline.prompts.loading import may_declare_tools
     from pipeline.server.checkup import check_all
-    from pipeline.server.probe import Needs
+    from pipeline.server.needs import Needs
 
     config = load_config(flags.config)
     datasets = config.select(flags.dataset) if config.datasets or flags.dataset else []

@@ -76,7 +76,7 @@ def _job(flags: Namespace) -> "Job":
     from pipeline.config import load_config
     from pipeline.generate.job import Job
     from pipeline.records import Share
-    from pipeline.server.probe import Needs
+    from pipeline.server.needs import Needs
 
     if flags.ray and flags.rank is not None:
         raise UsageError("With --ray, Ray runs every rank. Leave --rank out.")

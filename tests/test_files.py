@@ -65,6 +65,7 @@ FILES = {
     .replace("\n", "\r\n")
     .encode("utf-8-sig"),
     "one column.csv": "\n".join(["prompt", TEXTS[0], *CELLS[1:]]).encode(),
+    "typed.csv": "\n".join(['id, "prompt"', *(f"1, {cell}" for cell in CELLS)]).encode(),
     "tabs.tsv": "\n".join(["id\tprompt", *(f"1\t{cell}" for cell in CELLS)]).encode(),
     "odd [name] $(x)::y.jsonl": JSONL,
 }

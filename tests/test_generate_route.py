@@ -14,7 +14,7 @@ ROWS = [
     {"turns": ["Say cat.", "What is 1 plus 1?"]},
     weather("Oslo", then="Say dog."),
     weather("Paris", "Lima"),
-    {"prompt": "What is 1 plus 2?", "tools": [{"parameters": {"type": "object"}, "name": "é", "description": "<b>"}]},
+    {"prompt": "What is 1 plus 2?", "tools": [{"parameters": {"type": "dict"}, "name": "é", "description": "<b>"}]},
 ]
 SAME = ("input_ids", "loss_mask", "reasoning", "content", "tool_calls", "finish_reason", "reasoning_tokens")
 

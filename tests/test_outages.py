@@ -104,7 +104,7 @@ def test_a_full_queue_is_no_outage_and_no_prompts_fault(tmp_path):
 
 def test_a_server_that_goes_silent_is_noticed(project, server, monkeypatch):
     monkeypatch.setattr(member, "SILENCE", 0.2)
-    monkeypatch.setattr("pipeline.server.probe.DEADLINE", 2)
+    monkeypatch.setattr("pipeline.server.questions.DEADLINE", 2)
     server.faults_of = lambda body: {"hold"} if len(asked(server)) > 5 else ()
     assert "no reply in 2 s" in project.prompts(questions(50)).run("--wait", 0, "--grace", 0, code=3).err
 

@@ -1,4 +1,5 @@
 import json
+import os
 
 from support import asked, questions, snapshot
 
@@ -61,6 +62,12 @@ def test_a_dry_run_needs_no_server_and_writes_nothing(project, dead_url):
     assert "(line 6)" in skipped
     assert json.loads(sample.partition("request: ")[2])["chat_template_kwargs"]["thinking"] is True
     assert (snapshot(project.folder), project.out.exists()) == (before, False)
+
+
+def test_a_dry_run_prints_any_text_in_any_locale(project):
+    child = project.prompts([{"prompt": "中"}]).start("--dry-run", env={**os.environ, "PYTHONIOENCODING": "ascii"})
+    assert "\\u4e2d" in child.communicate()[0]
+    assert child.returncode == 0
 
 
 def test_a_wrong_source_is_found_before_any_generation(project, server):

@@ -17,7 +17,8 @@ from pipeline.server.chat import ChatRoute
 from pipeline.server.client import Client
 from pipeline.server.connection import Connection
 from pipeline.server.native import NativeRoute
-from pipeline.server.probe import Needs, examine
+from pipeline.server.needs import Needs
+from pipeline.server.probe import examine
 from pipeline.server.request import Request
 from pipeline.server.splitting import Splitter, split_calls, split_reasoning
 from pipeline.server.window import Load

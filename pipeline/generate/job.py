@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.config import Dataset
 from pipeline.records import Share
-from pipeline.server.probe import Needs
+from pipeline.server.needs import Needs
 
 
 @dataclass(frozen=True)

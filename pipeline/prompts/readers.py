@@ -69,11 +69,14 @@ class _Broken(Exception):
     """Nothing after this point in the file can be read."""
 
 
+def _check_start(text: str) -> None:
+    if "\0" in text[:4]:
+        raise _Broken("it is not UTF-8 text. Save it as UTF-8.")
+
+
 def _lines(file: TextIO) -> Iterator[str | None]:
     """None stands for a line that is too long."""
     while line := file.readline(MAX_ROW):
-        if "\0" in line[:4] and "\0" in line[4:8]:
-            raise _Broken("it is not UTF-8 text. Save it as UTF-8.")
         too_long = len(line) == MAX_ROW
         while len(line) == MAX_ROW and not line.endswith("\n"):
             line = file.readline(MAX_ROW)
@@ -93,15 +96,13 @@ def _parsed(line: str | None) -> Any:
 
 def _json(file: TextIO, _: Collection[str]) -> Rows:
     """One value per line, or an array, or indented objects: the suffix does not tell which."""
-    head = file.read(4096)
+    _check_start(head := file.read(4096))
     if re.match(r"\s*(\[|\{[ \t]*\n)", head):
         yield from _json_values(head, file)
         return
     lines = _lines(file)
     rest = next(lines, "")
     first: list[str | None] = [*(head + (rest or "")).removesuffix("\n").split("\n")]
-    if "\0" in head[:8]:
-        raise _Broken("it is not UTF-8 text. Save it as UTF-8.")
     if rest is None:
         first[-1] = None
     for number, line in enumerate(chain(first, lines), 1):
@@ -142,9 +143,14 @@ def _csv(file: TextIO, keys: Collection[str]) -> Rows:
     csv.field_size_limit(MAX_ROW)
     lines = (line if line is not None else '"too long"!\n' for line in _lines(file))
     top = list(islice(lines, 20))
+    _check_start("".join(top[:1]))
     above, delimiter, header = _header(top, keys)
-    # In a file of one column a comma is part of the text.
-    reader = csv.reader(chain(top[above:], lines), delimiter=delimiter if len(header) > 1 else "\x1f", strict=True)
+    reader = csv.reader(
+        chain(top[above:], lines),
+        delimiter=delimiter if len(header) > 1 else "\x1f",  # in a file of one column a comma is part of the text
+        skipinitialspace=len(header) > 1 and all(name.startswith(" ") for name in header[1:]),
+        strict=True,
+    )
     while True:
         place = f"line {above + reader.line_num + 1}"
         try:
@@ -157,7 +163,10 @@ def _csv(file: TextIO, keys: Collection[str]) -> Rows:
         if any(cell.strip() for cell in cells[len(header) :]):
             yield place, Unusable(f"more cells than the header has: put quotes around text that holds {delimiter!r}")
         elif any(cell.strip() for cell in cells) and cells != header:
-            yield place, {name: cell or None for name, cell in zip(header, cells, strict=False) if name.strip()}
+            yield (
+                place,
+                {name.strip(' "'): cell or None for name, cell in zip(header, cells, strict=False) if name.strip()},
+            )
 
 
 def _header(top: list[str], keys: Collection[str]) -> tuple[int, str, list[str]]:
@@ -168,7 +177,7 @@ def _header(top: list[str], keys: Collection[str]) -> tuple[int, str, list[str]]
         for delimiter in ",;\t|"
         if line.strip()
     ]
-    known = [reading for reading in readings if any(cell.strip().lower() in keys for cell in reading[2])]
+    known = [reading for reading in readings if any(cell.strip(' "').lower() in keys for cell in reading[2])]
     return max(known or readings or [(0, ",", [])], key=lambda reading: (-reading[0], len(reading[2])))
 
 

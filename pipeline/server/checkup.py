@@ -9,7 +9,8 @@ from pipeline.records import Failure
 from pipeline.server.advice import Finding, Problem, of_failure
 from pipeline.server.connection import Connection
 from pipeline.server.identity import differences
-from pipeline.server.probe import Diagnosis, Needs, examine
+from pipeline.server.needs import Needs
+from pipeline.server.probe import Diagnosis, examine
 
 
 async def check_all(urls: Sequence[str], needs: Needs, wait: float) -> list[Diagnosis]:

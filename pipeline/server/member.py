@@ -11,7 +11,8 @@ from pipeline.server.advice import Finding, Problem
 from pipeline.server.chat import MALFORMED
 from pipeline.server.client import Client
 from pipeline.server.connection import Connection
-from pipeline.server.probe import Diagnosis, Needs, examine, is_well
+from pipeline.server.needs import Needs
+from pipeline.server.probe import Diagnosis, examine, is_well
 from pipeline.server.window import Load, Window
 
 SILENCE = 300  # seconds without any reply, after which a server is probed

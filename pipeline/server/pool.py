@@ -11,7 +11,7 @@ from pipeline.errors import NoServerError
 from pipeline.records import Completion, Failure, Reason
 from pipeline.server.connection import allow_connections
 from pipeline.server.member import Admit, Member
-from pipeline.server.probe import Needs
+from pipeline.server.needs import Needs
 from pipeline.server.request import Request
 from pipeline.server.window import MOST, Window
 

@@ -9,12 +9,13 @@ from functools import cache
 from typing import Any
 
 from pipeline.server.request import Request
+from pipeline.server.tool_style import ToolStyle
 
 SAMPLING_DEFAULTS = ("top_k", "min_p", "repetition_penalty")  # chat takes them from generation_config.json
 _loading = threading.Lock()
 
 
-class NoTokenizer(Exception):
+class NoExactIds(Exception):
     """The message says what to install or change."""
 
 
@@ -23,7 +24,7 @@ class Renderer:
         with _loading:
             self._tokenizer, self.sampling_defaults = _load(name, trust_remote_code)
         self._lock = threading.Lock()
-        self.fills_in_tools = False  # older SGLang reorders each tool's keys and adds `strict`
+        self.tool_style = ToolStyle()
 
     def render(self, request: Request) -> tuple[list[int], str]:
         """The ids, and the end of the text."""
@@ -34,7 +35,7 @@ class Renderer:
         with self._lock:
             text = self._tokenizer.apply_chat_template(
                 messages,
-                tools=request.tools and [self._tool(tool) for tool in json.loads(request.tools)],
+                tools=request.tools and [self.tool_style.applied(tool) for tool in json.loads(request.tools)],
                 tokenize=False,
                 add_generation_prompt=True,
                 **{**({"reasoning_effort": effort} if effort else {}), **request.template_kwargs},
@@ -43,12 +44,6 @@ class Renderer:
             plain = {"add_special_tokens": False} if self._tokenizer.encode("") else {}
             return list(self._tokenizer.encode(text, **plain)), text[-32:]
 
-    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
-        if not self.fills_in_tools:
-            return tool
-        defaults = {"description": None, "name": None, "parameters": None, "strict": False}
-        return {"type": "function", "function": {key: tool["function"].get(key, d) for key, d in defaults.items()}}
-
 
 @cache
 def _load(name: str, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
@@ -56,15 +51,15 @@ def _load(name: str, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
     try:
         import transformers
     except ImportError:
-        raise NoTokenizer("Install the tokenizer extra: pip install '.[tokenizer]' in the checkout.") from None
+        raise NoExactIds("Install the tokenizer extra: pip install '.[tokenizer]' in the checkout.") from None
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers has no error type of its own for this
         if "trust_remote_code" in str(error):
-            raise NoTokenizer(
+            raise NoExactIds(
                 f"The tokenizer {name} has code of its own. To let it run, pass --trust-remote-code."
             ) from None
-        raise NoTokenizer(
+        raise NoExactIds(
             f"The tokenizer {name} cannot be loaded here ({(str(error).splitlines() or [''])[0][:200]}). Pass "
             "--tokenizer with the model's Hub id, or a folder that holds its tokenizer files."
         ) from None

@@ -25,7 +25,7 @@ from speculators.train.vocab_mapping import build_vocab_mappings_from_distributi
 
 LAYERS = [1, 2, 3]
 PACKED, ROWS_PER_STEP = 768, 6
-DRAFT_VOCABULARY = 512
+DRAFT_VOCABULARY = 400
 HELD_OUT = 0.1
 
 

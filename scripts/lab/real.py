@@ -19,7 +19,12 @@ ROUTERS = {"sglang-router": ("0.3.2", "sglang_router"), "smg": ("1.13.0", "smg")
 
 def toy_model() -> Path:
     folder, python = environments.LAB / NAME, environments.sglang()
-    env = {**os.environ, "PYTHONPATH": f"{HERE / 'shim'}:{SCRIPTS}", "OMP_NUM_THREADS": "2"}
+    env = {
+        **os.environ,
+        "PYTHONPATH": f"{HERE / 'shim'}:{SCRIPTS}",
+        "OMP_NUM_THREADS": "2",
+        "OMP_WAIT_POLICY": "passive",
+    }
     recipe = "".join(path.read_text() for path in sorted(HERE.glob("toy_*")))
     command = [str(python), "-m", "lab.toy_model", str(folder)]
     return environments.once(folder, recipe, lambda: subprocess.run(command, env=env, check=True))

@@ -37,7 +37,7 @@ def _export(flags: Namespace) -> int:
 
     folders = sorted(chosen_folders(flags.out, flags.dataset), key=lambda folder: folder.name)
     settings = read_settings(flags.out)
-    if not settings or not settings.identities:
+    if not settings:
         raise PipelineError(
             f"{flags.out} has no rows yet, or its {SETTINGS} is damaged. `pipeline.validate` says which."
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import orjson
+import xxhash
 
 
 def sync_directory(path: Path) -> None:
@@ -51,6 +52,25 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as file:
         file.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+
+
+def read_json(path: Path) -> Any:
+    """None where the file is missing or is not JSON."""
+    try:
+        return orjson.loads(path.read_bytes())
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
+        return None
+
+
+def with_checksum(body: dict[str, Any]) -> dict[str, Any]:
+    return {**body, "self_xxh3": xxhash.xxh3_64_hexdigest(orjson.dumps(body))}
+
+
+def read_checked(path: Path) -> dict[str, Any] | None:
+    """What `with_checksum` was given, or None where the file is missing or has changed."""
+    found = read_json(path)
+    body = {key: value for key, value in found.items() if key != "self_xxh3"} if isinstance(found, dict) else {}
+    return body if with_checksum(body) == found else None
 
 
 @contextmanager

@@ -70,6 +70,13 @@ def test_a_dry_run_prints_any_text_in_any_locale(project):
     assert child.returncode == 0
 
 
+def test_a_source_that_fails_late_lets_the_planned_datasets_finish(project):
+    (project.folder / "e.json").write_text(json.dumps(questions(100))[:-20])
+    project.prompts(questions(500)).config.write_text("datasets: {d: {source: d.jsonl}, e: {source: e.json}}")
+    assert "cut short" in project.run(code=2).err
+    project.assert_complete(500)
+
+
 def test_a_wrong_source_is_found_before_any_generation(project, server):
     project.prompts(questions(5)).config.write_text("datasets: {d: {source: d.jsonl}, e: {source: typo.jsonl}}")
     assert "typo.jsonl does not exist" in project.run(code=2).err

@@ -195,7 +195,8 @@ def test_an_out_that_holds_nothing_takes_any_model(project, server):
 
 def test_lost_settings_are_written_again_only_on_the_users_word(project):
     project.prompts(questions(4)).run("--limit", 2)
-    (project.out / "settings.json").write_text("{")
+    settings = project.out / "settings.json"
+    settings.write_text(settings.read_text().replace("stand-in", "stand-il", 1))  # which must make no shard foreign
     assert project.problems() == {"bad_settings"}
     assert "--accept-changes" in project.run(code=2).err
     project.run("--accept-changes")

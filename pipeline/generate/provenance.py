@@ -33,8 +33,9 @@ class Provenance:
             if not any(folder.has_rows() or folder.live_writers() for folder in folders):
                 (out / SETTINGS).unlink(missing_ok=True)
                 return
-        for dataset in self._job.datasets if settings and not self._job.accept_changes else ():
-            assert settings
+        if not settings or self._job.accept_changes:
+            return
+        for dataset in self._job.datasets:
             recorded = settings.datasets.get(dataset.name, {}).get("generations")
             own = [used["reasoning"] for used in recorded] if recorded and Folder(out, dataset.name).has_rows() else []
             if dataset.generation.reasoning not in (modes := own or settings.reasoning):

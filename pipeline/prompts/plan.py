@@ -59,18 +59,12 @@ def planning(folder: Path) -> AbstractContextManager[None]:
 
 
 def read_plan(folder: Path) -> Plan | None:
-    try:
-        body = orjson.loads((folder / HEADER).read_bytes())
-        if body.pop("self_xxh3") != xxhash.xxh3_64_hexdigest(orjson.dumps(body)):
-            return None
-        return Plan(**{name: body[name] for name in Plan.__dataclass_fields__})
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
-        return None
+    body = files.read_checked(folder / HEADER)
+    return Plan(**{name: body[name] for name in Plan.__dataclass_fields__}) if body else None
 
 
 def _write_header(folder: Path, plan: Plan) -> None:
-    body = vars(plan)
-    files.write_json(folder / HEADER, {**body, "self_xxh3": xxhash.xxh3_64_hexdigest(orjson.dumps(body))})
+    files.write_json(folder / HEADER, files.with_checksum(vars(plan)))
 
 
 def _stamps(dataset: Dataset) -> list[list[Any]]:

@@ -77,7 +77,12 @@ class Pool:
                 if len(unfit) < len(self.members):
                     well_at = time.monotonic()
                 elif time.monotonic() - max(well_at, *(m.last_heard for m in self.members)) >= allowed:
-                    raise NoServerError("\n".join(map(str, unfit)))
+                    then = (
+                        "The rest is pending: run the same command again."
+                        if self.has_generated
+                        else "Nothing was generated."
+                    )
+                    raise NoServerError("\n".join([*map(str, unfit), then]))
                 problems: dict[str, object] = {d.url: [finding.problem for finding in d.findings] for d in unfit}
                 if allowed or self.capacity:
                     for diagnosis in (d for d in unfit if told.get(d.url) != problems[d.url]):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
-from pipeline import rules
+from pipeline import files, rules
 from pipeline.store import views
 from pipeline.store.layout import Folder, all_folders, reading
 from pipeline.store.recovery import half_sealed, orphaned_journals
@@ -167,7 +167,7 @@ def _looks_like_seal(path: Path) -> bool:
 def _listed(folder: Folder) -> list[Path]:
     """The shards that state.json names. Only it remembers one that vanished with its checksum file."""
     try:
-        names = [Path(entry["filename"]).name for entry in views.read_json(folder.path / views.STATE)["_data_files"]]
+        names = [Path(entry["filename"]).name for entry in files.read_json(folder.path / views.STATE)["_data_files"]]
     except (KeyError, TypeError):
         return []
     return [folder.shards / name for name in names if name.endswith(".arrow") and "\0" not in name]
@@ -198,6 +198,6 @@ def check_bookkeeping(out: Path, folders: Collection[Folder]) -> list[Verdict]:
 def _only_behind(directory: Path, wanted: list[dict[str, str]]) -> bool:
     if not (directory / views.STATE).exists():
         return True
-    state = views.read_json(directory / views.STATE)
+    state = files.read_json(directory / views.STATE)
     listed = state.get("_data_files") if isinstance(state, dict) else None
     return isinstance(listed, list) and all(entry in wanted for entry in listed)

@@ -114,7 +114,7 @@ class Claim:
 
 def all_folders(out: Path) -> list[Folder]:
     folders = (Folder(out, path.name) for path in sorted(out.glob("[!.]*")) if path.is_dir())
-    return [f for f in folders if (f.path / "plan.json").exists() or f.has_rows()]
+    return [f for f in folders if (f.path / "plan.json").exists() or any(f.journals.glob("*.lock")) or f.has_rows()]
 
 
 def chosen_folders(out: Path, names: Sequence[str] | None) -> list[Folder]:

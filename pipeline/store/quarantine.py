@@ -103,6 +103,6 @@ def _write_reason(folder: Folder, verdict: Verdict) -> None:
 
 def read_reasons(folder: Folder) -> Iterator[dict[str, Any]]:
     for path in sorted(folder.quarantine.glob(f"[!.]*{REASON_SUFFIX}")):
-        reason = views.read_json(path)
+        reason = files.read_json(path)
         if isinstance(reason, dict) and {"file", "rows", "bad_rows", "problems"} <= set(reason):
             yield reason

@@ -7,7 +7,6 @@ from typing import Any
 from pipeline import files
 from pipeline.errors import UsageError
 from pipeline.store.layout import FORMAT_VERSION
-from pipeline.store.views import read_json
 
 SETTINGS = "settings.json"
 
@@ -21,18 +20,14 @@ class Settings:
 
 
 def read_settings(out: Path) -> Settings | None:
-    """None where the file is missing or damaged."""
-    body = read_json(out / SETTINGS)
-    if not isinstance(body, dict) or not isinstance(body.get("format"), int):
+    """None where the file is missing or damaged, or names no model: shards are never judged by such a file."""
+    if not (body := files.read_checked(out / SETTINGS)):
         return None
     if body["format"] > FORMAT_VERSION:
         raise UsageError(f"{out} is in format {body['format']}, and this version reads {FORMAT_VERSION}. Upgrade it.")
-    kinds = {"reasoning": list, "models": list, "identities": list, "datasets": dict}
-    if not all(isinstance(body.get(name), kind) for name, kind in kinds.items()):
-        return None
-    return Settings(**{name: body[name] for name in kinds})
+    return Settings(**{name: body[name] for name in Settings.__dataclass_fields__}) if body["identities"] else None
 
 
 def write_settings(out: Path, settings: Settings) -> None:
     """Call this under `changing`."""
-    files.write_json(out / SETTINGS, {"format": FORMAT_VERSION, **vars(settings)})
+    files.write_json(out / SETTINGS, files.with_checksum({"format": FORMAT_VERSION, **vars(settings)}))

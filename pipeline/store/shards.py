@@ -63,8 +63,7 @@ class Seal:
     def encode(self, shard: Path) -> bytes:
         own = {"format": FORMAT_VERSION, "shard": shard.name, "sha256": self.sha256, "size": self.size}
         body = {**own, "dataset": self.dataset, **vars(self.tally)}
-        body["self_sha256"] = hashlib.sha256(orjson.dumps(body)).hexdigest()
-        return orjson.dumps(body, option=orjson.OPT_APPEND_NEWLINE)
+        return orjson.dumps(files.with_checksum(body), option=orjson.OPT_APPEND_NEWLINE)
 
 
 def seal_path(shard: Path) -> Path:
@@ -73,14 +72,11 @@ def seal_path(shard: Path) -> Path:
 
 def read_seal(shard: Path) -> Seal | None:
     """None where the checksum file is missing, damaged or another shard's."""
-    try:
-        body = orjson.loads(seal_path(shard).read_bytes())
-        if body.pop("self_sha256") != hashlib.sha256(orjson.dumps(body)).hexdigest() or body["shard"] != shard.name:
-            return None
-        tally = Tally(**{name: body[name] for name in Tally.__dataclass_fields__})
-        return Seal(body["sha256"], body["size"], body["dataset"], tally)
-    except (FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError, AttributeError):
+    body = files.read_checked(seal_path(shard))
+    if not body or body.get("shard") != shard.name:
         return None
+    tally = Tally(**{name: body[name] for name in Tally.__dataclass_fields__})
+    return Seal(body["sha256"], body["size"], body["dataset"], tally)
 
 
 def sha256_of(path: Path) -> str:

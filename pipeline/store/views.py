@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from pipeline import files
 from pipeline.store.layout import all_folders
 from pipeline.store.schema import TRAINING_COLUMNS
@@ -40,24 +38,17 @@ def expected(out: Path) -> dict[Path, dict[str, Any]]:
     return states
 
 
-def read_json(path: Path) -> Any:
-    try:
-        return orjson.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
-
-
 def is_current(directory: Path, state: dict[str, Any]) -> bool:
     if not state["_data_files"]:
         return not (directory / STATE).exists()
-    return read_json(directory / STATE) == state and isinstance(read_json(directory / INFO), dict)
+    return files.read_json(directory / STATE) == state and isinstance(files.read_json(directory / INFO), dict)
 
 
 def write_view(directory: Path, state: dict[str, Any]) -> None:
     if not state["_data_files"]:  # `datasets` cannot open an empty list
         (directory / STATE).unlink(missing_ok=True)
         return
-    if not isinstance(read_json(directory / INFO), dict):
+    if not isinstance(files.read_json(directory / INFO), dict):
         files.write_json(directory / INFO, {})
     files.write_json(directory / STATE, state)
 

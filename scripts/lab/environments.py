@@ -38,10 +38,10 @@ def unsupported() -> str | None:
     return None
 
 
-def once(folder: Path, recipe: str, make: Callable[[], object]) -> Path:
+def once(folder: Path, recipe: str, make: Callable[[], object], label: str = "") -> Path:
     """Call `make`, unless `folder` was finished by the same recipe."""
     folder.mkdir(parents=True, exist_ok=True)
-    stamp, digest = folder / ".made", hashlib.sha256(recipe.encode()).hexdigest()
+    stamp, digest = folder / f".made{label}", hashlib.sha256(recipe.encode()).hexdigest()
     with (folder / ".making").open("w") as lock:  # not .lock, which uv takes
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not stamp.exists() or stamp.read_text() != digest:
@@ -95,7 +95,7 @@ def product(*extras: str) -> Path:
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         _install(folder, "--compile-bytecode", "-e", target)
 
-    return once(folder, target + (ROOT / "pyproject.toml").read_text(), make) / "bin/python"
+    return once(folder, target + (ROOT / "pyproject.toml").read_text(), make, "".join(extras)) / "bin/python"
 
 
 def sglang(version: str = "0.5.23") -> Path:

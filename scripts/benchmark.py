@@ -10,11 +10,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from random import Random
-from statistics import median
+from statistics import mean, median
+from typing import Any
 
 from lab import environments
 
@@ -24,16 +24,17 @@ if __name__ == "__main__":
 from lab import real, toy_language
 from lab.commands import pipeline
 from lab.measuring import Cost, measure
+from lab.processes import get_json
 from lab.sources import write_job
 from lab.standin.engine import Hardware
 from lab.standin.process import stand_in, stats
 
-WINDOW = 25  # seconds of each throughput run, from the end of its probe
+WARM_UP, WINDOW = 12, 10  # seconds of each throughput run, from the end of its probe
 # Each stand-in, and the fixed concurrencies that `auto` is compared with. Replies are log-normal, with mean 500.
 SERVERS = {
-    "small": (Hardware(slots=16, speed=1000), (16, 20, 64)),
-    "large": (Hardware(slots=1024, speed=250), (1024, 1152, 2048)),
-    "KV-bound": (Hardware(slots=1024, speed=1000, kv_tokens=100_000), (96, 128, 144, 192)),
+    "small": (Hardware(slots=16, speed=1000), (16, 32)),
+    "large": (Hardware(slots=1024, speed=250), (1024, 1280)),
+    "KV-bound": (Hardware(slots=1024, speed=1000, kv_tokens=100_000), (112, 128, 144, 176)),
 }
 PYTHON = sys.executable
 
@@ -56,16 +57,22 @@ def totals(folder: Path, *keys: str) -> list[int]:
     return [sum(dataset[key] for dataset in datasets) for key in keys]
 
 
-def rate(folder: Path, server: Callable[[], AbstractContextManager[str]], concurrency: object, *flags: object) -> float:
-    """Tokens kept per second, ramp-up included."""
-    settings = folder / "out/settings.json"
+def rate(folder: Path, url: str, concurrency: object, tokens: Callable[[], float], *flags: object) -> float:
+    """Tokens per second after the warm-up. `tokens` counts them so far."""
+    settings, marks = folder / "out/settings.json", list[tuple[float, float]]()
 
     def is_over() -> bool:
-        return settings.exists() and time.time() - settings.stat().st_mtime > WINDOW
+        if settings.exists() and time.time() - settings.stat().st_mtime > WARM_UP + WINDOW * len(marks):
+            marks.append((time.time(), tokens()))
+        return len(marks) == 2
 
-    with server() as url:
-        run(folder, url, "--input", folder / "prompts.jsonl", "--concurrency", concurrency, *flags, stop=is_over)
-    return totals(folder, "completion_tokens")[0] / WINDOW
+    run(folder, url, "--input", folder / "prompts.jsonl", "--concurrency", concurrency, *flags, stop=is_over)
+    return (marks[1][1] - marks[0][1]) / (marks[1][0] - marks[0][0])
+
+
+def rate_on_stand_in(folder: Path, hardware: Hardware, concurrency: object, has_loads: bool = True) -> float:
+    with stand_in(hardware, mean_tokens=500, has_loads=has_loads) as url:
+        return rate(folder, url, concurrency, lambda: stats(url)["generated"])
 
 
 def against_fixed(auto: float, fixed: dict[int, float]) -> str:
@@ -74,45 +81,49 @@ def against_fixed(auto: float, fixed: dict[int, float]) -> str:
 
 
 def busy(folder: Path) -> Iterator[str]:
-    for name, count in (("small", 1500), ("large", 20_000)):
+    for name, count in (("small", 1000), ("large", 14_000)):
         for has_loads in (True, False):
             with stand_in(SERVERS[name][0], mean_tokens=500, has_loads=has_loads) as url:
                 run(folder, url, "--input", prompts(folder, count))
                 yield f"busy, {name}, {'with' if has_loads else 'no'} load endpoint: {stats(url)['busy']:.2%}"
-    with stand_in(Hardware(slots=256, speed=500), mean_tokens=500) as url:
-        run(folder, url, "--config", write_job(folder, 0.1))
+    with stand_in(Hardware(slots=64, speed=1000), mean_tokens=500) as url:
+        run(folder, url, "--config", write_job(folder, 0.04))
         yield f"busy, eight datasets with conversations: {stats(url)['busy']:.2%}"
 
 
 def auto(folder: Path) -> Iterator[str]:
     prompts(folder, 20_000)
     for name, (hardware, sizes) in SERVERS.items():
-        server = partial(stand_in, hardware, mean_tokens=500)
-        fixed = {size: rate(folder, server, size) for size in sizes}
-        yield f"auto, {name}: {against_fixed(rate(folder, server, 'auto'), fixed)}"
-        blind = rate(folder, partial(server, has_loads=False), "auto")
-        yield f"auto, {name}, no load endpoint: {against_fixed(blind, fixed)}"
+        fixed = {size: rate_on_stand_in(folder, hardware, size) for size in sizes}
+        for has_loads in (True, False):
+            found = against_fixed(rate_on_stand_in(folder, hardware, "auto", has_loads), fixed)
+            yield f"auto, {name}, {'with' if has_loads else 'no'} load endpoint: {found}"
 
 
 def auto_real(folder: Path) -> Iterator[str]:
     prompts(folder, 20_000)
+    rates: dict[object, list[float]] = {size: [] for size in (16, 64, 256, "auto")}
     with real.sglang(*real.PARSERS) as url:
+        for size in [*rates] * 2:
+            rates[size].append(rate(folder, url, size, partial(decoded, url), "--max-tokens", 96))
+            while load(url)["num_running_reqs"]:  # until the killed run's requests are dropped
+                time.sleep(0.5)
+    fixed = {size: mean(values) for size, values in rates.items() if isinstance(size, int)}
+    yield f"auto, real SGLang: {against_fixed(mean(rates['auto']), fixed)}"
 
-        def best_of_two(concurrency: object) -> float:
-            return max(rate(folder, partial(idle, url), concurrency, "--max-tokens", 96) for _ in range(2))
 
-        fixed = {size: best_of_two(size) for size in (16, 64, 256)}
-        yield f"auto, real SGLang: {against_fixed(best_of_two('auto'), fixed)}"
+def load(url: str) -> dict[str, Any]:
+    return get_json(f"{url}/v1/loads")["loads"][0]
 
 
-def idle(url: str) -> AbstractContextManager[str]:
-    time.sleep(10)  # for the requests of the run before to be dropped
-    return nullcontext(url)
+def decoded(url: str) -> float:
+    """SGLang's own count of decoded tokens. Stored tokens would come in bursts, a whole batch at a time."""
+    return (load(url).get("decode_moments") or [0] * 6)[5]
 
 
 def cpu(folder: Path) -> Iterator[str]:
     """The difference between a long run and a short one, so that neither tool's start-up counts."""
-    few, many = 1000, 11_000
+    few, many = 1000, 9000
     rival = [environments.trainers(), "-m", "speculators", "regenerate-responses", "--model", word_tokenizer(folder)]
     with stand_in(Hardware(speed=2000), mean_tokens=2000, spread=0.5, faults=["vllm"]) as url:
 

@@ -3,6 +3,7 @@
 A failure is charged to the prompt only if its server passes a probe afterwards.
 """
 
+import asyncio
 from collections import Counter
 from dataclasses import replace
 
@@ -50,6 +51,10 @@ class Attempts:
         self._charged: Counter[str] = Counter()
 
     async def until_good(self) -> tuple[Completion, Reply]:
+        try:  # nearly every turn is good at once, and need not pay for setting up the retries
+            return await self._attempt()
+        except _Again as again:
+            await asyncio.sleep(again.pause)
         return await AsyncRetrying(retry=retry_if_exception_type(_Again), wait=_pause)(self._attempt)
 
     async def _attempt(self) -> tuple[Completion, Reply]:

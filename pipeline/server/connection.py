@@ -5,10 +5,12 @@ every token id.
 """
 
 import asyncio
+import errno
 import os
 import resource
 import socket
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import aiohttp
@@ -59,49 +61,69 @@ def _socket(address: tuple[Any, ...]) -> socket.socket:
     return sock
 
 
-class _Transport(httpx2.AsyncBaseTransport):
-    """openai's own aiohttp transport offers no socket options, and turns "no limit" into 100 connections."""
+@cache
+def _parsed(url: str) -> httpx2.URL:
+    return httpx2.URL(url)
+
+
+class _Http(httpx2.AsyncClient):
+    """Sends with aiohttp, and skips what httpx does for cookies, redirects and authentication.
+
+    openai's own aiohttp client offers no socket options, and turns "no limit" into 100 connections.
+    """
 
     def __init__(self) -> None:
+        super().__init__(transport=httpx2.AsyncBaseTransport(), trust_env=False)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE, socket_factory=_socket),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
             cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"Content-Type": "application/json"},
         )
 
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        headers = {"Authorization": request.headers["Authorization"], "Content-Type": "application/json"}
+    def build_request(self, method: str, url: httpx2.URL | str, **given: Any) -> httpx2.Request:
+        return httpx2.Request(method, _parsed(str(url)), headers=given["headers"], content=given.get("content"))
+
+    async def send(self, request: httpx2.Request, **_: Any) -> httpx2.Response:
+        headers = {"Authorization": request.headers["Authorization"]}
         sending = self._session.request(request.method, str(request.url), headers=headers, data=request.content or None)
         try:
             async with sending as reply:
-                return httpx2.Response(reply.status, stream=httpx2.ByteStream(await reply.read()))
+                return httpx2.Response(reply.status, content=await reply.read(), request=request)
         except (aiohttp.ClientError, OSError) as error:
-            cause = os.strerror(code) if (code := getattr(error, "errno", None) or 0) > 1 else str(error)
+            cause = "Connection refused" if getattr(error, "errno", None) == errno.ECONNREFUSED else str(error)
             raise httpx2.ConnectError(cause or type(error).__name__) from None
 
     async def aclose(self) -> None:
         await self._session.close()
 
 
+class _Client(openai.AsyncOpenAI):
+    @property
+    def default_headers(self) -> dict[str, str | openai.Omit]:
+        """None of the dozen that describe this machine: none is sent, and each costs time."""
+        return {}
+
+
 class Connection:
     def __init__(self, url: str) -> None:
         self.url = url
         self._key = api_key()
-        self._client = openai.AsyncOpenAI(
+        self._client = _Client(
             base_url=url,
             api_key=self._key or "none",
             max_retries=0,
             timeout=None,
-            http_client=httpx2.AsyncClient(transport=_Transport(), trust_env=False),
+            http_client=_Http(),
         )
 
     async def post(self, path: str, body: dict[str, Any], deadline: float) -> Any:
         return await self._answer(
-            self._client.post(path, content=orjson.dumps(body), cast_to=httpx2.Response), deadline
+            self._client.post(self.url + path, content=orjson.dumps(body), cast_to=httpx2.Response), deadline
         )
 
     async def get(self, path: str) -> Any:
-        return await self._answer(self._client.get(path, cast_to=httpx2.Response), INFO_TIMEOUT)
+        return await self._answer(self._client.get(self.url + path, cast_to=httpx2.Response), INFO_TIMEOUT)
 
     async def close(self) -> None:
         await self._client.close()

@@ -119,8 +119,9 @@ class _Climber:
 
     def _double(self, size: float, throughput: float) -> float:
         if self._base and throughput < 1.1 * self._base[1]:
+            best = self._base[0] if throughput < 0.9 * self._base[1] else size
             self._doubling, self._base, self._resting = False, None, 1
-            return size
+            return best
         self._base = size, throughput
         return 2 * size
 

@@ -5,6 +5,7 @@ A line carries its own checksum, so a torn or damaged line costs that line and t
 
 import asyncio
 import os
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
@@ -15,6 +16,8 @@ import orjson
 
 from pipeline import files
 from pipeline.store.schema import Record, checksum
+
+SYNC_GAP = 0.05  # seconds between fsyncs. A worker that waits for one holds no slot at a server.
 
 
 def _line(record: Record) -> bytes:
@@ -30,6 +33,7 @@ class Journal:
         self._executor = executor
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._written = self._synced = 0
+        self._synced_at = 0.0
         self._syncing: asyncio.Future[None] | None = None
 
     def append(self, record: Record) -> None:
@@ -46,11 +50,12 @@ class Journal:
             await asyncio.shield(self._syncing)
 
     def _sync(self) -> None:
+        time.sleep(max(self._synced_at + SYNC_GAP - time.monotonic(), 0))
         written = self._written
         os.fsync(self._descriptor)
         if not self._synced:
             files.sync_directory(self.path.parent)
-        self._synced = written
+        self._synced, self._synced_at = written, time.monotonic()
 
     async def close(self) -> None:
         await self.synced()

@@ -1,5 +1,6 @@
 """Servers as child processes: on loopback, waited for, and stopped with everything that they started."""
 
+import json
 import os
 import signal
 import socket
@@ -10,6 +11,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 SCRIPTS = Path(__file__).resolve().parents[1]
 START_TIMEOUT = 600
@@ -24,12 +26,21 @@ def free_port() -> int:
         return sock.getsockname()[1]
 
 
+def fetch(url: str) -> bytes:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as reply:
+        return reply.read()
+
+
+def get_json(url: str) -> Any:
+    return json.loads(fetch(url))
+
+
 def answers(url: str) -> bool:
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10):
-            return True
+        fetch(url)
     except OSError:
         return False
+    return True
 
 
 @contextmanager

@@ -22,9 +22,10 @@ class Hardware:
 class Engine:
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
-        self.waiting: deque[tuple[int, int, asyncio.Future[None]]] = deque()
+        self.waiting: deque[tuple[int, int, bool, asyncio.Future[None]]] = deque()
         self.running: list[tuple[float, int, float, asyncio.Future[None]]] = []  # a heap, by the step that ends each
         self.peak = 0
+        self.generated = 0.0  # tokens, of finished and running requests
         self._step = 0.0  # tokens that a request has gained since the start
         self._base = 0.0  # the pool holds this, plus `_step` for each running request
         self._order = itertools.count()
@@ -40,7 +41,7 @@ class Engine:
 
     @property
     def busy(self) -> float | None:
-        """The share of slots in use, from when they were first full until the last request started."""
+        """The share of slots in use, from when they were first full until the last prompt's first turn started."""
         seconds, used = self._until_last_start
         return used / seconds / self.hardware.slots if seconds else None
 
@@ -48,12 +49,12 @@ class Engine:
         room = self.hardware.max_queue
         return room is not None and len(self.running) + len(self.waiting) >= self.hardware.slots + room
 
-    async def generate(self, prompt_tokens: int, tokens: int) -> None:
+    async def generate(self, prompt_tokens: int, tokens: int, is_first_turn: bool) -> None:
         if not self.hardware.speed:
             return
         done = asyncio.get_running_loop().create_future()
         self._advance()
-        self.waiting.append((prompt_tokens, tokens, done))
+        self.waiting.append((prompt_tokens, tokens, is_first_turn, done))
         self.peak = max(self.peak, len(self.running) + len(self.waiting))
         self._admit()
         if not self._ticking or self._ticking.done():
@@ -71,7 +72,9 @@ class Engine:
             self._since_ramp[0] += seconds
             self._since_ramp[1] += seconds * len(self.running)
         overfull = max(self.used_tokens / self.hardware.kv_tokens - 1, 0)
-        self._step += seconds * self.hardware.speed / (1 + THRASH * overfull)
+        steps = seconds * self.hardware.speed / (1 + THRASH * overfull)
+        self._step += steps
+        self.generated += steps * len(self.running)
         while self.running and self.running[0][0] <= self._step:
             _, _, base, done = heapq.heappop(self.running)
             self._base -= base
@@ -81,9 +84,9 @@ class Engine:
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.hardware.slots:
-            prompt_tokens, tokens, done = self.waiting.popleft()
+            prompt_tokens, tokens, is_first_turn, done = self.waiting.popleft()
             self._base += prompt_tokens - self._step
             heapq.heappush(self.running, (self._step + tokens, next(self._order), prompt_tokens - self._step, done))
             self._ramped |= len(self.running) == self.hardware.slots
-            if tokens > 64:  # not a probe
+            if is_first_turn and tokens > 64:  # not a probe
                 self._until_last_start = (self._since_ramp[0], self._since_ramp[1])

@@ -3,13 +3,12 @@
 import json
 import sys
 import threading
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from lab.processes import SCRIPTS, free_port, running
+from lab.processes import SCRIPTS, free_port, get_json, running
 from lab.standin.engine import Hardware
 from lab.standin.server import StandIn
 from pipeline.server.connection import allow_connections
@@ -25,8 +24,7 @@ def stand_in(hardware: Hardware, **settings: Any) -> Iterator[str]:
 
 
 def stats(url: str) -> dict[str, Any]:
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/stats") as reply:
-        return json.load(reply)
+    return get_json(f"{url}/stats")
 
 
 if __name__ == "__main__":

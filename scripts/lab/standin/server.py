@@ -43,7 +43,7 @@ class StandIn:
     def __post_init__(self) -> None:
         self.url = f"http://127.0.0.1:{self.port}"
         self.engine = Engine(self.hardware)
-        self.requests = self.tokens = 0
+        self.requests = 0
         self.bodies: list[Body] = []
         self.held = 0
 
@@ -104,7 +104,7 @@ class StandIn:
         pages = {
             "/health": {},
             "/v1/models": {"data": [{"id": self.model, "owned_by": "sglang", "max_model_len": self.context}]},
-            "/stats": {"busy": engine.busy, "peak": engine.peak, "tokens": self.tokens},
+            "/stats": {"busy": engine.busy, "peak": engine.peak, "generated": engine.generated},
             **({"/v1/loads": {"loads": [load]}} if self.has_loads else {}),
         }
         if "no_info" not in faults:
@@ -133,8 +133,8 @@ class StandIn:
         reply = replies.completion(
             language.reply_to(body, self.mean_tokens, self.spread), prompt, body, thinking, faults
         )
-        await self.engine.generate(len(prompt), reply["usage"]["completion_tokens"])
-        self.tokens += reply["usage"]["completion_tokens"]
+        is_first_turn = not any(message.get("reasoning_content") for message in body["messages"])
+        await self.engine.generate(len(prompt), reply["usage"]["completion_tokens"], is_first_turn)
         return web.Response(text="<html>") if "html" in faults else _json(reply)
 
     def _too_long(self, prompt: int, wanted: int) -> str | None:

@@ -1,21 +1,18 @@
 """How many requests to keep at one server.
 
-With a load endpoint: enough for a short queue, and no more than its KV pool holds. Without one: climb on throughput,
-which by Little's law is the requests in flight times the tokens per second that one request sees.
+With a load endpoint: enough for a short queue, and no more than its KV pool holds. Without one, the climber decides.
 """
 
-import math
 import time
 from dataclasses import dataclass
 from typing import Any
+
+from pipeline.server.climber import Climber
 
 MOST = 2048
 FIRST = 16
 KV_TARGET = 0.9
 REFUSAL_MEMORY = 30  # seconds for which a 503 caps the window
-GAIN = 1.05  # a step must earn this much
-STEP = 1.3
-REST = 8  # rounds between two trials that earned nothing
 
 
 @dataclass(frozen=True)
@@ -45,8 +42,8 @@ class Window:
         self._most = most
         self._size: float = min(fixed or FIRST, most)
         self._refused_above, self._refused_until = 0, 0.0
-        self._climber = _Climber()
-        self._token_steps = self._steps = 0.0
+        self._climber = Climber()
+        self._token_steps = self._steps = self._replies = 0.0
 
     @property
     def limit(self) -> int:
@@ -58,7 +55,7 @@ class Window:
         self._refused_above = max(min(in_flight, self.limit), 1)
         self._refused_until = time.monotonic() + min(REFUSAL_MEMORY, 1 + self._refused_above)
         if not self.is_fixed:
-            self._resize(min(self._size, self._refused_above * STEP + 1))
+            self._resize(min(self._size, self._refused_above * 1.3 + 1))
 
     def on_recovery(self) -> None:
         self._refused_until = 0
@@ -69,8 +66,9 @@ class Window:
         # A reply of n tokens holds n / 2 of them in the pool, on average, for n steps.
         self._token_steps = 0.999 * self._token_steps + tokens * tokens / 2
         self._steps = 0.999 * self._steps + tokens
+        self._replies = 0.999 * self._replies + 1
         if not self.has_load and in_flight + 1 >= 0.9 * self._size:
-            self._resize(self._climber.step(self._size, started, tokens))
+            self._resize(self._climber.step(int(self._size), started, tokens, self._steps / self._replies))
 
     def on_load(self, load: Load, in_flight: int) -> None:
         self.has_load = True
@@ -88,50 +86,3 @@ class Window:
 
     def _resize(self, size: float) -> None:
         self._size = min(max(size, 1), self._most)
-
-
-class _Climber:
-    """Doubles while that pays, then tries a step down or up now and then, and keeps only steps that earn."""
-
-    def __init__(self) -> None:
-        self._doubling = True
-        self._base: tuple[float, float] | None = None  # the size and throughput that a trial must beat
-        self._factor = 1 / STEP
-        self._resting = 0
-        self._begin()
-
-    def _begin(self) -> None:
-        self._since = time.monotonic()
-        self._replies = self._tokens = 0
-        self._seconds = 0.0
-
-    def step(self, size: float, started: float, tokens: int) -> float:
-        if started < self._since:
-            return size
-        self._replies += 1
-        self._tokens += tokens
-        self._seconds += time.monotonic() - started
-        if self._replies < max(16, size / 2 if self._doubling else 2 * size):
-            return size
-        throughput = math.floor(size) * self._tokens / self._seconds
-        self._begin()
-        return self._double(size, throughput) if self._doubling else self._try(size, throughput)
-
-    def _double(self, size: float, throughput: float) -> float:
-        if self._base and throughput < 1.1 * self._base[1]:
-            best = self._base[0] if throughput < 0.9 * self._base[1] else size
-            self._doubling, self._base, self._resting = False, None, 1
-            return best
-        self._base = size, throughput
-        return 2 * size
-
-    def _try(self, size: float, throughput: float) -> float:
-        if self._resting:
-            self._resting -= 1
-            return size
-        if self._base and throughput < GAIN * self._base[1]:
-            size, self._base = self._base[0], None
-            self._factor, self._resting = 1 / self._factor, REST
-            return size
-        self._base = size, throughput
-        return size * self._factor

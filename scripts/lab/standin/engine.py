@@ -5,6 +5,7 @@ import heapq
 import itertools
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 TICK = 0.002
@@ -20,17 +21,18 @@ class Hardware:
 
 
 class Engine:
-    def __init__(self, hardware: Hardware) -> None:
+    def __init__(self, hardware: Hardware, clock: Callable[[], float] = time.monotonic) -> None:
         self.hardware = hardware
-        self.waiting: deque[tuple[int, int, bool, asyncio.Future[None]]] = deque()
-        self.running: list[tuple[float, int, float, asyncio.Future[None]]] = []  # a heap, by the step that ends each
+        self.waiting: deque[tuple[int, int, bool, Callable[[], object]]] = deque()
+        self.running: list[tuple[float, int, float, Callable[[], object]]] = []  # a heap, by the step that ends each
         self.peak = 0
         self.generated = 0.0  # tokens, of finished and running requests
         self._step = 0.0  # tokens that a request has gained since the start
         self._base = 0.0  # the pool holds this, plus `_step` for each running request
         self._order = itertools.count()
         self._ticking: asyncio.Task[None] | None = None
-        self._ticked = time.monotonic()
+        self._clock = clock
+        self._ticked = clock()
         self._ramped = False
         self._since_ramp = [0.0, 0.0]  # seconds, and slot-seconds in use
         self._until_last_start = (0.0, 0.0)
@@ -52,22 +54,25 @@ class Engine:
     async def generate(self, prompt_tokens: int, tokens: int, is_first_turn: bool) -> None:
         if not self.hardware.speed:
             return
-        done = asyncio.get_running_loop().create_future()
-        self._advance()
+        done = asyncio.Event()
+        self.advance()
+        self.submit(prompt_tokens, tokens, is_first_turn, done.set)
+        if not self._ticking or self._ticking.done():
+            self._ticking = asyncio.create_task(self._tick())
+        await done.wait()
+
+    def submit(self, prompt_tokens: int, tokens: int, is_first_turn: bool, done: Callable[[], object]) -> None:
         self.waiting.append((prompt_tokens, tokens, is_first_turn, done))
         self.peak = max(self.peak, len(self.running) + len(self.waiting))
         self._admit()
-        if not self._ticking or self._ticking.done():
-            self._ticking = asyncio.create_task(self._tick())
-        await done
 
     async def _tick(self) -> None:
         while self.running:
             await asyncio.sleep(TICK)
-            self._advance()
+            self.advance()
 
-    def _advance(self) -> None:
-        seconds, self._ticked = time.monotonic() - self._ticked, time.monotonic()
+    def advance(self) -> None:
+        seconds, self._ticked = self._clock() - self._ticked, self._clock()
         if self._ramped:
             self._since_ramp[0] += seconds
             self._since_ramp[1] += seconds * len(self.running)
@@ -78,8 +83,7 @@ class Engine:
         while self.running and self.running[0][0] <= self._step:
             _, _, base, done = heapq.heappop(self.running)
             self._base -= base
-            if not done.done():
-                done.set_result(None)
+            done()
         self._admit()
 
     def _admit(self) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from random import Random
-from statistics import mean, median
+from statistics import median
 from typing import Any
 
 from lab import environments
@@ -29,12 +29,12 @@ from lab.sources import write_job
 from lab.standin.engine import Hardware
 from lab.standin.process import stand_in, stats
 
-WARM_UP, WINDOW = 12, 10  # seconds of each throughput run, from the end of its probe
+WARM_UP, WINDOW = 45, 30  # seconds of each throughput run, from the end of its probe
 # Each stand-in, and the fixed concurrencies that `auto` is compared with. Replies are log-normal, with mean 500.
 SERVERS = {
-    "small": (Hardware(slots=16, speed=1000), (16, 32)),
-    "large": (Hardware(slots=1024, speed=250), (1024, 1280)),
-    "KV-bound": (Hardware(slots=1024, speed=1000, kv_tokens=100_000), (112, 128, 144, 176)),
+    "small": (Hardware(slots=16, speed=1000), (32,)),
+    "large": (Hardware(slots=1024, speed=100), (1280,)),
+    "KV-bound": (Hardware(slots=1024, speed=1000, kv_tokens=100_000), (112, 128, 144)),
 }
 PYTHON = sys.executable
 
@@ -84,15 +84,19 @@ def busy(folder: Path) -> Iterator[str]:
     for name, count in (("small", 1000), ("large", 14_000)):
         for has_loads in (True, False):
             with stand_in(SERVERS[name][0], mean_tokens=500, has_loads=has_loads) as url:
-                run(folder, url, "--input", prompts(folder, count))
+                run(folder, url, "--input", prompts(folder, count), stop=partial(has_started, url, count))
                 yield f"busy, {name}, {'with' if has_loads else 'no'} load endpoint: {stats(url)['busy']:.2%}"
     with stand_in(Hardware(slots=64, speed=1000), mean_tokens=500) as url:
         run(folder, url, "--config", write_job(folder, 0.04))
         yield f"busy, eight datasets with conversations: {stats(url)['busy']:.2%}"
 
 
+def has_started(url: str, count: int) -> bool:
+    return stats(url)["started"] >= count
+
+
 def auto(folder: Path) -> Iterator[str]:
-    prompts(folder, 20_000)
+    prompts(folder, 30_000)
     for name, (hardware, sizes) in SERVERS.items():
         fixed = {size: rate_on_stand_in(folder, hardware, size) for size in sizes}
         for has_loads in (True, False):
@@ -102,14 +106,14 @@ def auto(folder: Path) -> Iterator[str]:
 
 def auto_real(folder: Path) -> Iterator[str]:
     prompts(folder, 20_000)
-    rates: dict[object, list[float]] = {size: [] for size in (16, 64, 256, "auto")}
+    rates: dict[object, float] = {}
     with real.sglang(*real.PARSERS) as url:
-        for size in [*rates] * 2:
-            rates[size].append(rate(folder, url, size, partial(decoded, url), "--max-tokens", 96))
+        for size in (16, 64, 256, "auto"):
+            rates[size] = rate(folder, url, size, partial(decoded, url), "--max-tokens", 96)
             while load(url)["num_running_reqs"]:  # until the killed run's requests are dropped
                 time.sleep(0.5)
-    fixed = {size: mean(values) for size, values in rates.items() if isinstance(size, int)}
-    yield f"auto, real SGLang: {against_fixed(mean(rates['auto']), fixed)}"
+    fixed = {size: value for size, value in rates.items() if isinstance(size, int)}
+    yield f"auto, real SGLang: {against_fixed(rates['auto'], fixed)}"
 
 
 def load(url: str) -> dict[str, Any]:

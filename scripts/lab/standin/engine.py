@@ -25,7 +25,7 @@ class Engine:
         self.hardware = hardware
         self.waiting: deque[tuple[int, int, bool, Callable[[], object]]] = deque()
         self.running: list[tuple[float, int, float, Callable[[], object]]] = []  # a heap, by the step that ends each
-        self.peak = 0
+        self.peak = self.started = 0
         self.generated = 0.0  # tokens, of finished and running requests
         self._step = 0.0  # tokens that a request has gained since the start
         self._base = 0.0  # the pool holds this, plus `_step` for each running request
@@ -91,6 +91,7 @@ class Engine:
             prompt_tokens, tokens, is_first_turn, done = self.waiting.popleft()
             self._base += prompt_tokens - self._step
             heapq.heappush(self.running, (self._step + tokens, next(self._order), prompt_tokens - self._step, done))
+            self.started += 1
             self._ramped |= len(self.running) == self.hardware.slots
             if is_first_turn and tokens > 64:  # not a probe
                 self._until_last_start = (self._since_ramp[0], self._since_ramp[1])

@@ -59,15 +59,26 @@ def reply_to(body: dict[str, Any], mean_tokens: int, spread: float) -> Said:
     last = body["messages"][-1]
     text = last["content"]
     if last["role"] == "tool":
+        if mean_tokens:
+            return _prose(json.dumps(body["messages"][:3]), mean_tokens, spread)
         return Said("The tool has answered.", "The weather is mild.")
     if text == "Think forever.":
         return Said(" wait" * 4096, None)
     if body.get("tools") and (found := re.search(r"Weather in (.+)\?", text)):
-        return Said("Okay. I need the tool.", "", toy_language.calls(found[1].split(" and ")))
+        calls = toy_language.calls(found[1].split(" and "))
+        if not mean_tokens:
+            return Said("Okay. I need the tool.", "", calls)
+        said = _prose(text, mean_tokens, spread)
+        ids = [*(said.ids or ())[:-1], *encode(toy_language.marked(calls)), END]
+        return Said(said.reasoning, said.answer, calls, ids)
     if found := re.match(r"What is (\d+) plus (\d+)\?", text):
         return Said(f"Okay. I add {found[1]} and {found[2]}.", f"The answer is {int(found[1]) + int(found[2])}.")
     if not mean_tokens:
         return Said(f"Okay. This is about {json.dumps(text[:40].replace('<', ''))}.", "I think of a red cat.")
+    return _prose(text, mean_tokens, spread)
+
+
+def _prose(text: str, mean_tokens: int, spread: float) -> Said:
     random = Random(zlib.crc32(text.encode()))
     tokens = min(max(round(random.lognormvariate(math.log(mean_tokens) - spread**2 / 2, spread)), 8), 16_000) - 2
     start = random.randrange(len(_PROSE_IDS) - tokens)

@@ -104,7 +104,7 @@ class StandIn:
         pages = {
             "/health": {},
             "/v1/models": {"data": [{"id": self.model, "owned_by": "sglang", "max_model_len": self.context}]},
-            "/stats": {"busy": engine.busy, "peak": engine.peak, "generated": engine.generated},
+            "/stats": {name: getattr(engine, name) for name in ("busy", "peak", "started", "generated")},
             **({"/v1/loads": {"loads": [load]}} if self.has_loads else {}),
         }
         if "no_info" not in faults:

@@ -14,7 +14,7 @@ from pipeline.server.window import Load, Window
 MEAN_TOKENS, PROMPT_TOKENS = 500, 100
 
 
-def throughput(monkeypatch, hardware, fixed=None, has_load=False, seed=0, warm_up=24, lifetimes=60):
+def throughput(monkeypatch, hardware, fixed=None, has_load=False, seed=0, warm_up=24, lifetimes=60, stall=0):
     """Tokens per second. Time is counted in the lifetimes of a mean request on an empty server."""
     random, now, in_flight = Random(seed), 0.0, 0
     for module in ("window", "climber"):
@@ -31,6 +31,8 @@ def throughput(monkeypatch, hardware, fixed=None, has_load=False, seed=0, warm_u
         engine.advance()
         if tick == warm_up * 200:
             engine.generated = 0
+        if now % 5 < stall:
+            continue
         while in_flight < window.limit:
             if engine.is_full():
                 window.on_refusal(in_flight)
@@ -49,6 +51,12 @@ def throughput(monkeypatch, hardware, fixed=None, has_load=False, seed=0, warm_u
 def test_it_fills_the_slots(monkeypatch, slots, max_queue, has_load):
     hardware = Hardware(slots=slots, speed=1000, max_queue=max_queue)
     assert throughput(monkeypatch, hardware, has_load=has_load) >= 0.97 * slots * hardware.speed
+
+
+@pytest.mark.parametrize(("slots", "speed"), [(16, 1000), (64, 1000), (1024, 100)])
+def test_the_queue_outlasts_a_stall_of_the_client(monkeypatch, slots, speed):
+    hardware = Hardware(slots=slots, speed=speed)
+    assert throughput(monkeypatch, hardware, has_load=True, stall=0.7) >= 0.99 * slots * speed
 
 
 @pytest.mark.parametrize(("has_load", "share"), [(True, 0.95), (False, 0.75)])

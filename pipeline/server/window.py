@@ -4,6 +4,7 @@ With a load endpoint: enough for a short queue, and no more than its KV pool hol
 """
 
 import time
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from pipeline.server.climber import Climber
 MOST = 2048
 FIRST = 16
 KV_TARGET = 0.9
+QUEUE_SECONDS = 1  # the least work that the queue holds, so that a fast server outlasts a stall of the client
 REFUSAL_MEMORY = 30  # seconds for which a 503 caps the window
 
 
@@ -44,6 +46,7 @@ class Window:
         self._refused_above, self._refused_until = 0, 0.0
         self._climber = Climber()
         self._token_steps = self._steps = self._replies = 0.0
+        self._recent: deque[float] = deque()  # when each reply of the last QUEUE_SECONDS came
 
     @property
     def limit(self) -> int:
@@ -63,6 +66,9 @@ class Window:
     def on_reply(self, started: float, tokens: int, in_flight: int) -> None:
         if self.is_fixed:
             return
+        self._recent.append(now := time.monotonic())
+        while self._recent[0] < now - QUEUE_SECONDS:
+            self._recent.popleft()
         # A reply of n tokens holds n / 2 of them in the pool, on average, for n steps.
         self._token_steps = 0.999 * self._token_steps + tokens * tokens / 2
         self._steps = 0.999 * self._steps + tokens
@@ -72,7 +78,7 @@ class Window:
 
     def on_load(self, load: Load, in_flight: int) -> None:
         self.has_load = True
-        size, queue = self._size, max(4, load.running / 8)
+        size, queue = self._size, max(4, load.running / 8, len(self._recent))
         if load.waiting > queue:
             size = min(size, max(load.running + queue, size - (load.waiting - queue) / 2))
         elif in_flight >= 0.9 * size and load.running + load.waiting >= 0.7 * in_flight:

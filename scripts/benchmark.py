@@ -21,6 +21,8 @@ from lab import environments
 if __name__ == "__main__":
     environments.enter_product("dev")
 
+import psutil
+
 from lab import real, toy_language
 from lab.commands import pipeline
 from lab.measuring import Cost, measure
@@ -215,8 +217,10 @@ def main() -> None:
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}", flush=True)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
+            psutil.cpu_times_percent()
             for line in PARTS[name](Path(folder)):
-                print(line, flush=True)
+                stolen = getattr(psutil.cpu_times_percent(), "steal", 0)
+                print(line + (f" (the host took {stolen:.0f}% of the CPU)" if stolen >= 2 else ""), flush=True)
 
 
 if __name__ == "__main__":

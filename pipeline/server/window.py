@@ -14,6 +14,7 @@ MOST = 2048
 FIRST = 16
 KV_TARGET = 0.9
 QUEUE_SECONDS = 1  # the least work that the queue holds, so that a fast server outlasts a stall of the client
+LONGEST_QUEUE = 256  # each waiting request costs the client a connection and its memory
 REFUSAL_MEMORY = 30  # seconds for which a 503 caps the window
 
 
@@ -78,7 +79,7 @@ class Window:
 
     def on_load(self, load: Load, in_flight: int) -> None:
         self.has_load = True
-        size, queue = self._size, max(4, load.running / 8, len(self._recent))
+        size, queue = self._size, max(4, load.running / 8, min(len(self._recent), LONGEST_QUEUE))
         if load.waiting > queue:
             size = min(size, max(load.running + queue, size - (load.waiting - queue) / 2))
         elif in_flight >= 0.9 * size and load.running + load.waiting >= 0.7 * in_flight:

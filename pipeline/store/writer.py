@@ -18,7 +18,7 @@ from pipeline.store.rejects import add_reject
 from pipeline.store.schema import Record, size_of, to_record, to_row
 from pipeline.store.shards import draft_shard, publish_shard
 
-BACKLOG_BYTES = 4 * SHARD_BYTES  # rows that wait in memory for a slow disk
+BACKLOG_BYTES = 2 * SHARD_BYTES  # rows that wait in memory for a slow disk
 
 
 class Writer:

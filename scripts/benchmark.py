@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 from random import Random
 from statistics import median
-from typing import Any
 
 from lab import environments
 
@@ -107,24 +106,21 @@ def auto(folder: Path) -> Iterator[str]:
 
 
 def auto_real(folder: Path) -> Iterator[str]:
+    """Counts stored tokens. A server on the CPU is as unsteady as its machine, so the sizes take turns."""
     prompts(folder, 20_000)
-    rates: dict[object, float] = {}
+    sizes = (64, 256, 1024)
     with real.sglang(*real.PARSERS) as url:
-        for size in (16, 64, 256, "auto"):
-            rates[size] = rate(folder, url, size, partial(decoded, url), "--max-tokens", 96)
-            while load(url)["num_running_reqs"]:  # until the killed run's requests are dropped
-                time.sleep(0.5)
-    fixed = {size: value for size, value in rates.items() if isinstance(size, int)}
-    yield f"auto, real SGLang: {against_fixed(rates['auto'], fixed)}"
+        rounds = [[rate_on_sglang(folder, url, size) for size in ("auto", *sizes)] for _ in range(3)]
+    found, *fixed = map(median, zip(*rounds, strict=True))
+    each = ", ".join(f"{first / max(others):.1%}" for first, *others in rounds)
+    yield f"auto, real SGLang: {against_fixed(found, dict(zip(sizes, fixed, strict=True)))} (rounds: {each})"
 
 
-def load(url: str) -> dict[str, Any]:
-    return get_json(f"{url}/v1/loads")["loads"][0]
-
-
-def decoded(url: str) -> float:
-    """SGLang's own count of decoded tokens. Stored tokens would come in bursts, a whole batch at a time."""
-    return (load(url).get("decode_moments") or [0] * 6)[5]
+def rate_on_sglang(folder: Path, url: str, concurrency: object) -> float:
+    found = rate(folder, url, concurrency, lambda: totals(folder, "completion_tokens")[0], "--max-tokens", 96)
+    while get_json(f"{url}/v1/loads")["loads"][0]["num_running_reqs"]:  # until the killed run's requests are dropped
+        time.sleep(0.5)
+    return found
 
 
 def cpu(folder: Path) -> Iterator[str]:

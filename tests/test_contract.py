@@ -115,7 +115,8 @@ def test_a_dataset_opens_without_torch(served):
     project.prompts([{"prompt": "What is 2 plus 3?"}]).run()
     script = "import sys, datasets; print(datasets.load_from_disk(sys.argv[1])[0]['content'], 'torch' in sys.modules)"
     opened = subprocess.run([sys.executable, "-c", script, project.out / "d"], capture_output=True, text=True)
-    assert opened.stdout == "The answer is 5. False\n", opened.stderr
+    (row,) = project.rows()
+    assert opened.stdout == f"{row['content']} False\n", opened.stderr
 
 
 @pytest.mark.parametrize("kind", KINDS)

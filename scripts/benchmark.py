@@ -1,4 +1,4 @@
-"""Measure what docs/performance.md reports. All of it takes about 40 minutes and 5 GB of disk."""
+"""Measure what docs/performance.md reports. All of it takes about 90 minutes and 5 GB of disk."""
 
 import argparse
 import json

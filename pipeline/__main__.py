@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from pipeline import __version__, cli
 from pipeline.errors import UsageError, suggest
 
 COMMANDS = ("run", "validate", "doctor", "status", "export", "report")
@@ -13,8 +14,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in COMMANDS:
         return import_module(f"pipeline.{name}").main(rest)
+    if name == "--version":
+        print(f"eagle3-pipeline {__version__}")
+        return 0
     if name not in ("-h", "--help"):
-        print(f"error: There is no command {name}. {suggest(name, COMMANDS)}", file=sys.stderr)
+        cli.warn(f"error: There is no command {name}. {suggest(name, COMMANDS)}")
         return UsageError.exit_code
     print("usage: eagle3-pipeline COMMAND [--help] ...\n")
     for command in COMMANDS:

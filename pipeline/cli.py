@@ -1,21 +1,19 @@
 """What the commands share. This module imports nothing heavy, so that --help is instant."""
 
 import argparse
-import errno
 import io
 import json
 import logging
 import math
 import os
-import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from pipeline.errors import INTERRUPTED, Interrupted, PipelineError, UsageError
-
-DEFAULT_OUT = Path("data/out")
+from pipeline import __version__
+from pipeline.errors import INTERRUPTED, Interrupted, PipelineError, UsageError, explain_os_error
+from pipeline.text import DEFAULT_OUT, printable
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,6 +25,7 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # an abbreviation in a user's script would break when a flag is added
         )
+        self.add_argument("--version", action="version", version=f"eagle3-pipeline {__version__}")
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
@@ -75,45 +74,31 @@ def seconds(text: str) -> float:
     return value
 
 
-def command_line(name: str, out: Path, *flags: str) -> str:
-    """A command for the user to copy."""
-    where = () if out == DEFAULT_OUT else ("--out", str(out))
-    return shlex.join(["python", "-m", f"pipeline.{name}", *where, *flags])
+def say(text: str = "") -> None:
+    """Print a result. Control characters from a server, a source or a path are shown, and not obeyed."""
+    print(printable(text), flush=True)
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns: numbers and shares to the right, words to the left."""
-    cells = [list(header), *([f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows)]
-    columns = list(zip(*cells, strict=True))
-    pads = [str.rjust if all(c[:1] in "-0123456789" for c in column[1:]) else str.ljust for column in columns]
-    widths = [max(map(len, column)) for column in columns]
-    return "\n".join(
-        "  ".join(pad(cell, width) for cell, pad, width in zip(row, pads, widths, strict=True)).rstrip()
-        for row in cells
-    )
-
-
-def counted(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name} {count:,}" for name, count in sorted(counts.items(), key=lambda item: -item[1]))
+def warn(text: str) -> None:
+    """Like `say`, on stderr."""
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def start_logging() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(_PrintableFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log = logging.getLogger("pipeline")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
-
-
-def explain_os_error(error: OSError) -> str:
-    where = f" ({error.filename})" if error.filename else ""
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    cure = "Free some space" if full else "Check the path and its permissions"
-    return f"{error.strerror or error}{where}. What was stored is safe. {cure}, then run the same command again."
 
 
 def execute(parser: Parser, command: Callable[[argparse.Namespace], int], argv: Sequence[str] | None) -> int:
@@ -126,14 +111,14 @@ def execute(parser: Parser, command: Callable[[argparse.Namespace], int], argv: 
         sys.stdout.flush()
         return code
     except PipelineError as error:
-        print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
+        warn(str(error) if isinstance(error, Interrupted) else f"error: {error}")
         return error.exit_code
     except BrokenPipeError:  # piped into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
-        print(f"error: {explain_os_error(error)}", file=sys.stderr)
+        warn(f"error: {explain_os_error(error)}")
         return 1
     except KeyboardInterrupt:
-        print("Interrupted. Run the same command again to go on.", file=sys.stderr)
+        warn("Interrupted. Run the same command again to go on.")
         return INTERRUPTED

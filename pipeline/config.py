@@ -1,5 +1,7 @@
 """datasets.yaml, validated."""
 
+import hashlib
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +10,7 @@ from urllib.parse import urlsplit
 
 import yaml
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -34,7 +37,12 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
 
 
 def checked_name(name: str) -> str:
@@ -64,13 +72,16 @@ class Section(BaseModel):
 
 
 class Server(Section):
-    base_url: tuple[str, ...] = Field(default=("http://127.0.0.1:30000",), min_length=1)
+    base_url: Texts = Field(default=("http://127.0.0.1:30000",), min_length=1)
     timeout: float | None = Field(default=None, gt=0)
+    stream: Literal["auto", "on", "off"] = "auto"
+    silence: float = Field(default=120, gt=0)
 
-    @field_validator("base_url", mode="before")
+    @field_validator("stream", mode="before")
     @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+    def _on_or_off(cls, value: Any) -> Any:
+        """YAML reads a bare `on` or `off` as a boolean."""
+        return ("on" if value else "off") if isinstance(value, bool) else value
 
 
 class Generation(Section):
@@ -87,6 +98,11 @@ class Generation(Section):
     def thinking(self) -> bool:
         return self.reasoning == "required"
 
+    @property
+    def sampling(self) -> str:
+        """What each row records of these settings, as JSON."""
+        return json.dumps(self.model_dump(include={"temperature", "top_p", "max_tokens", "extra_body"}), sort_keys=True)
+
     @field_validator("extra_body")
     @classmethod
     def _leaves_ours_alone(cls, body: dict[str, JsonValue]) -> dict[str, JsonValue]:
@@ -95,6 +111,22 @@ class Generation(Section):
         if not isinstance(body.get("chat_template_kwargs", {}), dict):
             raise ValueError("chat_template_kwargs must be a mapping")
         return body
+
+
+class Variant(Section):
+    """A share of a dataset's prompts that is generated with its own settings."""
+
+    share: float = Field(gt=0, le=1)
+    generation: Generation
+
+
+def _within_the_whole(variants: tuple[Variant, ...]) -> tuple[Variant, ...]:
+    if sum(variant.share for variant in variants) > 1 + 1e-9:
+        raise ValueError("the shares must add up to 1 at most")
+    return variants
+
+
+Variants = Annotated[tuple[Variant, ...], AfterValidator(_within_the_whole)]
 
 
 class Dataset(Section):
@@ -107,16 +139,40 @@ class Dataset(Section):
     format: str | None = None
     column: str | None = None
     count: Count | None = None
-    turns: Literal["all", "first", "random"] | None = None
+    turns: Literal["all", "first", "last", "random"] | None = None
     seed: int = 0
     drop_system: bool = False
     licence: str = "not stated"
+    template: str | None = None
+    data_files: Texts = ()
+    exclude: Texts = ()  # sources of prompts that must not be trained on, as absolute paths
+    samples: Count = 1
     generation: Generation
+    variants: Variants = ()
+
+    @property
+    def generations(self) -> list[Generation]:
+        """Every setting that some prompt gets. Prompts outside the variants' shares get the dataset's own."""
+        has_rest = sum(variant.share for variant in self.variants) < 1 - 1e-9
+        return [self.generation] * has_rest + [variant.generation for variant in self.variants]
+
+    def generation_for(self, prompt_id: str) -> Generation:
+        """The choice depends on the id alone, so a resume makes the same one."""
+        digest = hashlib.blake2b(f"variant {prompt_id}".encode(), digest_size=6).digest()
+        position = int.from_bytes(digest) / 2**48
+        for variant in self.variants:
+            position -= variant.share
+            if position < 0:
+                return variant.generation
+        return self.generation
 
 
 class Config(Section):
     server: Server = Server()
     generation: Generation = Generation()
+    variants: Variants = ()  # this and the next two apply to every dataset
+    samples: Count = 1
+    exclude: Texts = ()
     datasets: dict[str, Dataset] = Field(default_factory=dict)
 
     def select(self, names: Sequence[str] | None) -> list[Dataset]:
@@ -136,7 +192,8 @@ class Config(Section):
         named = path if path.exists() else next(p for p in (path, *path.parents) if not re.search(r"[*?[]", p.name))
         stem = Path(re.sub(r"\.(gz|bz2|xz|zst|zip)$", "", named.resolve().name, flags=re.I)).stem
         name = re.sub(r"[^\w.-]+", "_", stem).lstrip(".-")[:100] or "input"
-        return Dataset(name=name, base=Path.cwd(), source=str(path), generation=self.generation)
+        inherited = {key: getattr(self, key) for key in ("generation", "variants", "samples", "exclude")}
+        return Dataset(name=name, base=Path.cwd(), source=str(path), **inherited)
 
 
 class _Loader(yaml.SafeLoader):
@@ -152,8 +209,11 @@ class _Loader(yaml.SafeLoader):
         return {key: value for key, value in super().construct_mapping(node, deep).items() if value is not None}
 
 
-def load_config(path: Path | None) -> Config:
-    """`path`, else ./datasets.yaml, else the copy inside the package."""
+def load_config(path: Path | None, flags: dict[str, Any] | None = None) -> Config:
+    """`path`, else ./datasets.yaml, else the copy inside the package.
+
+    `flags` are generation keys from the command line. They override the config's, except a variant's own.
+    """
     if path is None:
         path = Path("datasets.yaml") if Path("datasets.yaml").exists() else PACKAGED
     try:
@@ -166,27 +226,55 @@ def load_config(path: Path | None) -> Config:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not YAML ({str(error).splitlines()[0]}). Save it as YAML in UTF-8.") from None
     try:
-        config = Config.model_validate(_with_inherited(raw, path))
+        config = Config.model_validate(_with_inherited(raw, path, flags or {}))
     except ValidationError as error:
         raise UsageError(f"{path}: {_explain(error)}") from None
-    for dataset in config.datasets.values():
-        _check_switches(dataset.generation, path)
-    _check_switches(config.generation, path)
+    sections: list[Config | Dataset] = [config, *config.datasets.values()]
+    for section in sections:
+        for generation in (section.generation, *(variant.generation for variant in section.variants)):
+            _check_switches(generation, path)
     return config
 
 
-def _with_inherited(raw: Any, path: Path) -> Any:
-    """Give each dataset its name, its folder and the top-level generation settings that it does not override."""
-    if not isinstance(raw, dict) or not isinstance(raw.get("datasets"), dict):
+def _with_inherited(raw: Any, path: Path, flags: dict[str, Any]) -> Any:
+    """Give each dataset its name, its folder and the top-level settings that it does not override."""
+    if not isinstance(raw, dict):
         return raw
+    base = path.absolute().parent
+    top = _with_generations(raw, {}, flags)
+    top["exclude"] = _from_folder(raw.get("exclude", []), base)
+    if not isinstance(raw.get("datasets"), dict):
+        return top
     datasets = {}
     for name, entry in raw["datasets"].items():
         checked_name(str(name))
         if isinstance(entry, dict):
-            generation = _merged(raw.get("generation", {}), entry.get("generation", {}))
-            entry = {**entry, "name": name, "base": path.absolute().parent, "generation": generation}
+            inherited = {key: raw[key] for key in ("variants", "samples") if key in raw}
+            entry = _with_generations({**inherited, **entry}, raw.get("generation", {}), flags)
+            own = _from_folder(entry.get("exclude", []), base)
+            both_are_lists = isinstance(own, list) and isinstance(top["exclude"], list)
+            entry.update(name=name, base=base, exclude=top["exclude"] + own if both_are_lists else own)
         datasets[str(name)] = entry
-    return {**raw, "datasets": datasets}
+    return {**top, "datasets": datasets}
+
+
+def _with_generations(section: dict[str, Any], inherited: Any, flags: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the `generation` of a section, and that of each of its variants."""
+    generation = _merged(inherited, section.get("generation", {}))
+    if isinstance(generation, dict):
+        generation = {**generation, **flags}
+    variants = section.get("variants", [])
+    if isinstance(variants, list):
+        variants = [_merged({"generation": generation}, variant) for variant in variants]
+    return {**section, "generation": generation, "variants": variants}
+
+
+def _from_folder(names: Any, base: Path) -> Any:
+    """Make the paths of an `exclude` absolute. A value of the wrong type is left for validation to refuse."""
+    names = _one_or_many(names)
+    if not isinstance(names, list):
+        return names
+    return [str(base / Path(name).expanduser()) if isinstance(name, str) else name for name in names]
 
 
 def _merged(base: Any, override: Any) -> Any:
@@ -212,7 +300,7 @@ def _explain(error: ValidationError) -> str:
     where = ".".join([*parents, key])
     if first["type"] == "extra_forbidden":
         sections: dict[str, type[Section]] = {"": Config, "server": Server, "generation": Generation}
-        section = sections.get("".join(parents[-1:]), Dataset)
+        section = sections.get("".join(parents[-1:]), Variant if parents[-2:-1] == ["variants"] else Dataset)
         return f"unknown key {where}. {suggest(key, (k for k in section.model_fields if k not in ('name', 'base')))}"
     if first["type"] == "missing":
         return f"{where} is missing. Add it."

@@ -1,6 +1,7 @@
 """The errors that end a command. Each message names its cause and its cure, and each class its exit code."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 INTERRUPTED = 130
@@ -28,6 +29,13 @@ class Interrupted(PipelineError):
     """Ctrl-C or SIGTERM."""
 
     exit_code = INTERRUPTED
+
+
+def explain_os_error(error: OSError) -> str:
+    where = f" ({error.filename})" if error.filename else ""
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    cure = "Free some space" if full else "Check the path and its permissions"
+    return f"{error.strerror or error}{where}. What was stored is safe. {cure}, then run the same command again."
 
 
 def suggest(typed: str, known: Iterable[str]) -> str:

@@ -34,6 +34,37 @@ class Reason(StrEnum):
     TRUNCATED = "truncated"
     PROMPT_TOO_LONG = "prompt_too_long"
     BAD_REQUEST = "bad_request"
+    BAD_TOKEN_ID = "bad_token_id"
+    GIBBERISH = "gibberish"
+    WHITESPACE_FLOOD = "whitespace_flood"
+    BAD_TOOL_ARGUMENTS = "bad_tool_arguments"
+    DROPPED_TOOL_CALL = "dropped_tool_call"
+    REPEATED_ANSWER = "repeated_answer"
+    SILENT = "silent"
+    OTHER_MODEL = "other_model"
+    CRASHES_SERVER = "crashes_server"
+
+
+class Origin(StrEnum):
+    """Where a row's token ids come from."""
+
+    GENERATED = "generated"  # from the server
+    RETOKENIZED = "retokenized"  # from another tool's text, by `ingest`
+
+
+class State(StrEnum):
+    """What a job is doing, as `status` tells it."""
+
+    RUNNING = "running"
+    STALLED = "stalled"  # a run is alive and has a server, but no tokens arrive
+    PAUSED = "paused"  # a run is alive, and no server is fit
+    STOPPED = "stopped"  # no run is alive, and work is pending
+    FINISHED = "finished"
+
+
+def conversation_id(prompt_id: str, sample: int) -> str:
+    """Names the unit of work: one conversation for one prompt. Stored rows depend on this, so it never changes."""
+    return f"{prompt_id}.{sample}" if sample else prompt_id
 
 
 class Ending(StrEnum):
@@ -89,6 +120,7 @@ class Completion:
     thinking: bool
     tools: str | None
     reasoning_tokens: int | None = None  # counted in output_ids; None where the closing tag's id is unknown
+    ids_show_call: bool = False  # output_ids hold the token that opens a tool call. This is not stored.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -104,10 +136,28 @@ class Row:
     model: str
     server: str
     created_ms: int
+    sample: int = 0  # which of the prompt's conversations this is
+    sampling: str | None = None  # JSON from `Generation.sampling`; None where it was not recorded
+    origin: str = Origin.GENERATED
+
+    @property
+    def conversation_id(self) -> str:
+        return conversation_id(self.prompt_id, self.sample)
 
     @property
     def id(self) -> str:
-        return f"{self.dataset}-{self.prompt_id}-{self.turn}"
+        return f"{self.dataset}-{self.conversation_id}-{self.turn}"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Unfinished:
+    """The start of a reply, kept so that it can be continued. It is never a row, and no trainer sees it."""
+
+    conversation_id: str
+    turn: int
+    prompt_ids: TokenIds
+    output_ids: TokenIds
+    made_by: str  # a digest of the model and the sampling; only the same may continue it
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +174,11 @@ class Reject:
     finish_reason: str | None
     server: str
     created_ms: int
+    sample: int = 0
+
+    @property
+    def conversation_id(self) -> str:
+        return conversation_id(self.prompt_id, self.sample)
 
 
 @dataclass(frozen=True, slots=True)

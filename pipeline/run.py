@@ -104,8 +104,9 @@ def _run(flags: Namespace) -> int:
     import asyncio
 
     from pipeline.counts import count
-    from pipeline.generate import on_ray, preview, runner, summary
+    from pipeline.generate import on_ray, preview, runner
     from pipeline.generate.job import Work
+    from pipeline.reporting import summary
     from pipeline.store.layout import Folder
 
     job, work, started = _job(flags), Work(), time.monotonic()

@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from pipeline import cli
+from pipeline.text import counted, table
 
 if TYPE_CHECKING:
     from pipeline.counts import Counts
@@ -53,12 +54,12 @@ def _status(flags: Namespace) -> int:
     if flags.json:
         cli.print_json({"datasets": {name: asdict(c) for name, c in counts.items()}})
         return 0
-    print(cli.table(HEADER, [_row(name, c) for name, c in counts.items()]), end="\n\n")
+    print(table(HEADER, [_row(name, c) for name, c in counts.items()]), end="\n\n")
     for name, c in counts.items():
         early = {ending: number for ending, number in c.endings.items() if ending != "complete"}
         for label, found in (("rejected", c.reasons), ("ended early", early)):
             if found:
-                print(f"{name} {label}: {cli.counted(found)}")
+                print(f"{name} {label}: {counted(found)}")
     if any(c.running for c in counts.values()):
         print("A run is going.")
     elif any(c.pending or c.unsealed for c in counts.values()):

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 from pipeline import cli
 from pipeline.errors import UsageError
+from pipeline.text import table
 
 if TYPE_CHECKING:
-    from pipeline.store.inspection import Selector, Verdict
     from pipeline.store.layout import Folder
+    from pipeline.store.verify import Selector, Verdict
 
 
 def _time_ms(text: str) -> int:
@@ -57,8 +58,9 @@ def _selector(flags: Namespace) -> "Selector | None":
 
 
 def _print_problems(verdicts: Sequence["Verdict"], names: Sequence[str]) -> None:
-    from pipeline import audit, rules
-    from pipeline.store import inspection
+    from pipeline import rules
+    from pipeline.rescue import audit
+    from pipeline.store import verify
 
     rows = [
         (name, ascii(v.path.name)[1:-1], reason, number, f"{v.bad_rows:,} of {v.rows:,}" if v.rows else "-")
@@ -66,8 +68,8 @@ def _print_problems(verdicts: Sequence["Verdict"], names: Sequence[str]) -> None
         for reason, number in v.problems.items()
     ]
     if rows:
-        print(cli.table(("dataset", "file", "reason", "count", "bad rows"), rows), end="\n\n")
-        meanings = {str(k): text for source in (rules, inspection, audit) for k, text in source.MEANINGS.items()}
+        print(table(("dataset", "file", "reason", "count", "bad rows"), rows), end="\n\n")
+        meanings = {str(k): text for source in (rules, verify, audit) for k, text in source.MEANINGS.items()}
         print(
             "\n".join(f"{reason}: {meanings[reason]}" for reason in dict.fromkeys(row[2] for row in rows)), end="\n\n"
         )
@@ -115,7 +117,7 @@ def _validate(flags: Namespace) -> int:
 
     select = _selector(flags)
     if flags.files:
-        from pipeline.audit import audit
+        from pipeline.rescue.audit import audit
 
         if flags.quarantine or select or flags.dataset:
             raise UsageError("A FILE is only read. --quarantine, --dataset and the choice of rows are for --out.")

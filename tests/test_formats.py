@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.prompts.build import build_prompt
 from pipeline.prompts.formats import all_formats, glaive
 from pipeline.prompts.plan import decode, encode
-from pipeline.prompts.script import build_prompt
 from pipeline.prompts.transcript import Unusable
 from pipeline.records import ToolResult
 from support import WEATHER, weather

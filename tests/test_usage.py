@@ -39,7 +39,7 @@ def test_a_mistyped_flag(tmp_path, monkeypatch, flags, said):
         ("generation: {max_token: 5}", "unknown key generation.max_token. Did you mean max_tokens?"),
         ("datasets: {d: {sorce: x}}", "Did you mean source?"),
         ("datasets: {d: {count: 5}}", "datasets.d.source is missing"),
-        ("datasets: {d: {source: x, turns: some}}", "'all', 'first' or 'random'"),
+        ("datasets: {d: {source: x, turns: some}}", "'all', 'first', 'last' or 'random'"),
         ("datasets: {d: {source: d.jsonl, format: glave}}", "Did you mean glaive?"),
         ("datasets:\n  d: {source: x}\n  d: {source: y}", "line 3: d is given twice"),
         ("generation: {max_tokens: lots}", "but it is 'lots'"),

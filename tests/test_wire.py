@@ -18,10 +18,10 @@ from pipeline.server.client import Client
 from pipeline.server.connection import Connection
 from pipeline.server.native import NativeRoute
 from pipeline.server.needs import Needs
+from pipeline.server.pool.concurrency import Load
 from pipeline.server.probe import examine
 from pipeline.server.request import Request
 from pipeline.server.splitting import Splitter, split_calls, split_reasoning
-from pipeline.server.window import Load
 
 REQUEST = Request([{"role": "user", "content": "What is 2 plus 3?"}], None, Generation(), 64)
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from pipeline.cli import command_line
 from pipeline.errors import PipelineError
-from pipeline.store.inspection import Inspector
 from pipeline.store.layout import Folder
 from pipeline.store.schema import Record
+from pipeline.store.verify import Inspector
+from pipeline.text import command_line
 
 
 def shuffled(folders: Sequence[Folder], seed: int, scratch: Path) -> Iterator[list[Record]]:

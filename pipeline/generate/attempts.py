@@ -12,7 +12,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 from pipeline.generate.job import Work
 from pipeline.records import Completion, Failure, Reason
 from pipeline.server.member import Member
-from pipeline.server.pool import Pool, Reply
+from pipeline.server.pool.dispatch import Pool, Reply
 from pipeline.server.request import Request
 
 STRIKES = 8  # for faults that are more often a server's: one worker behind a router may be the broken one

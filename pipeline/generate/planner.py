@@ -17,9 +17,8 @@ from typing import Any
 
 import orjson
 
-from pipeline.cli import explain_os_error
 from pipeline.config import Dataset
-from pipeline.errors import PipelineError, UsageError
+from pipeline.errors import PipelineError, UsageError, explain_os_error
 from pipeline.prompts.loading import Census, load_prompts
 from pipeline.prompts.plan import current_plan, freeze, planning
 from pipeline.prompts.sampling import sample_lines

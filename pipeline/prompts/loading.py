@@ -9,9 +9,9 @@ from typing import Any
 
 from pipeline.config import Dataset
 from pipeline.errors import UsageError
+from pipeline.prompts.build import build_prompt
 from pipeline.prompts.formats import Format, candidates
 from pipeline.prompts.readers import read_rows
-from pipeline.prompts.script import build_prompt
 from pipeline.prompts.sources import hub_errors, is_on_hub, local_files, source_files
 from pipeline.prompts.transcript import COMMON_COLUMNS, Unusable, lower_keys
 from pipeline.records import Prompt

@@ -12,7 +12,7 @@ import xxhash
 
 from pipeline import files
 from pipeline.config import Dataset
-from pipeline.prompts.script import ID_LENGTH
+from pipeline.prompts.build import ID_LENGTH
 from pipeline.prompts.sources import is_on_hub, local_files
 from pipeline.records import Exchange, Prompt, ToolResult
 

@@ -8,13 +8,13 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from pipeline.cli import counted
 from pipeline.records import Reject
 from pipeline.reporting import charts
 from pipeline.reporting.markup import Html, join, table, tag
 from pipeline.reporting.survey import Survey
 from pipeline.store.schema import Record
 from pipeline.store.settings import Settings
+from pipeline.text import counted
 
 LENGTHS = (2048, 4096, 8192, 16384, 32768)
 SHOWN_CHARACTERS = 2000  # of one text

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from pipeline.counts import Counts, count
 from pipeline.records import Reject
-from pipeline.store.inspection import Inspector
 from pipeline.store.layout import Folder
 from pipeline.store.quarantine import read_reasons
 from pipeline.store.rejects import read_rejects
 from pipeline.store.schema import Record
+from pipeline.store.verify import Inspector
 
 SAMPLES = 4
 REJECTS = 2  # for each reason

@@ -12,8 +12,8 @@ from pipeline.server.chat import MALFORMED
 from pipeline.server.client import Client
 from pipeline.server.connection import Connection
 from pipeline.server.needs import Needs
+from pipeline.server.pool.concurrency import Load, Window
 from pipeline.server.probe import Diagnosis, examine, is_well
-from pipeline.server.window import Load, Window
 
 SILENCE = 300  # seconds without any reply, after which a server is probed
 LONGEST_PAUSE = 5  # seconds between two probes of a server that is not well

@@ -12,10 +12,9 @@ from pipeline.server.identity import DEADLINE
 from pipeline.server.native import UNDERSTOOD, NativeRoute
 from pipeline.server.needs import Needs
 from pipeline.server.questions import QUESTIONS, TOOL_QUESTIONS, TOOLS, ask, parses_calls, question
-from pipeline.server.rendering import NoExactIds, Renderer
+from pipeline.server.rendering import STYLES, NoExactIds, Renderer
 from pipeline.server.request import Request
 from pipeline.server.splitting import Splitter
-from pipeline.server.tool_style import STYLES
 
 _CALL = {
     "id": "functions.get_weather:0",

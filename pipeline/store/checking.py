@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.store import views
-from pipeline.store.inspection import Inspector, Selector, Verdict, check_bookkeeping, was_quarantined
 from pipeline.store.layout import Folder, changing
 from pipeline.store.quarantine import quarantine, quarantine_journalled
+from pipeline.store.verify import Inspector, Selector, Verdict, check_bookkeeping, was_quarantined
 
 
 def check(out: Path, folders: Sequence[Folder], select: Selector | None = None) -> list[Verdict]:

@@ -11,11 +11,11 @@ from typing import Any
 
 from pipeline import files
 from pipeline.store import views
-from pipeline.store.inspection import Damage, Inspector, Selector, Verdict
 from pipeline.store.journal import read_conversations, write_journal
 from pipeline.store.layout import Folder, changing, unique_name
 from pipeline.store.recovery import orphaned_journals, recover
 from pipeline.store.shards import seal_path
+from pipeline.store.verify import Damage, Inspector, Selector, Verdict
 
 REASON_SUFFIX = ".reason.json"
 

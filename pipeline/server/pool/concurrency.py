@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.server.climber import Climber
+from pipeline.server.pool.climber import Climber
 
 MOST = 2048
 FIRST = 16

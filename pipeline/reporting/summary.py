@@ -1,8 +1,8 @@
 """What a run says when it ends."""
 
-from pipeline.cli import command_line, counted, table
 from pipeline.counts import Counts
 from pipeline.generate.job import Job, Work
+from pipeline.text import command_line, counted, table
 
 
 def summarise(job: Job, work: Work, counts: dict[str, Counts], seconds: float) -> str:

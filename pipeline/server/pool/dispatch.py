@@ -12,8 +12,8 @@ from pipeline.records import Completion, Failure, Reason
 from pipeline.server.connection import allow_connections
 from pipeline.server.member import Admit, Member
 from pipeline.server.needs import Needs
+from pipeline.server.pool.concurrency import MOST, Window
 from pipeline.server.request import Request
-from pipeline.server.window import MOST, Window
 
 LONG_WAIT = 1800  # seconds. A cold start of Kimi takes about ten minutes.
 log = logging.getLogger(__name__)

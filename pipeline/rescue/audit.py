@@ -9,7 +9,7 @@ from pipeline.errors import UsageError
 from pipeline.prompts.readers import read_rows
 from pipeline.prompts.transcript import Unusable, listed, lower_keys, text_of, turn_of
 from pipeline.records import Reason
-from pipeline.store.inspection import Verdict
+from pipeline.store.verify import Verdict
 
 UNREADABLE_ROW, NO_REPLY = "unreadable_row", "no_reply"
 MEANINGS = {

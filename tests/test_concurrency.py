@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from lab.standin.engine import Engine, Hardware
-from pipeline.server.climber import Climber
-from pipeline.server.window import Load, Window
+from pipeline.server.pool.climber import Climber
+from pipeline.server.pool.concurrency import Load, Window
 
 MEAN_TOKENS, PROMPT_TOKENS = 500, 100
 
@@ -17,8 +17,8 @@ MEAN_TOKENS, PROMPT_TOKENS = 500, 100
 def throughput(monkeypatch, hardware, fixed=None, has_load=False, seed=0, warm_up=24, lifetimes=60, stall=0):
     """Tokens per second. Time is counted in the lifetimes of a mean request on an empty server."""
     random, now, in_flight = Random(seed), 0.0, 0
-    for module in ("window", "climber"):
-        monkeypatch.setattr(f"pipeline.server.{module}.time", SimpleNamespace(monotonic=lambda: now))
+    for module in ("concurrency", "climber"):
+        monkeypatch.setattr(f"pipeline.server.pool.{module}.time", SimpleNamespace(monotonic=lambda: now))
     engine, window, lifetime = Engine(hardware, lambda: now), Window(fixed), MEAN_TOKENS / hardware.speed
 
     def finish(started, tokens):
@@ -69,7 +69,7 @@ def test_it_backs_off_from_an_overfull_kv_pool(monkeypatch, seed, has_load, shar
 
 def test_the_climber_rises_again_from_one_request(monkeypatch):
     now, size = 0.0, 16
-    monkeypatch.setattr("pipeline.server.climber.time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr("pipeline.server.pool.climber.time", SimpleNamespace(monotonic=lambda: now))
     climber, sizes = Climber(), []
     for slots in (1, 12):
         for _ in range(5000):

@@ -23,11 +23,11 @@ _CODE = re.compile(r"""[][(){}<>=;&\t"\\]|,\S|\n  """)
 _SENTENCE_END = re.compile(r"\S[.?!]\s|[。？！]")
 
 
-def has_loop(text: str, cut: bool = False) -> bool:
+def has_loop(text: str, cut: bool = False, checked: int = 0) -> bool:
     """`cut` says that the text ends because the tokens ran out."""
     if cut and _loops_at(text, len(text.rstrip("\ufffd")), LONGEST_PERIOD, PROSE_UNTIL_CUT, DATA_UNTIL_CUT):
         return True
-    for mark in range(1, len(text) // STRIDE + 1):
+    for mark in range(checked // STRIDE + 1, len(text) // STRIDE + 1):
         if _loops_at(text, mark * STRIDE, min(STRIDE * (mark & -mark), LONGEST_PERIOD), PROSE, DATA):
             return True
     return False

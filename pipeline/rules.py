@@ -3,7 +3,7 @@
 import re
 
 from pipeline.loops import has_loop
-from pipeline.records import Completion, Reason
+from pipeline.records import Completion, Reason, TokenIds
 
 FINISH_REASONS = ("stop", "tool_calls", "length")
 NAN = "nan"  # the finish reason given to a reply that the server ended for NaN logits
@@ -11,6 +11,7 @@ REASONING_ENDS = ("</think>", "◁/think▷", "<|end|>")
 TOOL_CALL_MARKS = re.compile(
     r"<\|tool_calls?_(section_)?begin\|>|<tool_call>|<｜tool▁calls?▁begin｜>|<｜DSML｜|<\|call\|>"
 )
+LARGEST_TOKEN_ID = 2**21 - 1  # eight times the largest vocabulary in use, Gemma's 262,144
 _ZERO_TOKENS = bytes(4 * 16 + 3)  # sixteen ids of 0, wherever their bytes are aligned
 
 MEANINGS = {
@@ -25,6 +26,12 @@ MEANINGS = {
     Reason.EMPTY_ANSWER: "the model stopped with no answer and no tool call",
     Reason.UNPARSED_TOOL_CALL: "a tool call is in the content: it is malformed, or --tool-call-parser was missing",
     Reason.LOOP: "the model repeats itself",
+    Reason.BAD_TOKEN_ID: f"a token id is not between 0 and {LARGEST_TOKEN_ID:,}, so no vocabulary has it",
+    Reason.GIBBERISH: "the text is a jumble of unrelated tokens: the temperature is too high, or the server is broken",
+    Reason.WHITESPACE_FLOOD: "the model writes nothing but white space",
+    Reason.BAD_TOOL_ARGUMENTS: "the arguments of a tool call are not a JSON object",
+    Reason.DROPPED_TOOL_CALL: "the token ids show a tool call that the server's parser dropped, since it is malformed",
+    Reason.REPEATED_ANSWER: "the model closed its reasoning a second time, and gave its answer again",
 }
 
 
@@ -45,6 +52,17 @@ def check(completion: Completion) -> Reason | None:
     )
 
 
+def check_growing(text: str, output_ids: TokenIds, checked: int) -> Reason | None:
+    """The first rule that a reply breaks however it goes on.
+
+    `text` is the raw reply so far, and `checked` was its length at the last call. `output_ids` may be empty.
+    """
+    recent = text[max(checked - 200, 0) :]
+    if "!" * 200 in recent or "\ufffd" * 8 in recent or _ZERO_TOKENS in output_ids.tobytes():
+        return Reason.GARBAGE
+    return Reason.LOOP if has_loop(text, checked=checked) else None
+
+
 def check_finish(finish_reason: str) -> Reason | None:
     if finish_reason == NAN:
         return Reason.GARBAGE
@@ -56,6 +74,8 @@ def _check_tokens(c: Completion) -> Reason | None:
         return Reason.NO_TOKEN_IDS
     if (len(c.prompt_ids), len(c.output_ids)) != (c.prompt_tokens, c.completion_tokens):
         return Reason.TOKEN_MISMATCH
+    if any(ids.min() < 0 or ids.max() > LARGEST_TOKEN_ID for ids in (c.prompt_ids, c.output_ids)):
+        return Reason.BAD_TOKEN_ID
     if _ZERO_TOKENS in c.output_ids.tobytes():
         return Reason.GARBAGE
     if c.stop_token is not None:

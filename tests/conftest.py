@@ -39,5 +39,9 @@ def dead_url():
 
 @pytest.fixture(scope="session")
 def sglang():
+    """Real SGLang with the toy model and both parsers. PIPELINE_TEST_SGLANG names one that is already running."""
+    if url := os.environ.get("PIPELINE_TEST_SGLANG"):
+        yield url
+        return
     with real.sglang(*real.PARSERS) as url:
         yield url

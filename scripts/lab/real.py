@@ -1,4 +1,4 @@
-"""A real SGLang server on the CPU, serving the toy model, and the real routers in front of it."""
+"""A real SGLang server on the CPU, serving the toy model or a small real one, and the real routers in front of it."""
 
 import os
 import subprocess
@@ -14,6 +14,7 @@ HERE = Path(__file__).parent
 NAME = "toy-think"
 REASONING_PARSER = ("--reasoning-parser", "kimi_k2")
 PARSERS = (*REASONING_PARSER, "--tool-call-parser", "kimi_k2")
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUTERS = {"sglang-router": ("0.3.2", "sglang_router"), "smg": ("1.13.0", "smg")}
 
 
@@ -30,14 +31,28 @@ def toy_model() -> Path:
     return environments.once(folder, recipe, lambda: subprocess.run(command, env=env, check=True))
 
 
+def hub_model(repo: str = SMOLLM2) -> Path:
+    """A folder with this model from the Hub, downloaded on first use."""
+    folder = environments.LAB / repo.rpartition("/")[2]
+
+    def download() -> None:
+        from huggingface_hub import snapshot_download
+
+        snapshot_download(repo, local_dir=folder, allow_patterns=["*.json", "*.jinja", "*.txt", "*.safetensors"])
+
+    return environments.once(folder, repo, download)
+
+
 @contextmanager
-def sglang(*flags: str, version: str = "0.5.23", port: int | None = None) -> Iterator[str]:
-    """Yields its URL."""
+def sglang(*flags: str, version: str = "0.5.23", port: int | None = None, model: Path | None = None) -> Iterator[str]:
+    """Yields the server's URL. It serves the toy model, or the folder `model` under that folder's name."""
+    model = model or toy_model()
     port = port or free_port()
     url = f"http://127.0.0.1:{port}"
     command = [
-        *(environments.sglang(version), "-m", "sglang.launch_server", "--model-path", toy_model()),
-        *("--served-model-name", NAME, "--host", "127.0.0.1", "--port", port, "--device", "cpu", "--dtype", "float32"),
+        *(environments.sglang(version), "-m", "sglang.launch_server", "--model-path", model),
+        *("--served-model-name", model.name, "--host", "127.0.0.1", "--port", port),
+        *("--device", "cpu", "--dtype", "float32"),
         *("--attention-backend", "torch_native", "--context-length", 4096, "--max-total-tokens", 65536),
         *("--sleep-on-idle", *flags),
     ]

@@ -37,7 +37,7 @@ class Load:
         return cls(running, waiting, max(rank.get("token_usage", 0) for rank in ranks), pool)
 
 
-class Window:
+class Concurrency:
     def __init__(self, fixed: int | None, most: int = MOST) -> None:
         self.is_fixed = fixed is not None
         self.has_load = False
@@ -63,6 +63,12 @@ class Window:
 
     def on_recovery(self) -> None:
         self._refused_until = 0
+
+    def on_no_load(self) -> None:
+        self.has_load = self.is_growing = False
+
+    def on_progress(self, tokens: int, in_flight: int, decoding: int) -> None:
+        """Streamed tokens. So far the limit follows whole replies only."""
 
     def on_reply(self, started: float, tokens: int, in_flight: int) -> None:
         if self.is_fixed:
@@ -93,3 +99,6 @@ class Window:
 
     def _resize(self, size: float) -> None:
         self._size = min(max(size, 1), self._most)
+
+
+Window = Concurrency

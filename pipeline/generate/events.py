@@ -1,0 +1,173 @@
+"""Tell the user what a run is doing: a heartbeat for `status`, and an --on-event command when the state changes."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+from pipeline.records import Share, State
+from pipeline.store.heartbeat import BEAT_SECONDS, Heartbeat
+from pipeline.store.speed import write_speed
+
+COMMAND_SECONDS = 30  # a command that takes longer is killed
+EXIT_SECONDS = 10  # when the run ends, the waiting events get this long, and then the last event does
+MOST_WAITING = 100  # events; beyond this the oldest are dropped
+SPEED_SAMPLES = 7200  # an hour of calls to `set_state`
+KEY_VARIABLE = "OPENAI_API_KEY"
+STDERR = 2
+WHOLE_JOB = Share()
+log = logging.getLogger(__name__)
+
+
+class Announcer:
+    """Use it with `async with`, once OUT exists. Neither a failing disk nor a failing command ends the run."""
+
+    def __init__(self, out: Path, command: str | None, share: Share = WHOLE_JOB) -> None:
+        self._out = out
+        self._share = share
+        self._hook = _Hook(command) if command else None
+        self._state = State.RUNNING
+        self._message = "Starting."
+        self._speed = _BestSpeed()
+        self._changed = asyncio.Event()
+        self._is_closing = False
+        self._has_warned = False
+
+    async def __aenter__(self) -> Self:
+        self._heartbeat = await asyncio.to_thread(Heartbeat, self._out, self._share)
+        self._beating = asyncio.create_task(self._beat())
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._state not in (State.STOPPED, State.FINISHED):
+            self.set_state(State.STOPPED, str(error or "") or "The run has ended.")
+        self._is_closing = True
+        self._changed.set()
+        await self._beating
+        if self._hook:
+            await self._hook.close()
+
+    def set_state(self, state: State, message: str, tokens: int = 0) -> None:
+        """`tokens` is how many output tokens this run has received so far."""
+        self._speed.add(tokens)
+        self._message = message
+        if state != self._state:
+            self._state = state
+            self._changed.set()
+            self._announce("resumed" if state == State.RUNNING else state.value, message)
+
+    async def send(self, event: str, message: str) -> None:
+        """Queue an event and leave the state as it is."""
+        self._announce(event, message)
+
+    def _announce(self, event: str, message: str) -> None:
+        if self._hook:
+            now = datetime.now(UTC).isoformat(timespec="seconds")
+            self._hook.add(
+                {"event": event, "message": _without_key(message), "out": str(self._out.absolute()), "time": now}
+            )
+
+    async def _beat(self) -> None:
+        while not self._is_closing:
+            self._changed.clear()
+            await self._save(self._heartbeat.write)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), BEAT_SECONDS)
+        await self._save(self._heartbeat.close)
+
+    async def _save(self, write_beat: Callable[[State, str], None]) -> None:
+        try:
+            await asyncio.to_thread(write_beat, self._state, _without_key(self._message))
+            if speed := self._speed.best():
+                await asyncio.to_thread(write_speed, self._out, self._share, speed)
+        except OSError as error:
+            if not self._has_warned:
+                log.warning("Cannot write the heartbeat (%s), so `status` may call this run stalled.", error)
+            self._has_warned = True
+
+
+class _BestSpeed:
+    """The most tokens per second that the run held for a quarter of its time, or of its last hour."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, int]] = deque(maxlen=SPEED_SAMPLES)  # when, and the tokens so far
+
+    def add(self, tokens: int) -> None:
+        if tokens:
+            self._samples.append((time.monotonic(), tokens))
+
+    def best(self) -> float:
+        samples = list(self._samples)
+        spans = zip(samples, samples[len(samples) // 4 + 1 :], strict=False)
+        speeds = ((after - before) / (end - start) for (start, before), (end, after) in spans if end - start > 0.25)
+        return max(speeds, default=0)
+
+
+class _Hook:
+    """Runs the user's command in a shell for each event, one at a time and in order."""
+
+    def __init__(self, command: str) -> None:
+        self._command = command
+        self._waiting: deque[dict[str, str]] = deque(maxlen=MOST_WAITING)
+        self._sending: asyncio.Task[None] | None = None
+
+    def add(self, event: dict[str, str]) -> None:
+        self._waiting.append(event)
+        if not self._sending or self._sending.done():
+            self._sending = asyncio.create_task(self._send_waiting())
+
+    async def close(self) -> None:
+        """The last event says how the run ended, so it is sent even if earlier ones must be skipped."""
+        if not self._sending:
+            return
+        try:
+            await asyncio.wait_for(self._sending, EXIT_SECONDS)
+        except TimeoutError:
+            log.warning("The --on-event command was still busy %g s after the run ended, and was killed.", EXIT_SECONDS)
+            if self._waiting:
+                await self._send(self._waiting[-1], EXIT_SECONDS)
+
+    async def _send_waiting(self) -> None:
+        while self._waiting:
+            await self._send(self._waiting.popleft(), COMMAND_SECONDS)
+
+    async def _send(self, event: dict[str, str], seconds: float) -> None:
+        try:
+            code = await asyncio.wait_for(self._run(json.dumps(event).encode() + b"\n"), seconds)
+            problem = f"exited with {code}" if code else None
+        except TimeoutError:
+            problem = f"took over {seconds:g} s and was killed"
+        except OSError as error:
+            problem = f"could not be started ({error})"
+        if problem:  # The command is not shown, since a webhook's URL is a secret.
+            log.warning("The --on-event command %s, so the event `%s` may be lost.", problem, event["event"])
+
+    async def _run(self, line: bytes) -> int:
+        process = await asyncio.create_subprocess_shell(
+            self._command,
+            stdin=asyncio.subprocess.PIPE,
+            stdout=STDERR,  # the run's stdout is for its results
+            env={name: value for name, value in os.environ.items() if name != KEY_VARIABLE},
+            start_new_session=True,  # Ctrl-C does not reach it, and its children can be killed with it
+        )
+        try:
+            await process.communicate(line)
+        except asyncio.CancelledError:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+                await process.wait()
+            raise
+        return await process.wait()
+
+
+def _without_key(text: str) -> str:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    return text.replace(key, "[key]") if key else text

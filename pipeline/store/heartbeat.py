@@ -1,0 +1,100 @@
+"""What each run says of itself, for `status`.
+
+A run holds a lock on OUT/.run-NAME.lock while it lives, and rewrites OUT/.run-NAME.json every few seconds. A file whose
+lock is free was left by a run that has ended. A file that grows old while its lock is held belongs to a frozen run.
+"""
+
+import fcntl
+import os
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline import files
+from pipeline.records import Share, State
+from pipeline.store.layout import unique_name
+
+BEAT_SECONDS = 5
+STALE_SECONDS = 60  # this allows for a slow disk, and for nodes whose clocks differ a little
+
+
+@dataclass(frozen=True)
+class Beat:
+    """The last thing that one run wrote."""
+
+    path: Path
+    is_alive: bool
+    state: State
+    message: str
+    share: Share
+    host: str
+    pid: int
+    age: float  # seconds since it was written
+
+    @property
+    def is_stale(self) -> bool:
+        return self.age > STALE_SECONDS
+
+
+class Heartbeat:
+    """One run's two files. Every method blocks on the disk."""
+
+    def __init__(self, out: Path, share: Share) -> None:
+        for beat in read_beats(out):
+            if not beat.is_alive and beat.share.overlaps(share):  # this run takes over from that one
+                _remove(beat.path)
+        self._path = out / f".run-{unique_name()}.json"
+        self._share = share
+        self._lock = _lock_of(self._path).open("wb")
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def write(self, state: State, message: str) -> None:
+        who = {"host": socket.gethostname(), "pid": os.getpid(), **_fields_of(self._share)}
+        files.write_json(self._path, {"state": state, "message": message, "time": time.time(), **who})
+
+    def close(self, state: State, message: str) -> None:
+        """A rank that stops early leaves its last word, so that the ranks which go on do not hide that it is gone."""
+        with self._lock:
+            if state == State.STOPPED and self._share.world_size > 1:
+                self.write(state, message)
+            else:
+                _remove(self._path)
+
+
+def read_beats(out: Path) -> list[Beat]:
+    """Oldest run first. This writes nothing and waits for no lock."""
+    return [beat for path in sorted(out.glob(".run-*.json")) if (beat := _read_beat(path))]
+
+
+def _read_beat(path: Path) -> Beat | None:
+    """None where the run has just removed its files, or the file is not a heartbeat."""
+    try:
+        # The lock is tested first. A run removes its file before it frees the lock, so a clean end never looks killed.
+        is_alive = files.is_held(_lock_of(path))
+        body = files.read_json(path)
+        return Beat(
+            path=path,
+            is_alive=is_alive,
+            state=State(body["state"]),
+            message=str(body["message"]),
+            share=Share(int(body["rank"]), max(int(body["world_size"]), 1)),
+            host=str(body["host"]),
+            pid=int(body["pid"]),
+            age=time.time() - body["time"],
+        )
+    except (FileNotFoundError, KeyError, TypeError, ValueError):
+        return None
+
+
+def _fields_of(share: Share) -> dict[str, int]:
+    return {"rank": share.rank, "world_size": share.world_size}
+
+
+def _lock_of(path: Path) -> Path:
+    return path.with_suffix(".lock")
+
+
+def _remove(path: Path) -> None:
+    for own in (path, files.draft_of(path), _lock_of(path)):
+        own.unlink(missing_ok=True)

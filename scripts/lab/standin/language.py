@@ -5,14 +5,15 @@ import math
 import re
 import zlib
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, repeat
 from random import Random
 from typing import Any
 
 from lab import toy_language
 
 TAGS = ["[PAD]", "<|im_end|>", "<think>", "</think>", "<|im_start|>", "<|tool_calls_section_begin|>"]
-END, CLOSE = 1, 3
+PAD, END, OPEN, CLOSE, START, CALLS = range(len(TAGS))
+SPECIAL = (PAD, END, START)  # what `skip_special_tokens` leaves out of the text
 FIRST_BYTE, FIRST_WORD = 16, 272
 _TAG = re.compile("(" + "|".join(map(re.escape, TAGS)) + ")")
 _random = Random(0)
@@ -21,6 +22,18 @@ WORDS = [" " + "".join(_random.choices("etaoinshrdlucmfwyp", k=_random.randint(1
 _PROSE_IDS = [FIRST_WORD + int(len(WORDS) ** _random.random()) - 1 for _ in range(100_000)]
 _PROSE = "".join(WORDS[token - FIRST_WORD] for token in _PROSE_IDS)
 _OFFSETS = [0, *accumulate(len(WORDS[token - FIRST_WORD]) for token in _PROSE_IDS)]
+# Only gibberish uses these words: Cyrillic, Greek, Arabic, Thai, katakana, Chinese and Korean.
+_SCRIPTS = [(0x430, 32), (0x3B1, 24), (0x628, 18), (0xE01, 46), (0x30A1, 86), (0x4E00, 9000), (0xAC00, 9000)]
+_FOREIGN_WORDS = [
+    chr(first + number % size) + chr(first + number // 7 % size) for number in range(3000) for first, size in _SCRIPTS
+]
+VOCABULARY = FIRST_WORD + len(WORDS) + len(_FOREIGN_WORDS)
+_PIECES = {
+    **{token: tag.encode() for token, tag in enumerate(TAGS)},
+    **{FIRST_BYTE + byte: bytes([byte]) for byte in range(256)},
+    **{token: word.encode() for token, word in enumerate(WORDS + _FOREIGN_WORDS, FIRST_WORD)},
+}
+_PLAIN_PIECES = {**_PIECES, **dict.fromkeys(SPECIAL, b"")}
 
 
 def encode(text: str) -> list[int]:
@@ -28,19 +41,36 @@ def encode(text: str) -> list[int]:
     return [t for p in pieces for t in ([TAGS.index(p)] if p in TAGS else [FIRST_BYTE + b for b in p.encode()])]
 
 
-def decode(ids: list[int]) -> str:
-    def piece(token: int) -> bytes:
-        if FIRST_BYTE <= token < FIRST_WORD:
-            return bytes([token - FIRST_BYTE])
-        return (TAGS[token] if token < FIRST_BYTE else WORDS[token - FIRST_WORD]).encode()
+def to_bytes(ids: list[int], skip_special: bool = False) -> bytes:
+    """An id outside the vocabulary gives nothing."""
+    pieces = _PLAIN_PIECES if skip_special else _PIECES
+    return b"".join(map(pieces.get, ids, repeat(b"")))
 
-    return b"".join(map(piece, ids)).decode(errors="replace")
+
+def decode(ids: list[int], skip_special: bool = False) -> str:
+    return to_bytes(ids, skip_special).decode(errors="replace")
 
 
 def render(body: dict[str, Any], preamble: str, thinking: bool) -> list[int]:
     tools = "".join(tool["function"]["name"] for tool in body.get("tools") or ())
     turns = "".join(f"<|im_start|>{m['role']} {m.get('content') or ''}<|im_end|>" for m in body["messages"])
     return encode(f"{preamble}{tools}{turns}<|im_start|><think>{'' if thinking else '</think>'}")
+
+
+def prompt_length(ids: list[int]) -> int:
+    """Where the template opens the reply. What follows is a closed think block, or output to be continued."""
+    openings = (end for end in range(len(ids), 1, -1) if ids[end - 1] == OPEN and ids[end - 2] == START)
+    return next(openings, len(ids))
+
+
+def unrender(prompt: list[int], preamble: str) -> dict[str, Any]:
+    """The messages and tools that render as `prompt`, as far as the template keeps them."""
+    head, *turns = decode(prompt).removeprefix(preamble).split("<|im_start|>")
+    parts = [turn.removesuffix("<|im_end|>").partition(" ") for turn in turns[:-1]]
+    if not parts:
+        return {"messages": [{"role": "user", "content": head}]}
+    messages = [{"role": role, "content": content} for role, _, content in parts]
+    return {"messages": messages, **({"tools": [{"type": "function", "function": {"name": head}}]} if head else {})}
 
 
 @dataclass
@@ -60,7 +90,9 @@ def reply_to(body: dict[str, Any], mean_tokens: int, spread: float) -> Said:
     text = last["content"]
     if last["role"] == "tool":
         if mean_tokens:
-            return _prose(json.dumps(body["messages"][:3]), mean_tokens, spread)
+            return _prose(
+                "".join(message.get("content") or "" for message in body["messages"][:3]), mean_tokens, spread
+            )
         return Said("The tool has answered.", "The weather is mild.")
     if text == "Think forever.":
         return Said(" wait" * 4096, None)
@@ -85,3 +117,8 @@ def _prose(text: str, mean_tokens: int, spread: float) -> Said:
     middle, end = start + tokens * 3 // 4, start + tokens
     ids = [*_PROSE_IDS[start:middle], CLOSE, *_PROSE_IDS[middle:end], END]
     return Said(_PROSE[_OFFSETS[start] : _OFFSETS[middle]], _PROSE[_OFFSETS[middle] : _OFFSETS[end]], ids=ids)
+
+
+def prose_ids(random: Random, tokens: int) -> list[int]:
+    start = random.randrange(len(_PROSE_IDS) - tokens)
+    return _PROSE_IDS[start : start + tokens]

@@ -1,9 +1,18 @@
-"""A chat completion as SGLang words it, sound or with one fault."""
+"""What the stand-in's model and parsers make of a request, sound or with faults. wire.py puts it on the wire."""
 
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from random import Random
 from typing import Any
 
-from lab.standin.language import CLOSE, END, Said, decode, encode
+from lab.standin import language
+from lab.standin.language import CLOSE, END, PAD, Said
 
+CALLS_BEGIN = language.TAGS[language.CALLS]
+LOOP_TOKENS = 60  # the period of "late_loop"
+_CALL = re.compile(r"<\|tool_call_begin\|>(functions\.(.+?):\d+)<\|tool_call_argument_begin\|>(.*?)<\|tool_call_end\|>")
 # Faults of the model, as what it says.
 SAYINGS = {
     "skips_thinking": Said("", "Five."),
@@ -17,49 +26,138 @@ SAYINGS = {
 }
 
 
-def completion(said: Said, prompt: list[int], body: dict[str, Any], thinking: bool, faults: set[str]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Question:
+    """A request for a generation, by either route."""
+
+    body: dict[str, Any]  # shaped like a chat request
+    prompt: list[int]
+    continued: list[int]  # output that the client already has
+    thinking: bool
+    max_tokens: int
+    faults: set[str]
+
+
+@dataclass(frozen=True)
+class Reply:
+    ids: list[int]  # without those that were continued
+    finish: str  # "stop", "length" or "abort"
+    spoken: list[int]  # `ids` without the stop token and without corrupt ids: what the text is made of
+
+
+@dataclass(frozen=True)
+class Message:
+    """A reply's text, as the parsers split it."""
+
+    reasoning: str
+    content: str
+    content_start: int  # its offset in the text
+    calls: list[dict[str, Any]]
+
+
+def reply_to(question: Question, said: Said, fault_at: int) -> Reply:
+    """`said` is the healthy reply. A reply depends on nothing but the question, so any server can continue it."""
+    faults = question.faults
     said = next((SAYINGS[fault] for fault in faults if fault in SAYINGS), said)
-    ids = said.ids if said.ids and thinking else [*encode(said.text(thinking)), *[END] * (said.answer is not None)]
-    ids = [token for token in ids if token != CLOSE] if "eos_in_think" in faults else ids
-    finish = "stop" if ids[-1] == END and len(ids) <= body["max_tokens"] else "length"
+    if said.ids and question.thinking:
+        ids = said.ids
+    else:
+        ids = language.encode(said.text(question.thinking)) + ([] if said.answer is None else [END])
+    if "eos_in_think" in faults:
+        ids = [token for token in ids if token != CLOSE]
+    if faults & {"gibberish", "late_loop"}:
+        ids = _degenerate(question, ids, fault_at)
+    ids = ids[len(question.continued) :] or [END]
+    finish = "stop" if ids[-1] == END and len(ids) <= question.max_tokens else "length"
     if "abort" in faults:
         ids, finish = ids[:3], "abort"
-    ids = ids[: body["max_tokens"]]
-    message = _message(said, ids, finish, thinking, faults)
-    choice = {
-        "index": 0,
-        "message": message,
-        "finish_reason": finish,
-        "matched_stop": END if finish == "stop" else None,
-    }
-    if message.get("tool_calls"):
-        choice.update(finish_reason="tool_calls", matched_stop=None)
-    if "nan" in faults:
-        choice["matched_stop"] = "NaN happened"
-    ids = [*ids, 100] if "tokens_after_stop" in faults else [0] * 32 + ids if "zeros" in faults else ids
-    claimed = len(ids) if "wrong_parser" in faults else 0
-    usage = {
-        "prompt_tokens": len(prompt),
-        "completion_tokens": len(ids) + ("miscount" in faults),
-        "reasoning_tokens": claimed,
-    }
-    reply = {"object": "chat.completion", "model": body["model"], "choices": [choice], "usage": usage}
-    if "vllm" in faults:
-        reply["prompt_token_ids"], choice["token_ids"] = prompt, ids
-        message["reasoning"] = message.pop("reasoning_content")
-    elif body.get("return_token_ids") and "no_ids" not in faults:
-        choice.update(prompt_token_ids=prompt, response_token_ids=ids)
-    return reply
+    ids = ids[: question.max_tokens]
+    return Reply(_corrupted(ids, faults), finish, ids[:-1] if ids[-1:] == [END] else ids)
 
 
-def _message(said: Said, ids: list[int], finish: str, thinking: bool, faults: set[str]) -> dict[str, Any]:
-    whole = finish == "stop" and "eos_in_think" not in faults
-    text = said.text(thinking) if whole else decode([token for token in ids if token != END])
-    reasoning, content = None, text
-    if thinking and not faults & {"no_parser", "wrong_parser"}:
-        reasoning, _, content = text.partition("</think>")
-    message: dict[str, Any] = {"role": "assistant", "content": content, "reasoning_content": reasoning or None}
-    if whole and said.calls and "no_tool_parser" not in faults:
-        message["content"] = content.partition("<|tool_calls_section_begin|>")[0]
-        message["tool_calls"] = [{**call, "type": "function"} for call in said.calls]
-    return message
+def _degenerate(question: Question, healthy: list[int], fault_at: int) -> list[int]:
+    """`fault_at` tokens of sound reasoning, and then gibberish or a loop that never ends."""
+    random = Random(zlib.crc32(language.to_bytes(question.prompt)))
+    reasoning = healthy[: healthy.index(CLOSE)] if CLOSE in healthy else []
+    start = (reasoning + language.prose_ids(random, fault_at))[:fault_at]
+    tokens = len(question.continued) + question.max_tokens
+    if "gibberish" in question.faults:
+        return start + random.choices(range(language.FIRST_WORD, language.VOCABULARY), k=tokens)
+    return start + language.prose_ids(random, LOOP_TOKENS) * (tokens // LOOP_TOKENS + 1)
+
+
+def _corrupted(ids: list[int], faults: set[str]) -> list[int]:
+    if "tokens_after_stop" in faults:
+        return [*ids, 100]
+    if "zeros" in faults:
+        return [PAD] * 32 + ids
+    if faults & {"bad_id", "huge_id"}:
+        return [-1 if "bad_id" in faults else 2**31 - 1, *ids[1:]]
+    return ids
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    reasoning, _, content = text.partition("</think>")
+    return reasoning, content
+
+
+def split_calls(content: str, faults: set[str]) -> tuple[str, list[dict[str, Any]]]:
+    calls = [
+        {
+            "id": call_id,
+            "type": "function",
+            "function": {"name": name, "arguments": json.loads(given) if "object_arguments" in faults else given},
+        }
+        for call_id, name, given in _CALL.findall(content)
+    ]
+    if not calls or "no_tool_parser" in faults:
+        return content, []
+    return content.partition(CALLS_BEGIN)[0], calls
+
+
+def message_of(question: Question, reply: Reply) -> Message:
+    text = language.decode(reply.spoken)
+    reasoning, content = "", text
+    if question.thinking and not question.faults & {"no_parser", "wrong_parser"}:
+        reasoning, content = split_reasoning(text)
+    answer, calls = split_calls(content, question.faults) if reply.finish == "stop" else (content, [])
+    return Message(reasoning, answer, len(text) - len(content), calls)
+
+
+class Parsers:
+    """/separate_reasoning and /parse_function_call.
+
+    As on SGLang, they use the parser that the request names, whichever the server was started with. A parser fault of
+    a single /generate request takes effect when that reply's text comes here.
+    """
+
+    def __init__(self) -> None:
+        self._faults_by_text: dict[str, set[str]] = {}
+
+    def expect(self, spoken: list[int], faults: set[str]) -> None:
+        if faults & {"no_parser", "wrong_parser", "no_tool_parser", "object_arguments"}:
+            self._faults_by_text[language.decode(spoken)] = faults
+        elif self._faults_by_text:
+            self._faults_by_text.pop(language.decode(spoken), None)
+
+    def separate_reasoning(self, body: dict[str, Any]) -> dict[str, Any]:
+        text = body["text"].removeprefix("<think>")
+        is_broken = self._faults_for(text) & {"no_parser", "wrong_parser"}
+        if text == body["text"] or body["reasoning_parser"] != "kimi_k2" or is_broken:
+            return {"reasoning_text": "", "text": body["text"]}
+        reasoning, content = split_reasoning(text)
+        return {"reasoning_text": reasoning, "text": content}
+
+    def parse_function_call(self, body: dict[str, Any], faults: set[str]) -> dict[str, Any]:
+        faults = (faults & {"object_arguments"}) | self._faults_for(body["text"])
+        if body["tool_call_parser"] != "kimi_k2":
+            faults.add("no_tool_parser")
+        content, calls = split_calls(body["text"], faults)
+        shaped = [
+            {"tool_index": index, "name": call["function"]["name"], "parameters": call["function"]["arguments"]}
+            for index, call in enumerate(calls)
+        ]
+        return {"normal_text": content, "calls": shaped}
+
+    def _faults_for(self, ending: str) -> set[str]:
+        return next((faults for text, faults in self._faults_by_text.items() if text.endswith(ending)), set())

@@ -1,41 +1,69 @@
-"""The stand-in's HTTP side. Its attributes may be changed while it runs."""
+"""The stand-in: its settings, which may be changed while it runs, its books, and its small endpoints.
+
+A fault is a word in `faults` (every request) or in what `faults_of(body)` returns (one request).
+
+The kind of server, in `faults` only:
+    router           only chat, /v1/models and the info pages
+    vllm             vLLM's dialect, with ids in each chunk of a stream; no /generate and no parser endpoints
+    no_ids           chat gives no ids; no /generate and no /tokenize, unless `keeps_generate` is given too
+    no_stream_ids    a chat stream gives no ids
+    no_tokenize      /tokenize refuses messages, as before SGLang 0.5.23
+    no_info, deterministic
+    hang             nothing is generated until it is lifted; everything else still answers
+Its settings:        no_parser, wrong_parser, no_tool_parser, thinking_off
+What the model says: `replies.SAYINGS`, eos_in_think; gibberish and late_loop, from token `fault_at` to max_tokens
+The reply's form:    abort, nan, miscount, zeros, tokens_after_stop, bad_id, huge_id, object_arguments, html
+The connection:
+    400, 429, 500, 502, 503, 504   that status, with Retry-After if `retry_after` is set
+    queue_full       a 503, or on a stream its form inside HTTP 200
+    hold             the request waits until the fault is lifted
+    lost             the request never gets anything
+    stream_error     an error event after half of the reply, or after `fault_at` tokens if that is sooner
+    stream_ends      the stream just ends there
+    crash            the server goes down, and is back after `restart_seconds`
+"""
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import orjson
 from aiohttp import web
 
 from lab.processes import free_port
-from lab.standin import language, replies
+from lab.standin import language, wire
 from lab.standin.engine import Engine, Hardware
+from lab.standin.generating import POLL, TOKENIZED, Generation, is_thinking, json_response
+from lab.standin.replies import Parsers
+from lab.standin.wire import Json
 
-Body = dict[str, Any]
-
-
-def _json(body: Any, status: int = 200) -> web.Response:
-    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
-
-
-def _error(message: str, status: int) -> web.Response:
-    return _json({"object": "error", "message": message, "code": status}, status)
+CHAT = "/v1/chat/completions"
+_TOKENIZER = {"/tokenize", "/v1/tokenize", "/detokenize", "/v1/detokenize"}
+_NATIVE = {"/generate", "/separate_reasoning", "/parse_function_call"}
 
 
 @dataclass
 class StandIn:
     hardware: Hardware = field(default_factory=Hardware)
-    faults: set[str] = field(default_factory=set)  # of every request: see replies.py, and `_chat` below
-    faults_of: Callable[[Body], Iterable[str]] = lambda _: ()  # of one request
+    faults: set[str] = field(default_factory=set)
+    faults_of: Callable[[Json], Iterable[str]] = lambda _: ()
     model: str = "stand-in"
     model_path: str = "models/stand-in"
+    weight_version: str = "default"
     preamble: str = ""  # its chat template starts with this
     context: int = 32768
     key: str | None = None
     mean_tokens: int = 0  # of a reply to an unknown prompt; 0 gives one sentence
     spread: float = 1.0  # sigma of the log-normal lengths
+    stream_interval: int = 8  # tokens in a chunk, unless a /generate request asks otherwise. SGLang's default is 1.
+    fault_at: int = 200  # the token at which a reply goes wrong
+    retry_after: float | None = None
+    restart_seconds: float = 0.5
+    idle_timeout: float | None = None  # of a proxy in front of it, in seconds
     has_loads: bool = True
     port: int = field(default_factory=free_port)
     keeps_bodies: bool = True
@@ -43,9 +71,21 @@ class StandIn:
     def __post_init__(self) -> None:
         self.url = f"http://127.0.0.1:{self.port}"
         self.engine = Engine(self.hardware)
-        self.requests = 0
-        self.bodies: list[Body] = []
-        self.held = 0
+        self.parsers = Parsers()
+        self.is_up = False
+        self.requests = 0  # of any kind
+        self.bodies: list[Json] = []  # one for each generation request, with "path", "headers" and "continued"
+        self.held = 0  # requests that are waiting under "hold"
+        self.aborted = 0  # requests whose connection closed before their reply ended
+        self.crashes = 0
+        self.generated_by_prompt: Counter[str] = Counter()  # tokens of ended requests, by their last message
+        self._generated_earlier = 0.0  # before the latest start
+        self._is_crashing = False
+
+    @property
+    def generated(self) -> int:
+        """Tokens in all, across restarts, those of running requests included."""
+        return round(self._generated_earlier + self.engine.generated)
 
     def __enter__(self) -> Self:
         self.start()
@@ -56,97 +96,118 @@ class StandIn:
 
     def start(self) -> None:
         """In a thread of its own."""
-        self.engine, ready = Engine(self.hardware), threading.Event()
+        ready = threading.Event()
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=lambda: asyncio.run(self.serve(ready)), daemon=True)
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve(ready)), daemon=True)
         self._thread.start()
-        ready.wait(30)
+        if not ready.wait(30):
+            raise RuntimeError(f"The stand-in could not listen on port {self.port}.")
 
     def stop(self) -> None:
-        """As a crash would: the requests in flight are dropped."""
+        """The requests in flight are dropped."""
         self._stopping.set()
         self._thread.join()
 
-    async def serve(self, ready: threading.Event) -> None:
-        app = web.Application(middlewares=[self._guard], client_max_size=1 << 28)
-        app.router.add_post("/v1/chat/completions", self._chat)
-        app.router.add_get("/{path:.*}", self._info)
+    def crash(self) -> None:
+        """Drop the requests in flight, and come back after `restart_seconds`."""
+        self._is_crashing = True
+
+    async def _serve(self, ready: threading.Event) -> None:
+        while not self._stopping.is_set():
+            runner = await self._listen()
+            ready.set()
+            while not (self._stopping.is_set() or self._is_crashing):
+                await asyncio.sleep(POLL)
+            self.is_up = False
+            self.crashes += self._is_crashing
+            await runner.cleanup()
+            back_at = time.monotonic() + self.restart_seconds
+            while not self._stopping.is_set() and time.monotonic() < back_at:
+                await asyncio.sleep(POLL)
+
+    async def _listen(self) -> web.AppRunner:
+        self._generated_earlier += self.engine.generated
+        self.engine = Engine(self.hardware, is_frozen=lambda: "hang" in self.faults or not self.is_up)
+        self._is_crashing = False
+        app = web.Application(client_max_size=1 << 28)
+        app.router.add_route("*", "/{path:.*}", self._handle)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01, handler_cancellation=True)
         await runner.setup()
+        self.is_up = True
         await web.TCPSite(runner, "127.0.0.1", self.port, backlog=4096).start()
-        ready.set()
-        while not self._stopping.is_set():
-            await asyncio.sleep(0.02)
-        await runner.cleanup()
+        return runner
 
-    @web.middleware
-    async def _guard(
-        self, request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]
-    ) -> web.StreamResponse:
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
         self.requests += 1
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
-            return _json({"error": "Unauthorized"}, 401)
-        return await handler(request)
+            return json_response({"error": "Unauthorized"}, 401)
+        pages = self._pages() if request.method == "GET" else {}
+        if request.path in pages:
+            return json_response(pages[request.path])
+        if request.method != "POST" or request.path not in self._post_paths():
+            return json_response({"detail": "Not Found"}, 404)
+        body = orjson.loads(await request.read())
+        if request.path in (CHAT, "/generate"):
+            return await Generation(self, request, body).answer()
+        if request.path.endswith("/tokenize"):
+            return self._tokenize(body)
+        if request.path.endswith("/detokenize"):
+            return json_response({"text": language.decode(body["tokens"], body.get("skip_special_tokens", True))})
+        if request.path == "/separate_reasoning" and body.get("reasoning_parser"):
+            return json_response(self.parsers.separate_reasoning(body))
+        if request.path == "/parse_function_call" and body.get("tool_call_parser"):
+            return json_response(self.parsers.parse_function_call(body, self.faults))
+        return json_response(wire.error("The request names no parser.", 400), 400)
 
-    async def _info(self, request: web.Request) -> web.Response:
+    def _post_paths(self) -> set[str]:
+        if "router" in self.faults or ("no_ids" in self.faults and "keeps_generate" not in self.faults):
+            return {CHAT}
+        return {CHAT, *_TOKENIZER, *(() if "vllm" in self.faults else _NATIVE)}
+
+    def _tokenize(self, body: Json) -> web.Response:
+        if "prompt" in body:
+            tokens = language.encode(body["prompt"])
+        elif "no_tokenize" in self.faults:
+            return json_response(wire.error("1 validation error: 'prompt': Field required", 400), 400)
+        else:
+            tokens = language.render(body, self.preamble, is_thinking(body, self.faults))
+            if self.keeps_bodies:
+                TOKENIZED[tuple(tokens)] = body
+        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": self.context})
+
+    def _pages(self) -> dict[str, Json]:
         engine, faults = self.engine, self.faults
-        info = {
-            "model_path": self.model_path,
-            "reasoning_parser": None if "no_parser" in faults else "kimi" if "wrong_parser" in faults else "kimi_k2",
-            "tool_call_parser": None if "no_tool_parser" in faults else "kimi_k2",
-        }
-        load = {
-            "num_running_reqs": len(engine.running),
-            "num_waiting_reqs": len(engine.waiting),
-            "max_total_num_tokens": self.hardware.kv_tokens,
-            "token_usage": min(engine.used_tokens / self.hardware.kv_tokens, 1),
-        }
-        pages = {
+        pages: dict[str, Json] = {
             "/health": {},
             "/v1/models": {"data": [{"id": self.model, "owned_by": "sglang", "max_model_len": self.context}]},
-            "/stats": {name: getattr(engine, name) for name in ("busy", "peak", "started", "generated")},
-            **({"/v1/loads": {"loads": [load]}} if self.has_loads else {}),
+            "/stats": {
+                "busy": engine.busy,
+                "peak": engine.peak,
+                "started": engine.started,
+                "generated": self.generated,
+            },
         }
+        if self.has_loads and "router" not in faults:
+            load = {
+                "num_running_reqs": len(engine.running),
+                "num_waiting_reqs": len(engine.waiting),
+                "max_total_num_tokens": self.hardware.kv_tokens,
+                "token_usage": min(engine.used_tokens / self.hardware.kv_tokens, 1),
+            }
+            pages["/v1/loads"] = {"loads": [load]}
         if "no_info" not in faults:
-            extra = {"api_key": self.key, "enable_deterministic_inference": "deterministic" in faults}
-            pages.update({"/get_model_info": info, "/get_server_info": {**info, **extra}})
-        return _json(pages[request.path]) if request.path in pages else _json({"detail": "Not Found"}, 404)
-
-    async def _chat(self, request: web.Request) -> web.Response:
-        body = orjson.loads(await request.read())
-        if self.keeps_bodies:
-            self.bodies.append(body)
-        while "hold" in (faults := {*self.faults, *self.faults_of(body)}):
-            self.held += 1
-            try:
-                await asyncio.sleep(0.02)
-            finally:
-                self.held -= 1
-        for status in faults & {"400", "500", "503"}:
-            return _error(f"It failed for {request.headers.get('Authorization')}.", int(status))
-        if self.engine.is_full():
-            return _error("The request queue is full.", 503)
-        thinking = "thinking_off" not in faults and body.get("chat_template_kwargs", {}).get("thinking", True)
-        prompt = language.render(body, self.preamble, thinking)
-        if refusal := self._too_long(len(prompt), body["max_tokens"]):
-            return _error(refusal, 400)
-        reply = replies.completion(
-            language.reply_to(body, self.mean_tokens, self.spread), prompt, body, thinking, faults
-        )
-        is_first_turn = not any(message.get("reasoning_content") for message in body["messages"])
-        await self.engine.generate(len(prompt), reply["usage"]["completion_tokens"], is_first_turn)
-        return web.Response(text="<html>") if "html" in faults else _json(reply)
-
-    def _too_long(self, prompt: int, wanted: int) -> str | None:
-        most = self.context
-        if wanted > most:
-            return f"max_completion_tokens is too large: {wanted}.This model supports at most {most} completion tokens."
-        if prompt >= most:
-            return f"The input ({prompt} tokens) is longer than the model's context length ({most} tokens)."
-        if prompt + wanted > most:
-            return (
-                f"Requested token count exceeds the model's maximum context length of {most} tokens. You requested a "
-                f"total of {prompt + wanted} tokens: {prompt} tokens from the input messages and {wanted} tokens for "
-                "the completion."
-            )
-        return None
+            parser = "kimi" if "wrong_parser" in faults else "kimi_k2"
+            pages["/get_model_info"] = info = {
+                "model_path": self.model_path,
+                "served_model_name": self.model,
+                "weight_version": self.weight_version,
+                "reasoning_parser": None if "no_parser" in faults else parser,
+                "tool_call_parser": None if "no_tool_parser" in faults else "kimi_k2",
+            }
+            pages["/get_server_info"] = {
+                **info,
+                "api_key": self.key,
+                "enable_deterministic_inference": "deterministic" in faults,
+                "sampling_defaults": "openai",
+            }
+        return pages

@@ -120,7 +120,10 @@ class Completion:
     thinking: bool
     tools: str | None
     reasoning_tokens: int | None = None  # counted in output_ids; None where the closing tag's id is unknown
-    ids_show_call: bool = False  # output_ids hold the token that opens a tool call. This is not stored.
+    # The rest is not stored.
+    ids_show_call: bool = False  # output_ids hold the token that opens a tool call
+    weight_version: str | None = None  # where the reply names one
+    claims_reasoning: bool = False  # `usage` counts reasoning tokens. That explains a diagnosis, and decides nothing.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -139,6 +142,8 @@ class Row:
     sample: int = 0  # which of the prompt's conversations this is
     sampling: str | None = None  # JSON from `Generation.sampling`; None where it was not recorded
     origin: str = Origin.GENERATED
+    revision: int = 0  # how many turns were written since the conversation was first reopened. The store sets it.
+    continued_from: str | None = None  # JSON: [server, time] of each earlier part of this reply. The store sets it.
 
     @property
     def conversation_id(self) -> str:
@@ -158,6 +163,7 @@ class Unfinished:
     prompt_ids: TokenIds
     output_ids: TokenIds
     made_by: str  # a digest of the model and the sampling; only the same may continue it
+    server: str = ""  # the server that generated the newest ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,12 +204,15 @@ class Share:
 class Failure(Exception):
     """One request gave no usable row."""
 
-    def __init__(self, reason: Reason, detail: str, completion: Completion | None = None, status: int = 0) -> None:
+    def __init__(
+        self, reason: Reason, detail: str, completion: Completion | None = None, status: int = 0, retry_after: float = 0
+    ) -> None:
         super().__init__(detail)
         self.reason = reason
         self.detail = detail
         self.completion = completion
-        self.status = status
+        self.status = status  # of HTTP; 0 where there was none
+        self.retry_after = retry_after  # seconds that the server asked us to wait
 
 
 def assistant_message(reasoning: str, content: str, tool_calls: str | None) -> Message:

@@ -1,16 +1,12 @@
 """From a transcript to the script of a conversation: what is asked, in which order, and which results are at hand."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from typing import Any
 
-import orjson
-
+from pipeline.prompts import hashes
 from pipeline.prompts.transcript import Call, Transcript, Turn, Unusable, check_depth, decoded
 from pipeline.records import Exchange, Message, Prompt, ToolResult
-
-ID_LENGTH = 24
 
 
 def build_prompt(transcript: Transcript, turns: str, seed: int, drop_system: bool) -> tuple[Prompt, set[str]]:
@@ -25,10 +21,10 @@ def build_prompt(transcript: Transcript, turns: str, seed: int, drop_system: boo
     else:
         exchanges = _exchanges(kept, notes)
     try:
-        digest = hashlib.blake2b(orjson.dumps([exchanges, tools]), digest_size=ID_LENGTH // 2)
+        prompt_id = hashes.prompt_id(exchanges, tools)
     except TypeError:
         raise Unusable("text is not valid Unicode (half an emoji, or a file that is not UTF-8)") from None
-    return Prompt(digest.hexdigest(), tuple(exchanges), tools, one_turn=turns != "all"), notes
+    return Prompt(prompt_id, tuple(exchanges), tools, one_turn=turns != "all"), notes
 
 
 def _tools(declared: Sequence[Any], notes: set[str]) -> str | None:
@@ -120,6 +116,5 @@ def _random_turn(turns: Sequence[Turn], seed: int, notes: set[str]) -> Exchange:
             before = list(waiting)
             message["tool_call_id"] = unanswered.pop(before.index(_pair(turn, waiting) or before[0]))
         history.append(message)
-    digest = hashlib.blake2b(f"{seed} {history}".encode(errors="surrogatepass"), digest_size=8).digest()
-    chosen = places[int.from_bytes(digest) % len(places)] if places else len(history)
+    chosen = places[hashes.turn_choice(seed, history, len(places))] if places else len(history)
     return Exchange(tuple(history[:chosen]))

@@ -1,8 +1,12 @@
-"""The frozen plan: plan.jsonl holds the prompts in order, and plan.json says what they were drawn from."""
+"""The frozen plan of one dataset.
 
-from collections.abc import Callable, Iterable, Iterator
+plan.jsonl holds the prompts in order, plan.json says what they were drawn from, and excluded.json lists the prompts
+that `exclude` matched.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,42 +16,85 @@ import xxhash
 
 from pipeline import files
 from pipeline.config import Dataset
-from pipeline.prompts.build import ID_LENGTH
-from pipeline.prompts.sources import is_on_hub, local_files
-from pipeline.records import Exchange, Prompt, ToolResult
+from pipeline.errors import PipelineError, UsageError
+from pipeline.prompts.hashes import ID_LENGTH, exchanges_as_json
+from pipeline.prompts.sources import excluded_source, is_on_hub, local_files
+from pipeline.records import Exchange, Prompt, ToolResult, conversation_id
 
-HEADER, LINES = "plan.json", "plan.jsonl"
+HEADER, LINES, EXCLUDED = "plan.json", "plan.jsonl", "excluded.json"
+VERSION = 2
 _ID = slice(len('{"id":"'), len('{"id":"') + ID_LENGTH)
 _NO_TOOLS = (b',"tools":null,"one_turn":true}\n', b',"tools":null,"one_turn":false}\n')
-_SETTINGS = {"source", "subset", "split", "revision", "format", "column", "turns", "seed", "drop_system"}
+# The shipped B7_sharegpt names this file. Plans of version 1 were drawn before it did, and stay as they are.
+_SHAREGPT_FILES = ("ShareGPT_V4.3_unfiltered_cleaned_split.json",)
+
+Stamps = list[list[Any]]  # the name, size and time of each local file
 
 
 @dataclass(frozen=True)
 class Plan:
-    settings: dict[str, Any]
-    files: list[list[Any]]  # name, size and time of each local file
+    """plan.json. The fields with a default are missing from a plan of version 1."""
+
+    settings: dict[str, Any]  # from `plan_key`
+    files: Stamps
     size: int
     planned: int  # how many of the lines a run has been asked for
     whole_source: bool
     has_tools: bool
     xxh3: str
     census: dict[str, Any]
+    version: int = 1
+    samples: int = 1  # this and the next are the last run's
+    count: int | None = None
+    exclude_files: Stamps = field(default_factory=list)
 
     def wanted(self, dataset: Dataset, limit: int | None) -> int:
         return min(self.size, dataset.count or self.size, limit or self.size)
 
+    def is_long_enough(self, count: int | None) -> bool:
+        return self.whole_source or (count is not None and count <= self.size)
+
+
+def plan_key(dataset: Dataset) -> dict[str, Any]:
+    """The settings that decide which prompts a plan holds. A plan with another key is drawn again."""
+    key: dict[str, Any] = {
+        "source": dataset.source,
+        "subset": dataset.subset,
+        "split": dataset.split,
+        "revision": dataset.revision,
+        "format": dataset.format,
+        "column": dataset.column,
+        "turns": dataset.turns,
+        "seed": dataset.seed,
+        "drop_system": dataset.drop_system,
+    }
+    # A setting that is added here must count only when it is set, or every existing plan would become stale.
+    added = {
+        "template": dataset.template,
+        "data_files": list(dataset.data_files),
+        "exclude": [ascii(Path(source).name)[1:-1] for source in dataset.exclude],
+    }
+    return key | {name: value for name, value in added.items() if value}
+
 
 def encode(prompt: Prompt) -> bytes:
-    return orjson.dumps(prompt, option=orjson.OPT_APPEND_NEWLINE)
+    """One line of plan.jsonl. `id_of` and `freeze` rely on the order of the keys."""
+    line = {
+        "id": prompt.id,
+        "exchanges": exchanges_as_json(prompt.exchanges),
+        "tools": prompt.tools,
+        "one_turn": prompt.one_turn,
+    }
+    return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
 
 
 def decode(line: bytes) -> Prompt:
     raw = orjson.loads(line)
-    exchanges = tuple(
-        Exchange(tuple(exchange["messages"]), tuple(ToolResult(**result) for result in exchange["results"]))
-        for exchange in raw["exchanges"]
-    )
-    return Prompt(raw["id"], exchanges, raw["tools"], raw["one_turn"])
+    exchanges = []
+    for exchange in raw["exchanges"]:
+        results = (ToolResult(result["name"], result["arguments"], result["content"]) for result in exchange["results"])
+        exchanges.append(Exchange(tuple(exchange["messages"]), tuple(results)))
+    return Prompt(raw["id"], tuple(exchanges), raw["tools"], raw["one_turn"])
 
 
 def id_of(line: bytes) -> str:
@@ -55,40 +102,98 @@ def id_of(line: bytes) -> str:
 
 
 def planning(folder: Path) -> AbstractContextManager[None]:
+    """The lock that is held while a plan is written."""
     return files.locked(folder / ".plan.lock")
 
 
 def read_plan(folder: Path) -> Plan | None:
+    """None where plan.json is missing or damaged."""
     body = files.read_checked(folder / HEADER)
-    return Plan(**{name: body[name] for name in Plan.__dataclass_fields__}) if body else None
+    if not body:
+        return None
+    if "count" not in body and not body["whole_source"]:
+        body["count"] = body["size"]
+    return Plan(**{member.name: body[member.name] for member in fields(Plan) if member.name in body})
 
 
-def _write_header(folder: Path, plan: Plan) -> None:
-    files.write_json(folder / HEADER, files.with_checksum(vars(plan)))
+def read_lines(folder: Path, count: int) -> Iterator[bytes]:
+    if (folder / LINES).exists():
+        with (folder / LINES).open("rb", 1 << 20) as file:
+            yield from islice(file, count)
 
 
-def _stamps(dataset: Dataset) -> list[list[Any]]:
-    paths = [] if is_on_hub(dataset) else local_files(dataset)
-    return [[ascii(path.name), path.stat().st_size, path.stat().st_mtime_ns] for path in paths]
+def planned_ids(folder: Path) -> Iterator[str]:
+    """The ids of the conversations that runs have asked for."""
+    if plan := read_plan(folder):
+        for line in read_lines(folder, plan.planned):
+            for sample in range(plan.samples):
+                yield conversation_id(id_of(line), sample)
+
+
+def excluded_ids(folder: Path) -> set[str]:
+    """The ids of the prompts that `exclude` matched. Their stored rows must be left out of exports."""
+    if body := files.read_checked(folder / EXCLUDED):
+        return set(body["prompt_ids"])
+    plan = read_plan(folder)
+    if (folder / EXCLUDED).exists() or (plan and "exclude" in plan.settings):
+        raise PipelineError(
+            f"{folder / EXCLUDED} is damaged or missing, so it is not known which rows to leave out. "
+            "Write it again: repeat your `run` command with --plan-only."
+        )
+    return set()
 
 
 def current_plan(folder: Path, dataset: Dataset) -> Plan | None:
     """The frozen plan, unless it is damaged, too short or drawn from something else. Its source may be gone."""
     plan = read_plan(folder)
-    if not plan or plan.settings != dataset.model_dump(include=_SETTINGS) or _stamps(dataset) not in (plan.files, []):
+    if not plan or _differences(plan, dataset) or not plan.is_long_enough(dataset.count):
         return None
-    if not (folder / LINES).exists() or not (plan.whole_source or plan.size >= (dataset.count or plan.size + 1)):
-        return None
-    digest = xxhash.xxh3_64()
-    with (folder / LINES).open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return plan if digest.hexdigest() == plan.xxh3 else None
+    return plan if _is_intact(folder, plan) else None
 
 
-def freeze(folder: Path, dataset: Dataset, lines: Iterable[bytes], census: Callable[[], dict[str, Any]]) -> Plan:
-    """Call this under `planning`. `census` is asked once the lines have been read."""
-    before, stamps = read_plan(folder), _stamps(dataset)
+def changes(folder: Path, dataset: Dataset) -> list[str]:
+    """A sentence for each way in which `dataset` differs from the last run's, with what follows from it."""
+    plan = read_plan(folder)
+    if not plan:
+        return []
+    said = []
+    if differences := _differences(plan, dataset):
+        said.append(
+            f"Since the last run, {'; '.join(differences)}. The plan is drawn again. Stored rows stay, and only "
+            "prompts that have none are generated."
+        )
+    if "exclude" in plan.settings and not dataset.exclude:
+        said.append(
+            "The last run had `exclude` (--exclude) and this one has none, so the prompts that it matched can now be "
+            "generated and exported."
+        )
+    counts = f"`count` was {plan.count or 'all'} and is now {dataset.count or 'all'}"
+    before, now = min(plan.size, plan.count or plan.size), plan.wanted(dataset, None)
+    if not plan.is_long_enough(dataset.count):
+        said.append(f"{counts}. The source is read again, and only the added prompts are generated.")
+    elif now > before:
+        said.append(f"{counts}. Only the added prompts are generated.")
+    elif now < before:
+        said.append(f"{counts}. Prompts beyond it are not generated, and those already stored stay.")
+    samples = f"`samples` was {plan.samples} and is now {dataset.samples}"
+    if dataset.samples > plan.samples:
+        said.append(f"{samples}. Only the added samples are generated.")
+    elif dataset.samples < plan.samples:
+        said.append(f"{samples}. Further samples are not generated, and those already stored stay.")
+    return said
+
+
+def freeze(
+    folder: Path,
+    dataset: Dataset,
+    lines: Iterable[bytes],
+    census: Callable[[], dict[str, Any]],
+    excluded: Callable[[], Collection[str]] = tuple,
+) -> Plan:
+    """Write the plan. Call this under `planning`. `census` and `excluded` are called once the lines have been read."""
+    before = read_plan(folder)
+    # Stamp the files before reading them, so that one which changes meanwhile makes the plan stale.
+    stamps, exclude_stamps = _stamps(dataset), _exclude_stamps(dataset)
     digest, size, has_tools = xxhash.xxh3_64(), 0, False
     with files.replacing(folder / LINES) as file:
         for line in lines:
@@ -96,23 +201,84 @@ def freeze(folder: Path, dataset: Dataset, lines: Iterable[bytes], census: Calla
             digest.update(line)
             size += 1
             has_tools = has_tools or not line.endswith(_NO_TOOLS)
-    planned = min(before.planned, size) if before else 0
-    settings, whole = dataset.model_dump(include=_SETTINGS), size != dataset.count
-    plan = Plan(settings, stamps, size, planned, whole, has_tools, digest.hexdigest(), census())
+    if dataset.exclude:
+        files.write_json(folder / EXCLUDED, files.with_checksum({"prompt_ids": sorted(excluded())}))
+    plan = Plan(
+        settings=plan_key(dataset),
+        files=stamps,
+        size=size,
+        planned=min(before.planned, size) if before else 0,
+        whole_source=size != dataset.count,
+        has_tools=has_tools,
+        xxh3=digest.hexdigest(),
+        census=census(),
+        version=VERSION,
+        samples=dataset.samples,
+        count=dataset.count,
+        exclude_files=exclude_stamps,
+    )
     _write_header(folder, plan)
+    if not dataset.exclude:
+        (folder / EXCLUDED).unlink(missing_ok=True)
     return plan
 
 
 def ask_for(folder: Path, dataset: Dataset, limit: int | None) -> None:
-    """Record how much of the plan counts as planned: the highest --limit so far, up to `count`."""
+    """Record how much of the plan counts as planned: the highest --limit so far, up to `count`, times `samples`."""
     with planning(folder):
         if plan := read_plan(folder):
-            planned = min(max(plan.planned, plan.wanted(dataset, limit)), plan.wanted(dataset, None))
-            if planned != plan.planned:
-                _write_header(folder, replace(plan, planned=planned))
+            highest = max(plan.planned, plan.wanted(dataset, limit))
+            planned = min(highest, plan.wanted(dataset, None))
+            asked = replace(plan, planned=planned, samples=dataset.samples, count=dataset.count)
+            if asked != plan:
+                _write_header(folder, asked)
 
 
-def read_lines(folder: Path, count: int) -> Iterator[bytes]:
-    if (folder / LINES).exists():
-        with (folder / LINES).open("rb", 1 << 20) as file:
-            yield from islice(file, count)
+def _write_header(folder: Path, plan: Plan) -> None:
+    files.write_json(folder / HEADER, files.with_checksum(vars(plan)))
+
+
+def _differences(plan: Plan, dataset: Dataset) -> list[str]:
+    """What makes the plan stale. Files that are gone do not, so a resume needs no source."""
+    if plan.version == 1 and dataset.data_files == _SHAREGPT_FILES:
+        dataset = dataset.model_copy(update={"data_files": ()})
+    before, now = plan.settings, plan_key(dataset)
+    if before != now:
+        names = [name for name in before | now if before.get(name) != now.get(name)]
+        return [f"`{name}` was {_shown(before.get(name))} and is now {_shown(now.get(name))}" for name in names]
+    differences = []
+    if _stamps(dataset) not in (plan.files, []):
+        differences.append("the source's files have changed")
+    if _exclude_stamps(dataset) not in (plan.exclude_files, []):
+        differences.append("the files of `exclude` have changed")
+    return differences
+
+
+def _shown(setting: Any) -> str:
+    return "not set" if setting is None else repr(setting)
+
+
+def _stamps(dataset: Dataset) -> Stamps:
+    try:
+        paths = [] if is_on_hub(dataset) else local_files(dataset)
+    except UsageError:  # the split, the subset or the data_files are not in the folder
+        return []
+    return [[ascii(path.name), path.stat().st_size, path.stat().st_mtime_ns] for path in paths]
+
+
+def _exclude_stamps(dataset: Dataset) -> Stamps:
+    return [stamp for source in dataset.exclude for stamp in _stamps(excluded_source(dataset, source))]
+
+
+def _is_intact(folder: Path, plan: Plan) -> bool:
+    try:
+        excluded_ids(folder)
+    except PipelineError:
+        return False
+    if not (folder / LINES).exists():
+        return False
+    digest = xxhash.xxh3_64()
+    with (folder / LINES).open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest() == plan.xxh3

@@ -18,6 +18,12 @@ def _path(dataset: Dataset) -> Path:
     return dataset.base / Path(dataset.source).expanduser()
 
 
+def excluded_source(dataset: Dataset, source: str) -> Dataset:
+    """One entry of `exclude`, as a dataset to read. All of a folder's files count, whatever their split."""
+    fields = {"name": dataset.name, "base": dataset.base, "generation": dataset.generation}
+    return Dataset(source=source, data_files=("**/*",), turns="all", **fields)
+
+
 def is_on_hub(dataset: Dataset) -> bool:
     looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", dataset.source) and not _DATA_FILE.search(dataset.source)
     return bool(looks_like_id) and not _path(dataset).exists()

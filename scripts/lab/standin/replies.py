@@ -65,8 +65,10 @@ def reply_to(question: Question, said: Said, fault_at: int) -> Reply:
         ids = language.encode(said.text(question.thinking)) + ([] if said.answer is None else [END])
     if "eos_in_think" in faults:
         ids = [token for token in ids if token != CLOSE]
+    if "no_reasoning" in faults:
+        ids = [CLOSE, *(token for token in ids if token != CLOSE)]
     if faults & {"gibberish", "late_loop"}:
-        ids = _degenerate(question, ids, fault_at)
+        ids = _degenerate(question, said, fault_at)
     ids = ids[len(question.continued) :] or [END]
     finish = "stop" if ids[-1] == END and len(ids) <= question.max_tokens else "length"
     if "abort" in faults:
@@ -75,11 +77,10 @@ def reply_to(question: Question, said: Said, fault_at: int) -> Reply:
     return Reply(_corrupted(ids, faults), finish, ids[:-1] if ids[-1:] == [END] else ids)
 
 
-def _degenerate(question: Question, healthy: list[int], fault_at: int) -> list[int]:
-    """`fault_at` tokens of sound reasoning, and then gibberish or a loop that never ends."""
+def _degenerate(question: Question, said: Said, fault_at: int) -> list[int]:
+    """Sound reasoning for `fault_at` tokens, or until a long reply's reasoning ends. Then gibberish or a loop."""
     random = Random(zlib.crc32(language.to_bytes(question.prompt)))
-    reasoning = healthy[: healthy.index(CLOSE)] if CLOSE in healthy else []
-    start = (reasoning + language.prose_ids(random, fault_at))[:fault_at]
+    start = said.ids[: min(said.ids.index(CLOSE), fault_at)] if said.ids else language.prose_ids(random, fault_at)
     tokens = len(question.continued) + question.max_tokens
     if "gibberish" in question.faults:
         return start + random.choices(range(language.FIRST_WORD, language.VOCABULARY), k=tokens)

@@ -11,7 +11,8 @@ The kind of server, in `faults` only:
     no_info, deterministic
     hang             nothing is generated until it is lifted; everything else still answers
 Its settings:        no_parser, wrong_parser, no_tool_parser, thinking_off
-What the model says: `replies.SAYINGS`, eos_in_think; gibberish and late_loop, from token `fault_at` to max_tokens
+What the model says: `replies.SAYINGS`, eos_in_think, no_reasoning (a whole reply that is all answer);
+                     gibberish and late_loop, from token `fault_at` to max_tokens
 The reply's form:    abort, nan, miscount, zeros, tokens_after_stop, bad_id, huge_id, object_arguments, html
 The connection:
     400, 429, 500, 502, 503, 504   that status, with Retry-After if `retry_after` is set

@@ -1,4 +1,4 @@
-"""Run ruff, mypy and pytest, after installing what they need. Other arguments go to pytest."""
+"""Run ruff, import-linter, mypy and pytest, after installing what they need. Other arguments go to pytest."""
 
 import argparse
 import subprocess
@@ -9,20 +9,23 @@ from lab import environments
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--quick", action="store_true", help="leave out real SGLang, the trainers, Ray and Chromium")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--all", action="store_true", help="add the slow tests: real SGLang, trainers, Ray and Chromium")
+    which.add_argument("--quick", action="store_true", help="leave them out, which is the default")
     flags, rest = parser.parse_known_args()
-    if not flags.quick and (why := environments.unsupported()):
-        sys.exit(f"{why} Pass --quick for the other tests.")
-    python = environments.product("dev") if flags.quick else environments.product("dev", "ray", "tokenizer")
+    if flags.all and (why := environments.unsupported()):
+        sys.exit(f"{why} Leave out --all for the other tests.")
+    python = environments.product("dev", "ray", "tokenizer") if flags.all else environments.product("dev")
     steps = [
         ["ruff", "check"],
         ["ruff", "format", "--check"],
+        ["lint-imports", "--no-cache"],
         ["mypy"],
-        ["pytest", *(["-m", "not slow"] if flags.quick else []), *rest],
+        ["pytest", "-n", "auto", "--dist", "loadgroup", *([] if flags.all else ["-m", "not slow"]), *rest],
     ]
-    for step in steps:
-        print(f"$ {' '.join(step)}", flush=True)
-        if code := subprocess.run([python, "-m", *step], cwd=environments.ROOT, check=False).returncode:
+    for tool, *arguments in steps:
+        print("$", tool, *arguments, flush=True)
+        if code := subprocess.run([python.with_name(tool), *arguments], cwd=environments.ROOT, check=False).returncode:
             return code
     return 0
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lab import environments, real
 
+DEFAULT_OUT = Path("data/demo")  # not data/out: one folder never mixes two models
 NOTICE = """\
 The server is real SGLang, on the CPU. Its model is a toy, trained here in a minute or two, and says nothing useful.
 The first run downloads about 3.5 GB into .lab and .venv, most of it PyTorch (under 1 GB if pip is set up for its CPU
@@ -28,15 +29,15 @@ def step(python: Path, *arguments: str) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, help="default: data/out")
+    parser.add_argument("--out", type=Path, help=f"default: {DEFAULT_OUT}")
     given = parser.parse_args().out
-    where = ("--out", str(given.absolute())) if given else ()
+    out = given.absolute() if given else DEFAULT_OUT
+    where = ("--out", str(out))
     os.chdir(environments.ROOT)
-    out = Path(where[1] if where else "data/out")
     if why := environments.unsupported():
         sys.exit(f"The demo cannot run here. {why}")
     if holds_other_data(out):
-        sys.exit(f"{out} holds data from another model. Give the demo a folder of its own: --out data/demo")
+        sys.exit(f"{out} holds data from another model. Give the demo another folder with --out.")
     print(NOTICE, flush=True)
     python = environments.product()
     real.toy_model()
@@ -48,8 +49,7 @@ def main() -> int:
     if not code:
         print(
             f"\nThe demo is done, and SGLang has stopped. To look at the data:\n  source .venv/bin/activate\n"
-            f"  {shlex.join(['python', '-m', 'pipeline.report', *where])}\n"
-            f"Before a real run, remove {out}: one folder never mixes two models."
+            f"  {shlex.join(['python', '-m', 'pipeline.report', *where])}"
         )
     return code
 

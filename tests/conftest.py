@@ -13,6 +13,17 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+TIMEOUT, SLOW_TIMEOUT = 300, 1800  # seconds. A slow test may have to install its environment first.
+
+
+@pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
+def pytest_collection_modifyitems(items):
+    """Give each test a time limit, and keep those that share the real SGLang on one worker, so that it starts once."""
+    for item in items:
+        item.add_marker(pytest.mark.timeout(SLOW_TIMEOUT if item.get_closest_marker("slow") else TIMEOUT))
+        if "sglang" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("sglang"))
+
 
 @pytest.fixture(autouse=True)
 def _nothing_from_outside(monkeypatch, tmp_path):

@@ -1,8 +1,16 @@
-"""Is this generation good? These pure functions decide what `run` writes and what `validate` passes."""
+"""Is this generation good? The same pure functions judge a reply as it grows, a row as it is written, and `validate`.
+
+Each function returns the first rule that is broken, or None. A false reject biases the data, so it costs more than a
+miss: where a text could be healthy, it passes. docs/rules.md has the limits and the measurements.
+"""
 
 import re
 
-from pipeline.loops import has_loop
+import orjson
+
+from pipeline import loops
+from pipeline.gibberish import has_gibberish
+from pipeline.loops import Part
 from pipeline.records import Completion, Reason, TokenIds
 
 FINISH_REASONS = ("stop", "tool_calls", "length")
@@ -11,56 +19,72 @@ REASONING_ENDS = ("</think>", "◁/think▷", "<|end|>")
 TOOL_CALL_MARKS = re.compile(
     r"<\|tool_calls?_(section_)?begin\|>|<tool_call>|<｜tool▁calls?▁begin｜>|<｜DSML｜|<\|call\|>"
 )
-LARGEST_TOKEN_ID = 2**21 - 1  # eight times the largest vocabulary in use, Gemma's 262,144
+LARGEST_TOKEN_ID = 2**21 - 1  # eight times Gemma's vocabulary of 262,144. Kimi's is 163,840.
+FLOOD, FLOOD_AT_END = 1024, 256  # characters of white space in a row
+REPEATED_OPENING = 64  # characters after a second closing tag that the answer already had
+
+_REASONING_END = re.compile("|".join(map(re.escape, REASONING_ENDS)))
+_REASONING_STARTS = ("<think>", "◁think▷", "<|start|>")
 _ZERO_TOKENS = bytes(4 * 16 + 3)  # sixteen ids of 0, wherever their bytes are aligned
+_RECENT_TOKENS = 4 * loops.ID_LOOP  # of a growing reply, which is checked more often than this
 
 MEANINGS = {
     Reason.ABORTED: "the server aborted the generation",
     Reason.NO_TOKEN_IDS: "the reply has no token ids",
     Reason.TOKEN_MISMATCH: "the token ids disagree with the server's own counts",
+    Reason.BAD_TOKEN_ID: f"a token id is not between 0 and {LARGEST_TOKEN_ID:,}, so no vocabulary has it",
     Reason.TOKENS_AFTER_STOP: "the stop token is not the last token",
     Reason.GARBAGE: "NaN logits, or a run of '!', of token 0 or of U+FFFD: the server needs a restart",
     Reason.UNSPLIT_REASONING: "the reasoning is in the content: the server's --reasoning-parser was missing or wrong",
     Reason.EMPTY_REASONING: "no reasoning: thinking was off, or the server had no --reasoning-parser",
     Reason.UNEXPECTED_REASONING: "the model reasoned, though the config says `reasoning: none`",
     Reason.EMPTY_ANSWER: "the model stopped with no answer and no tool call",
-    Reason.UNPARSED_TOOL_CALL: "a tool call is in the content: it is malformed, or --tool-call-parser was missing",
-    Reason.LOOP: "the model repeats itself",
-    Reason.BAD_TOKEN_ID: f"a token id is not between 0 and {LARGEST_TOKEN_ID:,}, so no vocabulary has it",
-    Reason.GIBBERISH: "the text is a jumble of unrelated tokens: the temperature is too high, or the server is broken",
-    Reason.WHITESPACE_FLOOD: "the model writes nothing but white space",
-    Reason.BAD_TOOL_ARGUMENTS: "the arguments of a tool call are not a JSON object",
-    Reason.DROPPED_TOOL_CALL: "the token ids show a tool call that the server's parser dropped, since it is malformed",
     Reason.REPEATED_ANSWER: "the model closed its reasoning a second time, and gave its answer again",
+    Reason.UNPARSED_TOOL_CALL: "a tool call is in the content: it is malformed, or --tool-call-parser was missing",
+    Reason.DROPPED_TOOL_CALL: "the token ids show a tool call that the server's parser dropped, since it is malformed",
+    Reason.BAD_TOOL_ARGUMENTS: "the arguments of a tool call are not a JSON object",
+    Reason.LOOP: "the model repeats itself",
+    Reason.GIBBERISH: "the text is a jumble of unrelated tokens: the temperature is too high, or the server is broken",
+    Reason.WHITESPACE_FLOOD: "the model wrote a long run of nothing but white space",
 }
 
 
 def check(completion: Completion) -> Reason | None:
-    """The first rule that `completion` breaks."""
-    c = completion
+    """Judge a finished generation."""
+    cut = completion.finish_reason == "length"
+    text = completion.reasoning + completion.content + (completion.tool_calls or "")
     return (
-        check_finish(c.finish_reason)
-        or _check_tokens(c)
+        check_finish(completion.finish_reason)
+        or _check_counts(completion)
+        or _check_ids(completion.prompt_ids, completion.output_ids)
+        or _check_stop_token(completion.output_ids, completion.stop_token)
+        or _check_dropped_call(completion)
         or check_text(
-            c.reasoning,
-            c.content,
-            called=c.tool_calls is not None,
-            cut=c.finish_reason == "length",
-            thinking=c.thinking,
-            has_tools=c.tools is not None,
+            completion.reasoning,
+            completion.content,
+            called=completion.tool_calls is not None,
+            cut=cut,
+            thinking=completion.thinking,
+            has_tools=completion.tools is not None,
         )
+        or check_calls(completion.tool_calls, cut=cut)
+        or _check_id_loop(completion.output_ids, text, cut=cut)
     )
 
 
-def check_growing(text: str, output_ids: TokenIds, checked: int) -> Reason | None:
-    """The first rule that a reply breaks however it goes on.
+def check_growing(text: str, output_ids: TokenIds, checked: int, *, thinking: bool = True) -> Reason | None:
+    """Judge the start of a reply, by the rules that no continuation can satisfy.
 
-    `text` is the raw reply so far, and `checked` was its length at the last call. `output_ids` may be empty.
+    `text` is the raw reply so far: the reasoning, its closing tag, the answer and the tool calls. `checked` was its
+    length at the last call. `output_ids` is empty on a stream that gives no ids until the end.
     """
-    recent = text[max(checked - 200, 0) :]
-    if "!" * 200 in recent or "\ufffd" * 8 in recent or _ZERO_TOKENS in output_ids.tobytes():
-        return Reason.GARBAGE
-    return Reason.LOOP if has_loop(text, checked=checked) else None
+    recent_ids = output_ids[-_RECENT_TOKENS:]
+    if reason := _check_ids(recent_ids[:0], recent_ids):
+        return reason
+    for part, start, end in _parts(text, thinking):
+        if end > checked and (reason := _check_part(text[start:end], part, max(checked - start, 0))):
+            return reason
+    return _check_id_loop(recent_ids, text, cut=False)
 
 
 def check_finish(finish_reason: str) -> Reason | None:
@@ -69,31 +93,15 @@ def check_finish(finish_reason: str) -> Reason | None:
     return None if finish_reason in FINISH_REASONS else Reason.ABORTED
 
 
-def _check_tokens(c: Completion) -> Reason | None:
-    if not len(c.prompt_ids) or not len(c.output_ids):
-        return Reason.NO_TOKEN_IDS
-    if (len(c.prompt_ids), len(c.output_ids)) != (c.prompt_tokens, c.completion_tokens):
-        return Reason.TOKEN_MISMATCH
-    if any(ids.min() < 0 or ids.max() > LARGEST_TOKEN_ID for ids in (c.prompt_ids, c.output_ids)):
-        return Reason.BAD_TOKEN_ID
-    if _ZERO_TOKENS in c.output_ids.tobytes():
-        return Reason.GARBAGE
-    if c.stop_token is not None:
-        stops = c.output_ids == c.stop_token
-        first = int(stops.argmax())
-        if not stops[first]:
-            return Reason.TOKEN_MISMATCH
-        if first != len(stops) - 1:
-            return Reason.TOKENS_AFTER_STOP
-    return None
-
-
 def check_text(
     reasoning: str, content: str, *, called: bool, cut: bool, thinking: bool = True, has_tools: bool = False
 ) -> Reason | None:
-    """The rules that need no token ids, which therefore apply to other tools' data too."""
-    if _is_garbage(reasoning) or _is_garbage(content):
-        return Reason.GARBAGE
+    """The rules for a finished reply that need no token ids, which therefore apply to other tools' data too.
+
+    `called` says that the reply has tool calls, and `cut` that its tokens ran out.
+    """
+    if reason := _check_characters(reasoning, finished=True) or _check_characters(content, finished=True):
+        return reason
     if thinking and _is_blank(reasoning):
         return Reason.UNSPLIT_REASONING if has_reasoning_end(content) else Reason.EMPTY_REASONING
     if not thinking and not _is_blank(reasoning):
@@ -103,20 +111,135 @@ def check_text(
             return Reason.EMPTY_ANSWER
         if has_tools and TOOL_CALL_MARKS.search(content):
             return Reason.UNPARSED_TOOL_CALL
-    if has_loop(reasoning, cut and not content) or has_loop(content, cut):
-        return Reason.LOOP
-    return None
+    if _repeats_answer(content, finished=True):
+        return Reason.REPEATED_ANSWER
+    if reason := _check_words(reasoning, Part.REASONING) or _check_words(content, Part.ANSWER):
+        return reason
+    last_text, last_part = (content, Part.ANSWER) if content else (reasoning, Part.REASONING)
+    return Reason.LOOP if cut and loops.ends_in_loop(last_text, last_part) else None
+
+
+def check_calls(tool_calls: str | None, *, cut: bool) -> Reason | None:
+    """Judge the JSON list of a finished reply's tool calls. If the tokens ran out, the last may be incomplete."""
+    if tool_calls is None:
+        return None
+    try:
+        arguments = [call["function"]["arguments"] for call in orjson.loads(tool_calls)]
+        complete = arguments[:-1] if cut else arguments
+        if not all(isinstance(orjson.loads(text), dict) for text in complete):
+            return Reason.BAD_TOOL_ARGUMENTS
+        return _check_part("".join(arguments), Part.TOOL_CALLS, 0)
+    except (orjson.JSONDecodeError, KeyError, TypeError):
+        return Reason.BAD_TOOL_ARGUMENTS
 
 
 def has_reasoning_end(text: str) -> bool:
     return any(end in text for end in REASONING_ENDS)
 
 
+def _check_counts(completion: Completion) -> Reason | None:
+    lengths = len(completion.prompt_ids), len(completion.output_ids)
+    if 0 in lengths:
+        return Reason.NO_TOKEN_IDS
+    return None if lengths == (completion.prompt_tokens, completion.completion_tokens) else Reason.TOKEN_MISMATCH
+
+
+def _check_ids(prompt_ids: TokenIds, output_ids: TokenIds) -> Reason | None:
+    for ids in (prompt_ids, output_ids):
+        if len(ids) and (ids.min() < 0 or ids.max() > LARGEST_TOKEN_ID):
+            return Reason.BAD_TOKEN_ID
+    return Reason.GARBAGE if _ZERO_TOKENS in output_ids.tobytes() else None
+
+
+def _check_stop_token(output_ids: TokenIds, stop_token: int | None) -> Reason | None:
+    if stop_token is None:
+        return None
+    if stop_token in output_ids[:-1]:
+        return Reason.TOKENS_AFTER_STOP
+    return None if output_ids[-1] == stop_token else Reason.TOKEN_MISMATCH
+
+
+def _check_dropped_call(completion: Completion) -> Reason | None:
+    if not completion.ids_show_call or completion.tool_calls is not None or completion.finish_reason == "length":
+        return None
+    # A mark that is still in the text was not dropped: the model quoted it, or no parser ran.
+    is_in_text = TOOL_CALL_MARKS.search(completion.reasoning) or TOOL_CALL_MARKS.search(completion.content)
+    return None if is_in_text else Reason.DROPPED_TOOL_CALL
+
+
+def _check_id_loop(output_ids: TokenIds, text: str, *, cut: bool) -> Reason | None:
+    return Reason.LOOP if loops.has_id_loop(output_ids, text, cut=cut) else None
+
+
+def _parts(text: str, thinking: bool) -> list[tuple[Part, int, int]]:
+    """Where the reasoning, the answer and the tool calls of a raw reply start and end."""
+    closing = _REASONING_END.search(text) if thinking else None
+    if thinking and not closing:
+        calls_start = _first_call(text, 0)  # Kimi may call a tool without closing its reasoning
+        return [(Part.REASONING, 0, calls_start), (Part.TOOL_CALLS, calls_start, len(text))]
+    reasoning_end, answer_start = closing.span() if closing else (0, 0)
+    calls_start = _first_call(text, answer_start)
+    return [
+        (Part.REASONING, 0, reasoning_end),
+        (Part.ANSWER, answer_start, calls_start),
+        (Part.TOOL_CALLS, calls_start, len(text)),
+    ]
+
+
+def _first_call(text: str, start: int) -> int:
+    mark = TOOL_CALL_MARKS.search(text, start)
+    return mark.start() if mark else len(text)
+
+
+def _check_part(text: str, part: Part, checked: int) -> Reason | None:
+    """The rules for one part of a reply that may go on, of which `checked` characters have passed."""
+    if reason := _check_characters(text[max(checked - FLOOD, 0) :], finished=False):
+        return reason
+    if part is Part.ANSWER and _repeats_answer(text, finished=False):
+        return Reason.REPEATED_ANSWER
+    return _check_words(text, part, checked)
+
+
+def _check_characters(text: str, *, finished: bool) -> Reason | None:
+    if "!" * 200 in text or "\ufffd" * 8 in text:
+        return Reason.GARBAGE
+    # A shorter run of '!' is a banner in code, unless nothing follows it.
+    if finished and "!!!!" in text and (text.endswith("!" * 32) or not text.strip("! \n")):
+        return Reason.GARBAGE
+    if _has_flood(text) or (finished and len(text) - len(text.rstrip()) >= FLOOD_AT_END):
+        return Reason.WHITESPACE_FLOOD
+    return None
+
+
+def _has_flood(text: str) -> bool:
+    # Any run of FLOOD characters covers one of these blocks.
+    block = FLOOD // 2
+    for start in range(0, len(text), block):
+        if text[start : start + block].isspace():
+            before, after = text[max(start - FLOOD, 0) : start], text[start : start + FLOOD]
+            if len(before) - len(before.rstrip()) + len(after) - len(after.lstrip()) >= FLOOD:
+                return True
+    return False
+
+
+def _check_words(text: str, part: Part, checked: int = 0) -> Reason | None:
+    if loops.has_loop(text, part, checked):
+        return Reason.LOOP
+    return Reason.GIBBERISH if has_gibberish(text, checked) else None
+
+
+def _repeats_answer(content: str, *, finished: bool) -> bool:
+    closing = _REASONING_END.search(content)
+    if not closing:
+        return False
+    first, second = content[: closing.start()].strip(), content[closing.end() :].strip()
+    is_quoted = any(start in first for start in _REASONING_STARTS) or first.count("```") % 2
+    if is_quoted or not any(character.isalnum() for character in second[:REPEATED_OPENING]):
+        return False
+    if len(second) >= REPEATED_OPENING:
+        return second[:REPEATED_OPENING] in first
+    return finished and second in (first, first.rpartition("\n")[2])
+
+
 def _is_blank(text: str) -> bool:
     return not text or text.isspace()
-
-
-def _is_garbage(text: str) -> bool:
-    # A banner of '!' in code is one line long and has something after it.
-    shouting = "!!!!" in text and ("!" * 200 in text or text.endswith("!" * 32) or not text.strip("! \n"))
-    return shouting or "\ufffd" * 8 in text

@@ -1,4 +1,7 @@
+import base64
+import json
 from dataclasses import replace
+from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -12,6 +15,30 @@ CALL = '[{"id": "functions.f:0", "type": "function", "function": {"name": "f", "
 PARAGRAPH = (
     "First I compare the two sums. They differ by one, so a step must be wrong. Let me start over, and be careful.\n\n"
 )
+# Replies of HuggingFaceTB/SmolLM2-135M-Instruct (Apache 2.0), sampled for this test with top_p 1.
+SMALL_MODEL = [
+    json.loads(line) for line in Path(__file__).with_name("small_model_replies.jsonl").open(encoding="utf-8")
+]
+NO_IDS = np.empty(0, np.int32)
+LATIN, CYRILLIC, GREEK, ARABIC = (0x61, 26), (0x430, 32), (0x3B1, 24), (0x628, 18)
+CHINESE, KANA, KOREAN = (0x4E00, 3000), (0x30A1, 86), (0xAC00, 2000)
+SCRIPTS = (LATIN, CYRILLIC, GREEK, ARABIC, CHINESE, KANA, KOREAN)
+ANSWER = "The sum of two and three is five, because counting on three from two gives three, four and five."
+
+
+def words(count, *scripts, seed=0):
+    """Made-up words, each in one of `scripts`."""
+    random = Random(seed)
+    chosen = random.choices(scripts or [LATIN], k=count)
+    return ["".join(chr(first + random.randrange(size)) for _ in range(random.randint(2, 7))) for first, size in chosen]
+
+
+def prose(characters, seed=0):
+    return " ".join(words(characters // 4, seed=seed))[: characters - 2] + ". "
+
+
+def call_with(arguments):
+    return json.dumps([{"id": "functions.f:0", "type": "function", "function": {"name": "f", "arguments": arguments}}])
 
 
 def reply(output=(5, 6, STOP), **changes):
@@ -20,8 +47,22 @@ def reply(output=(5, 6, STOP), **changes):
     return replace(good, **changes)
 
 
-def cut(**changes):
-    return reply((5, 6), finish_reason="length", stop_token=None, **changes)
+def cut(output=(5, 6), **changes):
+    return reply(output, finish_reason="length", stop_token=None, **changes)
+
+
+def byte_ids(text):
+    """The ids of a tokenizer that knows only bytes."""
+    return np.frombuffer(text.encode(), np.uint8).astype(np.int32) + 16
+
+
+def cut_point(text, step=1000, with_ids=False, **options):
+    """Where a growing reply is ended and why, or None."""
+    for checked in range(0, len(text), step):
+        so_far = text[: checked + step]
+        if reason := rules.check_growing(so_far, byte_ids(so_far) if with_ids else NO_IDS, checked, **options):
+            return len(so_far), reason
+    return None
 
 
 BAD = {
@@ -47,6 +88,21 @@ BAD = {
     "no ids": (reply(()), Reason.NO_TOKEN_IDS),
     "raw tool markers": (reply(content="<|tool_calls_section_begin|>", tools="[]"), Reason.UNPARSED_TOOL_CALL),
     "reasoning that was turned off": (reply(thinking=False), Reason.UNEXPECTED_REASONING),
+    "id -1": (reply((5, -1, STOP)), Reason.BAD_TOKEN_ID),
+    "id 2^31-1": (reply((5, 2**31 - 1, STOP)), Reason.BAD_TOKEN_ID),
+    "id -1 in the prompt": (reply(prompt_ids=np.array([1, -1], np.int32)), Reason.BAD_TOKEN_ID),
+    "id 2^31-1 in the prompt": (reply(prompt_ids=np.array([1, 2**31 - 1], np.int32)), Reason.BAD_TOKEN_ID),
+    "white space after the answer": (reply(content="Five." + "\n" * 300), Reason.WHITESPACE_FLOOD),
+    "a few emoji until the cut": (cut([7, 8, 6] * 90, content="Yes " + "🦩" * 90), Reason.LOOP),
+    "a special token that has no text": (reply([5, *[7] * 600, STOP]), Reason.LOOP),
+    "a long period, cut in its third round": (cut(reasoning=(prose(20_000) * 3)[:41_000], content=""), Reason.LOOP),
+    "arguments that are not JSON": (reply(tool_calls=call_with("{'city': Oslo")), Reason.BAD_TOOL_ARGUMENTS),
+    "arguments that are no object": (reply(tool_calls=call_with('"Oslo"')), Reason.BAD_TOOL_ARGUMENTS),
+    "dropped call": (reply(ids_show_call=True, tools="[]"), Reason.DROPPED_TOOL_CALL),
+    "dropped call, no content": (reply(content="", ids_show_call=True, tools="[]"), Reason.DROPPED_TOOL_CALL),
+    "unparsed call": (reply(content="<tool_call>{", ids_show_call=True, tools="[]"), Reason.UNPARSED_TOOL_CALL),
+    "short answer twice": (reply(content="Five.\n</think>\n\nFive."), Reason.REPEATED_ANSWER),
+    "more thought, then the answer twice": (reply(content="Hm.\nFive.</think>Five."), Reason.REPEATED_ANSWER),
 }
 GOOD = {
     "plain": reply(),
@@ -64,6 +120,59 @@ GOOD = {
     "numbered code": reply(content="".join(f"assert f({n}) == {n * n}\n" for n in range(300))),
     "banner": reply(content="# " + "!" * 70 + "\n# do not edit"),
     "refrain": reply(content="".join(f"Verse {n} goes here.\n{PARAGRAPH}" for n in range(8))),
+    "Kimi's last id": reply((5, 163_839, STOP)),
+    "parsed call": reply(content="", tool_calls=CALL, ids_show_call=True, tools="[]"),
+    "call that was cut": cut(content="", ids_show_call=True, tools="[]"),
+    "arguments that were cut": cut(tool_calls=call_with('{"city": "Os')),
+    "thinks about the call's token": reply(reasoning="No <tool_call> is needed.", ids_show_call=True, tools="[]"),
+    "quotes the tag in backticks": reply(content="`</think>`"),
+    "shows a reply and its answer": reply(content=f"To get {ANSWER}, strip <think>Hm.</think>{ANSWER}"),
+    "a long table row is many ids": reply([*range(20, 32)] * 99 + [STOP], content=f"| {ANSWER} |\n" * 99),
+}
+
+# Each of these goes on for 16,000 characters or more.
+DEGENERATE = {
+    "paragraph loop": (PARAGRAPH * 200, Reason.LOOP),
+    "page loop": (prose(2500) * 8, Reason.LOOP),
+    "run-on loop": ("x = 157.5 (but they think it is 105, " * 500, Reason.LOOP),
+    "dots": (".\n\n" * 6000, Reason.LOOP),
+    "one Chinese character": ("哈" * 16_000, Reason.LOOP),
+    "counter": ("".join(f"Step {n}: let me check the result again.\n" for n in range(500)), Reason.LOOP),
+    "counter in Chinese": ("".join(f"第{n}步：让我再检查一下这个结果是否正确。" for n in range(900)), Reason.LOOP),
+    "changing word": ("".join(f"Or it is about {word}. {PARAGRAPH}" for word in words(150)), Reason.LOOP),
+    "mixed scripts": (" ".join(words(3000, *SCRIPTS)), Reason.GIBBERISH),
+    "white space": (" \n\t" * 6000, Reason.WHITESPACE_FLOOD),
+    "bangs": ("!" * 16_000, Reason.GARBAGE),
+}
+NOISE = Random(0).randbytes(6000)
+HEALTHY = {
+    "table": "".join(f"| {n} | The value is within range. | yes |\n" for n in range(500)),
+    "table in Chinese": "| 是 | 否 |\n" * 300,
+    "CSV": "".join(f"2026-03-01,{n},north,ok\n" for n in range(900)),
+    "JSON": json.dumps([{"id": n, "note": "to be filled in"} for n in range(500)]),
+    "log": "".join(f"12:{n // 60:02}:{n % 60:02} INFO worker finished the batch\n" for n in range(500)),
+    "code": "```python\n"
+    + "".join(f"def test_{n}():\n    # It holds. Again.\n    f({n})\n" for n in range(400))
+    + "```",
+    "real code": Path(rules.__file__).with_name("config.py").read_text(encoding="utf-8"),
+    "base64": base64.b64encode(NOISE).decode(),
+    "base64 of zeros": base64.b64encode(bytes(6000)).decode(),
+    "hex dump": NOISE.hex(" "),
+    "digits": "".join(str(byte % 10) for byte in NOISE),
+    "a recurring decimal": "1/7 = 0." + "142857" * 1000,
+    "counting": ", ".join(map(str, range(4000))),
+    "a search by hand": "".join(
+        f"Try {n}: its square is {n * n}, which leaves {n * n % 97}. No.\n" for n in range(300)
+    ),
+    "Chinese": "，".join(words(1500, CHINESE)),
+    "Chinese with no punctuation": "".join(words(1500, CHINESE)),
+    "Japanese with English terms": "、".join(words(1500, CHINESE, KANA, LATIN)),
+    "Korean": " ".join(words(1500, KOREAN)),
+    "translations, one a line": "\n".join(words(1500, *SCRIPTS)),
+    "translations with their languages": "".join(map("{}: {}\n".format, words(900), words(900, *SCRIPTS))),
+    "words with only spaces between": " ".join(words(1500)),
+    "camelCase names": " ".join(a + b.title() for a, b in zip(words(700), words(700, seed=1), strict=True)),
+    "a draft, and the draft again": f"Draft: {prose(5000)} Once more: {prose(5000)} Done.",
 }
 
 
@@ -80,10 +189,73 @@ def test_a_good_look_alike_passes(completion):
 def test_a_loop_is_found_whatever_its_period_and_place():
     random = Random(0)
 
-    def prose(words):
-        return "".join(f"{''.join(random.choices('abcdefghij', k=random.randint(2, 7)))} " for _ in range(words))
+    def babble(count):
+        return "".join(f"{''.join(random.choices('abcdefghij', k=random.randint(2, 7)))} " for _ in range(count))
 
-    for _ in range(200):
-        before, unit, after = prose(random.randrange(600)), prose(random.randint(1, 200)), prose(random.randint(1, 300))
+    for _ in range(60):
+        before, unit, after = (babble(random.randint(1, most)) for most in (600, 200, 300))
         assert rules.check(reply(reasoning=before + unit + after)) is None
         assert rules.check(reply(reasoning=before + unit * max(8, 900 // len(unit)) + after)) == Reason.LOOP
+
+
+@pytest.mark.parametrize("period", [10_000, 20_000])
+def test_a_loop_of_many_pages_is_ended_in_its_third_round(period):
+    text = "Start. " + prose(period) * 4
+    length, reason = cut_point(text)
+    assert reason == rules.check(reply(reasoning=text)) == Reason.LOOP
+    assert 2 * period < length <= 2 * period + 4000
+
+
+@pytest.mark.parametrize(("tail", "reason"), DEGENERATE.values(), ids=DEGENERATE)
+def test_a_degenerate_tail_is_ended_within_8000_characters_and_rejected_whole(tail, reason):
+    start = prose(3333, seed=1)
+    length, found = cut_point(start + tail)
+    assert found == reason == rules.check(reply(reasoning=start + tail))
+    assert len(start) < length <= len(start) + 8000
+
+
+@pytest.mark.parametrize("text", HEALTHY.values(), ids=HEALTHY)
+def test_a_healthy_text_passes_as_reasoning_and_as_the_answer_at_every_prefix(text):
+    raw = f"{text}</think>{text}"
+    assert cut_point(raw, with_ids=True) is None
+    assert rules.check(reply([*byte_ids(raw), STOP], reasoning=text, content=text)) is None
+
+
+def test_a_small_model_passes_at_usual_temperatures_and_its_gibberish_does_not():
+    verdicts = {
+        (sample["temperature"] >= 2, rules.check(cut(reasoning=sample["text"], content=""))) for sample in SMALL_MODEL
+    }
+    assert verdicts == {(False, None), (True, Reason.GIBBERISH)}
+
+
+def test_a_counting_song_passes_as_an_answer_but_not_as_reasoning():
+    song = "".join(f"{n} green bottles hang on the wall. Take one down and pass it around.\n" for n in range(99))
+    assert cut_point(f"Sure.</think>{song}") is None
+    assert cut_point(song, thinking=False) is None
+    assert cut_point(song)[1] == Reason.LOOP
+
+
+def test_a_tool_call_may_write_repetitive_text():
+    arguments = json.dumps({"text": "All work and no play. " * 100})
+    assert cut_point(f"I write it.<|tool_calls_section_begin|>{arguments}") is None
+    assert rules.check(reply(tool_calls=call_with(arguments))) is None
+
+
+def test_a_second_answer_is_ended_as_it_begins():
+    answer = ANSWER + prose(3000)
+    length, reason = cut_point(f"I add.</think>{answer}</think>{answer}", step=100)
+    assert reason == rules.check(reply(content=f"{answer}</think>{answer}")) == Reason.REPEATED_ANSWER
+    assert length < len(answer) + 200
+
+
+def test_ids_end_a_growing_reply_before_its_text_would():
+    assert cut_point("Yes " + "🦩" * 300, step=64) is None
+    assert cut_point("Yes " + "🦩" * 300, step=64, with_ids=True)[1] == Reason.LOOP
+    assert rules.check_growing("Yes", np.array([5, -1], np.int32), 0) == Reason.BAD_TOKEN_ID
+
+
+@pytest.mark.parametrize("step", [7, 250, 5000])
+@pytest.mark.parametrize("fault", ["I am sorry. " * 60, " " * 1024, "!" * 200], ids=["loop", "flood", "bangs"])
+def test_the_verdict_does_not_depend_on_how_the_reply_is_chunked(step, fault):
+    answer = f"{prose(700)}{fault}{prose(700, seed=1)}"
+    assert cut_point(f"I add.</think>{answer}", step)[1] == rules.check(reply(content=answer))

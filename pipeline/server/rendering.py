@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -93,6 +94,10 @@ class Renderer:
             # Kimi's tokenizer takes another, slower path when it is given any keyword.
             plain = {"add_special_tokens": False} if self._tokenizer.encode("") else {}
             return list(self._tokenizer.encode(text, **plain)), text[-32:]
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        with self._lock:
+            return self._tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
 
 @cache

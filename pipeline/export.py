@@ -3,58 +3,121 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline import cli
-from pipeline.errors import PipelineError, UsageError
+from pipeline.errors import PipelineError, UsageError, suggest
+from pipeline.text import DEFAULT_OUT, command_line, one_line
 
-FORMATS = ("speculators", "specforge", "messages")
+if TYPE_CHECKING:
+    from pipeline.exports.training_set import Options
+    from pipeline.store.layout import Folder
+    from pipeline.store.settings import Settings
+
+FORMATS = ("speculators", "specforge", "torchspec", "messages")
 DRAFT_VOCAB_SIZE = 32000
 
 
 def _parser() -> cli.Parser:
-    parser = cli.Parser("export", __doc__, "--format speculators --to data/train --max-length 8192")
-    parser.add_out()
-    parser.add_datasets()
+    parser = cli.Parser("export", __doc__, "--format speculators --to data/train --max-length 8192 --holdout 50")
     add = parser.add_argument
+    add("--out", type=cli.path, nargs="+", action="extend", metavar="DIR", help="one or more (default: data/out)")
+    add("--accept-changes", action="store_true", help="merge several --out although their model's name or path differs")
     add("--format", choices=FORMATS, type=str.lower, default=FORMATS[0], help="default: speculators")
     add("--to", type=cli.path, metavar="DIR", help="a new folder (default: beside OUT, named after the format)")
-    add("--max-length", type=cli.whole(2), metavar="N", help="cut rows to this many tokens (default: no cut)")
-    add("--seed", type=cli.whole(0), default=0, metavar="N", help="of the shuffle (default: 0)")
     add("--draft-vocab-size", type=cli.whole(1), metavar="N", help="default: 32000, or the model's if that is smaller")
     add("--target-vocab-size", type=cli.whole(1), metavar="N", help="default: from the model's config.json")
+    parser.add_datasets()
+    add = parser.add_argument_group("which rows").add_argument
+    add("--holdout", type=cli.whole(0), metavar="N", help="set N prompts of each dataset aside, in holdout.jsonl")
+    add("--mix", nargs="+", action="extend", metavar="NAME=SHARE", help="shares of the loss tokens, as 0.3 or 30%%")
+    add("--max-length", type=cli.whole(2), metavar="N", help="cut rows to this many tokens (default: no cut)")
+    add("--drop-truncated", action="store_true", help="leave out the replies that ran out of tokens")
+    add("--seed", type=cli.whole(0), default=0, metavar="N", help="of the shuffle and the holdout (default: 0)")
     return parser
 
 
 def _export(flags: Namespace) -> int:
-    from pathlib import Path
+    from pipeline.exports.build import build
+    from pipeline.exports.target import require_one_model
 
-    from pipeline.counts import count
-    from pipeline.exports.base import Export
-    from pipeline.exports.freezing import freeze
-    from pipeline.exports.vocabulary import target_size
+    outs = list({out.resolve(): out for out in flags.out or [DEFAULT_OUT]}.values())
+    folders = _chosen_folders(outs, flags.dataset)
+    settings = {out: _settings_of(out) for out in outs}
+    if not flags.accept_changes:
+        require_one_model(settings)
+    options = _options(flags, outs[0], settings[outs[0]], folders)
+    for folder in folders:
+        _warn_of_unsealed(folder, folder.path if len(outs) > 1 else folder.name)
+    cli.say("\n".join(build(folders, settings, options)))
+    return 0
+
+
+def _chosen_folders(outs: Sequence[Path], names: Sequence[str] | None) -> list["Folder"]:
+    """A dataset that --dataset names has to be in one of the OUTs, and need not be in all."""
     from pipeline.store.layout import chosen_folders
+
+    if len(outs) == 1:
+        return sorted(chosen_folders(outs[0], names), key=lambda folder: folder.name)
+    folders = [folder for out in outs for folder in chosen_folders(out, None)]
+    known = [folder.name for folder in folders]
+    for name in names or ():
+        if name not in known:
+            raise UsageError(f"No --out has a dataset named {name}. {suggest(name, known)}")
+    return [folder for folder in folders if not names or folder.name in names]
+
+
+def _settings_of(out: Path) -> "Settings":
     from pipeline.store.settings import SETTINGS, read_settings
 
-    folders = sorted(chosen_folders(flags.out, flags.dataset), key=lambda folder: folder.name)
-    settings = read_settings(flags.out)
-    if not settings:
-        raise PipelineError(
-            f"{flags.out} has no rows yet, or its {SETTINGS} is damaged. `pipeline.validate` says which."
+    if settings := read_settings(out):
+        return settings
+    raise PipelineError(
+        f"{out} has no rows yet, or its {SETTINGS} is damaged. `{command_line('validate', out)}` says which."
+    )
+
+
+def _options(flags: Namespace, out: Path, settings: "Settings", folders: Sequence["Folder"]) -> "Options":
+    from pipeline.exports import mix
+    from pipeline.exports.target import find_target
+    from pipeline.exports.training_set import Options
+
+    shares = mix.parse(flags.mix, sorted({folder.name for folder in folders})) if flags.mix else None
+    needs_size = flags.format == "specforge" and not flags.target_vocab_size
+    target = find_target(settings, flags.target_vocab_size, download=needs_size)
+    if needs_size and not target.vocab_size:
+        raise UsageError(
+            f"t2d needs the size of the model's vocabulary, and no config.json of {one_line(target.path)} can be "
+            "read. Pass --target-vocab-size with its `vocab_size`."
         )
-    model = settings.identities[0].get("model_path") or settings.identities[0]["model"]
-    target = flags.target_vocab_size
-    if not target and (flags.format == "specforge" or Path(model).is_dir()):  # only t2d is worth the network
-        target = target_size(model)
-    draft = flags.draft_vocab_size or min(DRAFT_VOCAB_SIZE, target or DRAFT_VOCAB_SIZE)
-    if target and draft > target:
-        raise UsageError(f"--draft-vocab-size {draft} is larger than the model's vocabulary of {target}. Lower it.")
-    for name, counts in ((folder.name, count(folder)) for folder in folders):
-        if left_out := counts.pending + counts.unsealed:
-            print(f"{name}: {left_out:,} prompts are not in a shard yet, and are left out.", file=sys.stderr)
-    to = flags.to or flags.out.resolve().with_name(f"{flags.out.resolve().name}-{flags.format}")
-    export = Export(to, model, flags.seed, flags.max_length, draft, target)
-    print("\n".join(freeze(flags.format, folders, settings, export)))
-    return 0
+    draft_size = flags.draft_vocab_size or min(DRAFT_VOCAB_SIZE, target.vocab_size or DRAFT_VOCAB_SIZE)
+    if target.vocab_size and draft_size > target.vocab_size:
+        raise UsageError(
+            f"--draft-vocab-size {draft_size} is larger than the model's vocabulary of {target.vocab_size}. Lower it."
+        )
+    return Options(
+        to=flags.to or out.resolve().with_name(f"{out.resolve().name}-{flags.format}"),
+        format=flags.format,
+        target=target,
+        draft_vocab_size=draft_size,
+        seed=flags.seed,
+        max_length=flags.max_length,
+        drop_truncated=flags.drop_truncated,
+        holdout=flags.holdout,
+        mix=shares,
+    )
+
+
+def _warn_of_unsealed(folder: "Folder", label: object) -> None:
+    from pipeline.counts import count
+
+    counts = count(folder)
+    if missing := counts.pending + counts.unsealed:
+        cli.warn(
+            f"{one_line(label)}: {missing:,} prompts are not in a shard yet, and are left out: {counts.pending:,} are "
+            f"pending, and {counts.unsealed:,} wait in a journal for `run` to seal them."
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

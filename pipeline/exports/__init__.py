@@ -1,1 +1,1 @@
-"""Frozen training sets, one file per trainer. docs/training.md takes each to its training command."""
+"""Frozen training sets. `build` has the steps, and each trainer's format has a file. See docs/export.md."""

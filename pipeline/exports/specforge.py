@@ -1,48 +1,41 @@
 """SpecForge's online mode: pre-tokenized JSONL, and the d2t and t2d tensors."""
 
 import shlex
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import orjson
 
-from pipeline.errors import UsageError
 from pipeline.exports import torch_file
-from pipeline.exports.base import Conversations, Export
-from pipeline.store.schema import mask_of
+from pipeline.exports.training_set import Contents, Options
+from pipeline.store.schema import Record, mask_of
 
-DATA, MAPPING = "train.jsonl", "vocab_mapping.pt"
+DATA = "train.jsonl"
+MAPPING = "vocab_mapping.pt"
 
 
-def write(folder: Path, conversations: Conversations, export: Export) -> None:
-    if (size := export.target_vocab_size) is None:
-        raise UsageError(
-            f"t2d needs the size of the model's vocabulary, and no config.json of {export.model} can be read. Pass "
-            "--target-vocab-size with its `vocab_size`."
-        )
+def write(folder: Path, conversations: Iterable[list[Record]], options: Options, contents: Contents) -> None:
     with (folder / DATA).open("wb") as file:
-        for record in export.cut_rows(conversations):
-            row = {
-                "id": record["id"],
-                "input_ids": record["input_ids"],
-                "loss_mask": np.frombuffer(mask_of(record), "u1"),
-            }
+        for record in chain.from_iterable(conversations):
+            mask = np.frombuffer(mask_of(record), np.uint8)
+            row = {"id": record["id"], "input_ids": record["input_ids"], "loss_mask": mask}
             file.write(orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
-    if len(export.vocabulary.counts) > size:
-        highest = len(export.vocabulary.counts) - 1
-        raise UsageError(
-            f"The data holds token {highest}, so its vocabulary exceeds {size}. Check --target-vocab-size."
-        )
-    chosen = export.vocabulary.most_common(export.draft_vocab_size)
-    tensors = {"d2t": chosen - np.arange(len(chosen)), "t2d": np.isin(np.arange(size), chosen)}
-    torch_file.save_tensors(folder / MAPPING, tensors)
+    assert options.target.vocab_size, "the command refuses this format without it"
+    draft_ids = contents.vocabulary.most_common(options.draft_vocab_size)
+    d2t = draft_ids - np.arange(len(draft_ids))  # draft id + d2t[draft id] = target id
+    t2d = np.isin(np.arange(options.target.vocab_size), draft_ids)
+    torch_file.save_tensors(folder / MAPPING, {"d2t": d2t, "t2d": t2d})
 
 
-def advice(export: Export) -> tuple[str, str]:
-    command = [
-        *("specforge", "train", "--config", "run.yaml", f"model.target_model_path={export.model}"),
-        *(f"model.vocab_mapping_path={export.to / MAPPING}", f"data.prompts_path={export.to / DATA}"),
-        f"data.max_length={export.max_length or export.longest}",
-    ]
-    lead = f"Train with this, where run.yaml is an online run with draft_vocab_size {export.draft_vocab_size}"
-    return f"{lead} (docs/training.md):", shlex.join(command)
+def next_step(options: Options, contents: Contents) -> tuple[str, str]:
+    command = ["specforge", "train", "--config", "run.yaml", *options.target.overrides()]
+    command += [f"model.vocab_mapping_path={options.to / MAPPING}", f"data.prompts_path={options.to / DATA}"]
+    command += [f"data.max_length={options.max_length or contents.longest_row}"]
+    advice = (
+        "Next, train with the command below, where run.yaml is an online run with draft_vocab_size "
+        f"{options.draft_vocab_size} (docs/export.md). Then `specforge export --to sglang` writes the drafter, and "
+        "`python -m pipeline.convert CHECKPOINT --to DIR` checks it for SGLang."
+    )
+    return advice, shlex.join(command)

@@ -1,9 +1,6 @@
 """How often each token is in the loss, and the draft vocabulary that follows from it."""
 
-from pathlib import Path
-
 import numpy as np
-import orjson
 from numpy.typing import NDArray
 
 from pipeline.records import TokenIds
@@ -13,8 +10,8 @@ _NEVER = np.iinfo(np.int64).max
 
 class Vocabulary:
     def __init__(self) -> None:
-        self.counts = np.zeros(0, np.int64)
-        self._first_row = np.zeros(0, np.int64)
+        self.counts = np.zeros(0, np.int64)  # by token id
+        self._first_row = np.zeros(0, np.int64)  # by token id, the first row that has it
         self._rows = 0
 
     def add(self, tokens: TokenIds) -> None:
@@ -30,24 +27,13 @@ class Vocabulary:
         return {int(token): int(self.counts[token]) for token in np.flatnonzero(self.counts)}
 
     def coverage(self, size: int) -> float:
+        """The share of the loss tokens that the `size` most common ids make up."""
         return float(np.sort(self.counts)[::-1][:size].sum() / self.counts.sum())
 
     def most_common(self, size: int) -> NDArray[np.int64]:
         """In order of id. As in SpecForge, a tie goes to the token seen first, and the lowest unseen ids fill it up."""
         seen = np.flatnonzero(self.counts)
-        chosen = seen[np.lexsort((seen, self._first_row[seen], -self.counts[seen]))][:size]
-        return np.sort(np.concatenate([chosen, np.setdiff1d(np.arange(size), seen)[: size - len(chosen)]]))
-
-
-def target_size(model: str) -> int | None:
-    """From the model's config.json: in its folder, or else on the Hub."""
-    import huggingface_hub
-
-    try:
-        path = Path(model, "config.json")
-        if not path.exists():
-            path = Path(huggingface_hub.hf_hub_download(model, "config.json", etag_timeout=5))
-        config = orjson.loads(path.read_bytes())
-        return int(config.get("text_config", config)["vocab_size"])
-    except Exception:  # no such folder, no such id, no network or no such key: the cure is the same flag
-        return None
+        ranking = np.lexsort((seen, self._first_row[seen], -self.counts[seen]))
+        chosen = seen[ranking][:size]
+        padding = np.setdiff1d(np.arange(size), seen)[: size - len(chosen)]
+        return np.sort(np.concatenate([chosen, padding]))

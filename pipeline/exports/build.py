@@ -1,0 +1,119 @@
+"""Make an export: collect, hold out, shuffle, mix, count, write. The folder appears whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from pipeline import files
+from pipeline.errors import PipelineError, UsageError
+from pipeline.exports import card, holdout, messages, mix, specforge, speculators, torchspec
+from pipeline.exports.corpus import Corpus, Entry, shuffled
+from pipeline.exports.training_set import Contents, Options, trim
+from pipeline.store.layout import Folder
+from pipeline.store.schema import Record
+from pipeline.store.settings import Settings
+from pipeline.text import one_line
+
+
+class Format(Protocol):
+    """What a format's module has."""
+
+    def write(self, folder: Path, conversations: Iterable[list[Record]], options: Options, contents: Contents) -> None:
+        """`contents` has already counted the conversations."""
+
+    def next_step(self, options: Options, contents: Contents) -> tuple[str, str]:
+        """What to do with the export, and the command that does it."""
+
+
+FORMATS: dict[str, Format] = {
+    "speculators": speculators,
+    "specforge": specforge,
+    "torchspec": torchspec,
+    "messages": messages,
+}
+
+
+def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options: Options) -> list[str]:
+    """Returns the lines to tell the user. `settings` has those of each OUT."""
+    if any(options.to.resolve().is_relative_to(out.resolve()) for out in settings):
+        raise UsageError(f"--to {options.to} is inside --out. Name a folder beside it.")
+    exporter, contents = FORMATS[options.format], Contents()
+    with _new_folder(options.to) as draft, tempfile.TemporaryFile(dir=draft) as scratch:
+        corpus = Corpus(scratch)
+        entries = corpus.collect(folders, options, contents)
+        if options.holdout:
+            held_out = holdout.choose(entries, options.holdout, options.seed)
+            _write_holdout(draft, held_out, corpus, settings)
+            contents.held_out_prompts = len(held_out)
+            entries = holdout.without(entries, held_out, contents)
+        entries = shuffled(entries, options.seed)
+        if options.mix and entries:
+            entries = mix.select(entries, options.mix, contents)
+        _count(entries, corpus, options, contents)
+        _require_trainable(options, contents)
+
+        conversations = (trim(corpus.load(entry), options)[0] for entry in entries if entry.loss_tokens)
+        exporter.write(draft, conversations, options, contents)
+        advice, command = map(one_line, exporter.next_step(options, contents))
+        text = card.render(options, contents, list(settings.values()), advice, command)
+        (draft / "README.md").write_text(text, "utf-8", "replace")
+    wrote = f"Wrote {one_line(options.to)}, with its data set card in README.md."
+    return [wrote, *card.summary(options, contents), "", advice, f"  {command}"]
+
+
+def _write_holdout(draft: Path, held_out: Sequence[Entry], corpus: Corpus, settings: Mapping[Path, Settings]) -> None:
+    with (draft / holdout.FILE).open("wb") as file:
+        for entry in held_out:
+            generations = settings[entry.folder.out].datasets.get(entry.dataset, {}).get("generations", [])
+            file.write(holdout.line(entry.dataset, corpus.load(entry)[0], generations))
+
+
+def _count(entries: Sequence[Entry], corpus: Corpus, options: Options, contents: Contents) -> None:
+    for entry in entries:
+        kept, dropped = trim(corpus.load(entry), options)
+        if kept:
+            contents.add(entry.dataset, kept)
+        for reason in dropped:
+            contents.leave_out(reason, entry.dataset, 1)
+
+
+def _require_trainable(options: Options, contents: Contents) -> None:
+    if not contents.rows:
+        raise PipelineError("\n".join(["Nothing to export.", *card.why_empty(contents)]))
+    size = options.target.vocab_size
+    if size and contents.highest_token >= size and options.format != "messages":
+        raise UsageError(
+            f"The data holds token {contents.highest_token}, so its vocabulary exceeds {size}. "
+            "Check --target-vocab-size."
+        )
+
+
+@contextmanager
+def _new_folder(to: Path) -> Iterator[Path]:
+    """A temporary folder, which is renamed to `to` if the block ends without an error."""
+    final = to.resolve()
+    draft = files.draft_of(final)
+    lock = draft.with_suffix(".lock")
+    final.parent.mkdir(parents=True, exist_ok=True)
+    with files.locked(lock):
+        try:
+            if final.exists() and (not final.is_dir() or any(final.iterdir())):
+                raise UsageError(
+                    f"{to} exists, and an export is never changed: a trainer keys its hidden states by row number. "
+                    "Remove it, or pass another --to."
+                )
+            shutil.rmtree(draft, ignore_errors=True)  # left by an export that was killed
+            draft.mkdir()
+            yield draft
+            for path in draft.iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            files.sync_directory(draft)
+            files.publish(final)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            lock.unlink(missing_ok=True)

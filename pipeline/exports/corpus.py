@@ -1,0 +1,116 @@
+"""Every stored conversation that an export may use, checked. They wait in a scratch file; memory holds an index."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, takewhile
+from typing import IO
+
+import orjson
+import xxhash
+
+from pipeline.errors import PipelineError
+from pipeline.exports.training_set import Contents, LeftOut, Options, trim
+from pipeline.records import conversation_id
+from pipeline.store.layout import Folder
+from pipeline.store.schema import Record
+from pipeline.store.verify import Inspector
+from pipeline.text import command_line, counted, one_line
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What is needed to choose and to order one conversation."""
+
+    folder: Folder
+    prompt_id: str
+    sample: int
+    thinking: bool
+    first_prompt: int  # a hash of it
+    rows: int  # as stored
+    loss_tokens: int  # as it would be exported
+    offset: int  # in the scratch file
+
+    @property
+    def dataset(self) -> str:
+        return self.folder.name
+
+
+class Corpus:
+    def __init__(self, scratch: IO[bytes]) -> None:
+        self._scratch = scratch
+
+    def collect(self, folders: Sequence[Folder], options: Options, contents: Contents) -> list[Entry]:
+        """Take in the folders, which are grouped by OUT. Excluded prompts and duplicates are counted and left out."""
+        entries: list[Entry] = []
+        for _, of_one_out in groupby(folders, lambda folder: folder.out):
+            earlier = {key for entry in entries for key in _duplicate_keys(entry)}
+            for folder in of_one_out:
+                excluded: set[str] = set()
+                for turns in _checked_conversations(folder):
+                    entry = self._store(folder, turns, options)
+                    if entry.prompt_id in excluded:
+                        contents.leave_out(LeftOut.EXCLUDED, entry.dataset, entry.rows)
+                    elif earlier.intersection(_duplicate_keys(entry)):
+                        contents.leave_out(LeftOut.DUPLICATE, entry.dataset, entry.rows)
+                    else:
+                        entries.append(entry)
+        return entries
+
+    def load(self, entry: Entry) -> list[Record]:
+        self._scratch.seek(entry.offset)
+        return pickle.load(self._scratch)
+
+    def _store(self, folder: Folder, turns: list[Record], options: Options) -> Entry:
+        offset = self._scratch.tell()
+        pickle.dump(turns, self._scratch)
+        kept, _ = trim(turns, options)
+        first = turns[0]
+        return Entry(
+            folder=folder,
+            prompt_id=first["prompt_id"],
+            sample=first.get("sample", 0),
+            thinking=first["thinking"],
+            first_prompt=_first_prompt_hash(first),
+            rows=len(turns),
+            loss_tokens=sum(record["seq_len"] - record["prompt_tokens"] for record in kept),
+            offset=offset,
+        )
+
+
+def shuffled(entries: Sequence[Entry], seed: int) -> list[Entry]:
+    """The order depends on the ids and the seed alone, so it is the same however the shards fell.
+
+    The samples of a prompt stay together, since speculators validates on the last tenth of the rows.
+    """
+
+    def position(entry: Entry) -> tuple[int, str, int]:
+        return xxhash.xxh3_64_intdigest(f"{seed} {entry.prompt_id}".encode()), entry.dataset, entry.sample
+
+    return sorted(entries, key=position)
+
+
+def _checked_conversations(folder: Folder) -> Iterator[list[Record]]:
+    inspector = Inspector(folder)
+    for path in inspector.paths():
+        verdict, conversations = inspector.check_rows(path)
+        if verdict.problems or verdict.bad_rows:
+            why = counted(verdict.problems) or "they cannot be read"
+            raise PipelineError(
+                f"{one_line(path)} is bad, with {verdict.bad_rows:,} of its {verdict.rows:,} rows ({why}). Nothing "
+                f"was exported. Run `{command_line('validate', folder.out, '--quarantine')}`, then export again."
+            )
+        yield from conversations
+
+
+def _duplicate_keys(entry: Entry) -> list[tuple[str, str | bool]]:
+    """A conversation repeats one of another OUT if it has its id, and also its dataset or its thinking mode."""
+    identifier = conversation_id(entry.prompt_id, entry.sample)
+    return [(identifier, entry.dataset), (identifier, entry.thinking)]
+
+
+def _first_prompt_hash(first_turn: Record) -> int:
+    """Of what the user says before the first answer. Case, spacing, the system prompt and the tools do not count."""
+    opening = takewhile(lambda message: message["role"] != "assistant", orjson.loads(first_turn["new_messages"]))
+    text = " ".join(message["content"] for message in opening if message["role"] == "user")
+    return xxhash.xxh3_64_intdigest(" ".join(text.casefold().split()).encode())

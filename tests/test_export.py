@@ -1,31 +1,33 @@
 import json
+import shlex
+import shutil
 from itertools import groupby
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import xxhash
+from exporting import arrow_rows, copy_of, export, generated, jsonl_rows, left_out, with_settings
 
 from support import dialogues, flip, last_text, snapshot, weather
 
 
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return generated(tmp_path_factory.mktemp("export"), {"d": dialogues(30)}, licence="CC-BY-4.0")
+
+
 @pytest.fixture
-def stored(project):
-    project.configure({"licence": "CC-BY-4.0"}).prompts(dialogues(30)).run()
-    return project
+def stored(original, tmp_path):
+    return copy_of(original, tmp_path)
 
 
-def export(project, name, *flags, code=0):
-    result = project("export", "--to", project.folder / name, *flags)
-    assert result.code == code, result.text
-    return result
+def parquet_rows(folder):
+    return [{**row, "id": row["data_id"]} for row in pq.read_table(folder / "train.parquet").to_pylist()]
 
 
-def arrow_rows(folder):
-    (path,) = folder.glob("*.arrow")
-    return pa.ipc.open_stream(path.read_bytes()).read_all().to_pylist()
-
-
-def jsonl_rows(folder):
-    return [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()]
+def printed_command(result):
+    return shlex.split(result.out.splitlines()[-1])
 
 
 def test_an_export_is_shuffled_by_conversation_with_its_seed(stored):
@@ -39,16 +41,38 @@ def test_an_export_is_shuffled_by_conversation_with_its_seed(stored):
     }
 
 
-@pytest.mark.parametrize(("kind", "read"), [("speculators", arrow_rows), ("specforge", jsonl_rows)])
+def test_a_seed_gives_the_order_that_the_first_release_gave(stored):
+    export(stored, "set", "--seed", 7)
+    order = [row["prompt_id"] for row in arrow_rows(stored.folder / "set")]
+    assert order == sorted(order, key=lambda prompt_id: xxhash.xxh3_64_intdigest(f"7 {prompt_id}".encode()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "read"), [("speculators", arrow_rows), ("specforge", jsonl_rows), ("torchspec", parquet_rows)]
+)
 def test_max_length_cuts_rows_and_drops_those_left_with_no_loss(stored, kind, read):
-    said = export(stored, "cut", "--format", kind, "--max-length", 40, "--target-vocab-size", 300).out
-    assert "Rows cut at 40 tokens: 30. Rows dropped, as nothing whole was left to learn: 30." in said
+    result = export(stored, "cut", "--format", kind, "--max-length", 40, "--target-vocab-size", 300)
+    assert "Rows cut at 40 tokens: 30. Rows dropped, as nothing whole was left to learn: 30." in result.out
+    assert left_out(result) == {"too long for --max-length": 30}
     full = {row["id"]: row for row in stored.rows()}
-    for row in read(stored.folder / "cut"):
-        assert (row["input_ids"], row["loss_mask"]) == (
-            full[row["id"]]["input_ids"][:40],
-            full[row["id"]]["loss_mask"][:40],
-        )
+    assert [(row["input_ids"], row["loss_mask"]) for row in read(stored.folder / "cut")] == [
+        (full[row["id"]]["input_ids"][:40], full[row["id"]]["loss_mask"][:40]) for row in read(stored.folder / "cut")
+    ]
+    assert len(read(stored.folder / "cut")) == 30
+
+
+def test_the_torchspec_export_meets_each_demand_of_its_loader(stored):
+    """The demands are those of `_load_pretokenized_dataset` in torchspec/data/dataset.py."""
+    words = printed_command(export(stored, "set", "--format", "torchspec"))
+    overrides = dict(word.split("=", 1) for word in words if "=" in word)
+    table = pq.read_table(overrides["dataset.train_data_path"])
+    assert overrides["dataset.defer_tokenization"] == "false"
+    assert all(pa.types.is_integer(table.schema.field(name).type.value_type) for name in ("input_ids", "loss_mask"))
+    assert len(set(table["data_id"].to_pylist())) == len(table) == 60
+    for row in table.to_pylist():
+        assert len(row["input_ids"]) == len(row["loss_mask"]) == row["seq_len"]
+        assert row["seq_len"] <= int(overrides["training.max_seq_length"])
+        assert set(row["loss_mask"]) == {0, 1}
 
 
 def test_the_card_and_the_output_tell_model_sampling_licence_coverage_and_command(stored):
@@ -56,20 +80,90 @@ def test_the_card_and_the_output_tell_model_sampling_licence_coverage_and_comman
     tokens = [t for row in stored.rows() for t, bit in zip(row["input_ids"], row["loss_mask"], strict=True) if bit]
     coverage = f"covers {max(map(tokens.count, set(tokens))) / len(tokens):.2%} of the loss tokens"
     card = (stored.folder / "set/README.md").read_text()
-    assert all(text in said and text in card for text in (coverage, "speculators train"))
+    assert all(text in said and text in card for text in (coverage, "speculators train", "pipeline.convert"))
     assert all(
         text in card for text in ("models/stand-in", '"temperature": 1.0', "| d | d.jsonl | CC-BY-4.0 | 30 | 60 |")
     )
 
 
-def test_messages_are_whole_conversations_with_reasoning_and_tools(project, server):
-    server.faults_of = lambda body: {"thinks_long"} if last_text(body) == "Long" else ()
-    project.configure(max_tokens=600).prompts([weather("Oslo", then="Long")]).run()
-    assert "drop the reasoning" in export(project, "text", "--format", "messages").out
+def test_the_speculators_command_trains_what_sglang_can_serve(stored):
+    words = printed_command(export(stored, "set"))
+    assert "--no-norm-before-residual" in words
+    assert words[words.index("--full-attention-indices") + 1] == "0"
+    length = int(words[words.index("--total-seq-len") + 1])
+    assert length % 128 == 0
+    assert 0 <= length - max(row["seq_len"] for row in stored.rows()) < 128
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "remote_code", "nested"),
+    [
+        ("moonshotai/Kimi-K2.5", None, True, True),
+        ("moonshotai/Kimi-K2-Thinking", None, True, False),
+        ("Qwen/Qwen3-8B", None, False, False),
+        ("weights", {"model_type": "kimi_k25", "auto_map": {}, "text_config": {"vocab_size": 300}}, True, True),
+        ("kimi-k2.5-distilled", {"model_type": "llama", "vocab_size": 300}, False, False),
+    ],
+)
+def test_each_command_has_the_flags_that_its_model_needs(stored, model, config, remote_code, nested):
+    path = stored.folder / model if config else model
+    if config:
+        path.mkdir()
+        (path / "config.json").write_text(json.dumps(config))
+    with with_settings(stored) as settings:
+        settings.identities[0]["model_path"] = str(path)
+    size = () if config else ("--target-vocab-size", 300)
+    assert ("--trust-remote-code" in printed_command(export(stored, "speculators"))) == remote_code
+    for kind in ("specforge", "torchspec"):
+        words = printed_command(export(stored, kind, "--format", kind, *size))
+        assert ("model.trust_remote_code=true" in words) == remote_code
+        assert ("model.embedding_key=language_model.model.embed_tokens.weight" in words) == nested
+        assert ("model.lm_head_key=language_model.lm_head.weight" in words) == nested
+
+
+def test_line_breaks_escapes_and_markup_in_a_name_stay_text(stored):
+    odd = "x\n# Heading\n| <b>\x1b[2J\r"
+    with with_settings(stored) as settings:
+        settings.identities[0]["model_path"] = odd
+        settings.models.append(odd)
+        settings.datasets["d"].update(source=odd, licence=odd, subset=odd)
+    said = export(stored, "set").text
+    card = (stored.folder / "set/README.md").read_bytes().decode()
+    for text in (said, card):
+        assert not {"\x1b", "\r"} & set(text)
+        assert "\n# Heading" not in text
+        assert r"--verifier-name-or-path 'x\n# Heading\n| <b>\x1b[2J\r'" in text
+    prose = [line for line in card.splitlines() if not line.startswith("    ")]
+    assert not any("<b>" in line for line in prose)
+    assert {line.replace(r"\|", "").count("|") for line in prose if line.startswith("|")} == {8}
+
+
+@pytest.fixture(scope="module")
+def with_a_truncated_turn(tmp_path_factory):
+    def faults_of(body):
+        return {"thinks_long"} if last_text(body) == "Long" else ()
+
+    folder = tmp_path_factory.mktemp("truncated")
+    return generated(folder, {"d": [weather("Oslo", then="Long")]}, faults_of, generation={"max_tokens": 600})
+
+
+def test_messages_are_whole_conversations_with_reasoning_and_tools(with_a_truncated_turn):
+    project = with_a_truncated_turn
+    result = export(project, "text", "--format", "messages")
+    assert "drop the reasoning" in result.out
+    assert left_out(result) == {"the reply ran out of tokens": 1}
     (row,) = jsonl_rows(project.folder / "text")
     assert [message["role"] for message in row["messages"]] == ["user", "assistant", "tool", "assistant"]
     assert all(row["messages"][index]["reasoning_content"] for index in row["generated"])
     assert row["tools"][0]["function"]["name"] == row["messages"][1]["tool_calls"][0]["function"]["name"]
+
+
+def test_drop_truncated_keeps_the_turns_before_the_truncated_one(with_a_truncated_turn):
+    project = with_a_truncated_turn
+    assert left_out(export(project, "all")) == {}
+    assert left_out(export(project, "whole", "--drop-truncated")) == {"the reply ran out of tokens": 1}
+    assert [row["turn"] for row in arrow_rows(project.folder / "all")] == [0, 1, 2]
+    assert [row["turn"] for row in arrow_rows(project.folder / "whole")] == [0, 1]
 
 
 def test_an_export_is_never_overwritten(stored):
@@ -85,6 +179,7 @@ def test_an_export_is_never_overwritten(stored):
         (["--max-length", 2], 1, "Raise --max-length"),
         (["--format", "specforge"], 2, "Pass --target-vocab-size"),
         (["--format", "specforge", "--target-vocab-size", 20], 2, "Check --target-vocab-size"),
+        (["--holdout", 30], 2, "would leave nothing of d"),
     ],
 )
 def test_a_failed_export_leaves_nothing(stored, flags, code, said):
@@ -96,6 +191,14 @@ def test_a_failed_export_leaves_nothing(stored, flags, code, said):
 def test_bad_shards_are_not_exported(stored):
     flip(stored.shards()[-1], 3000)
     assert "--quarantine" in export(stored, "set", code=1).err
+    assert not (stored.folder / "set").exists()
+
+
+def test_a_copied_dataset_folder_is_named_and_no_row_is_exported_twice(stored):
+    shutil.copytree(stored.out / "d", stored.out / "d.bak")
+    result = stored("export", "--to", stored.folder / "set")
+    assert result.code
+    assert "d.bak" in result.err
     assert not (stored.folder / "set").exists()
 
 

@@ -11,6 +11,7 @@ import xxhash
 
 from pipeline.errors import PipelineError
 from pipeline.exports.training_set import Contents, LeftOut, Options, trim
+from pipeline.prompts.plan import excluded_ids
 from pipeline.records import conversation_id
 from pipeline.store.layout import Folder
 from pipeline.store.schema import Record
@@ -46,7 +47,7 @@ class Corpus:
         for _, of_one_out in groupby(folders, lambda folder: folder.out):
             earlier = {key for entry in entries for key in _duplicate_keys(entry)}
             for folder in of_one_out:
-                excluded: set[str] = set()
+                excluded = excluded_ids(folder.path)
                 for turns in _checked_conversations(folder):
                     entry = self._store(folder, turns, options)
                     if entry.prompt_id in excluded:

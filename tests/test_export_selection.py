@@ -1,0 +1,157 @@
+"""Which rows an export takes: --holdout, --mix and several --out."""
+
+import json
+from collections import Counter
+
+import pytest
+from exporting import arrow_rows, copy_of, export, generated, jsonl_rows, left_out, resumed, with_settings
+
+from support import WEATHER, command, questions
+
+SOURCES = {
+    "chat": [{"turns": [f"Question {n}", f"And then {then}?"]} for n in range(20) for then in "ab"],
+    # The first prompts of `chat` again, in another case and spacing, after a system prompt and with a tool.
+    "tools": [{"system": "Be brief.", "prompt": f"QUESTION  {n}", "tools": [WEATHER]} for n in range(60)],
+    "other": questions(60, start=100),
+}
+GENERATION = {"temperature": 0.6, "top_p": 0.9, "max_tokens": 500, "extra_body": {"top_k": 20}}
+
+
+@pytest.fixture(scope="module")
+def begun(tmp_path_factory):
+    return generated(tmp_path_factory.mktemp("begun"), SOURCES, flags=("--limit", 15), generation=GENERATION)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, begun):
+    return resumed(copy_of(begun, tmp_path_factory.mktemp("finished")))
+
+
+@pytest.fixture
+def stored(finished, tmp_path):
+    return copy_of(finished, tmp_path)
+
+
+def held_out(project, name, *flags):
+    export(project, name, "--holdout", 3, *flags)
+    return jsonl_rows(project.folder / name, "holdout.jsonl")
+
+
+def first_prompt(messages):
+    return next(message["content"] for message in messages if message["role"] == "user").lower().split()[1]
+
+
+def loss_tokens(rows):
+    tokens = Counter()
+    for row in rows:
+        tokens[row["dataset"]] += sum(row["loss_mask"])
+    return tokens
+
+
+def test_exactly_the_conversations_that_start_like_a_held_out_one_leave_training(stored):
+    held = held_out(stored, "set")
+    assert Counter(line["dataset"] for line in held) == {"chat": 3, "tools": 3, "other": 3}
+    unseen = {first_prompt(line["messages"]) for line in held}
+    starts = {r["prompt_id"]: first_prompt(json.loads(r["new_messages"])) for r in stored.rows() if r["turn"] == 0}
+    expected = [row["id"] for row in stored.rows() if starts[row["prompt_id"]] not in unseen]
+    assert sorted(row["id"] for row in arrow_rows(stored.folder / "set")) == sorted(expected)
+
+
+def test_a_held_out_prompt_has_its_request_and_is_a_valid_input(stored):
+    held = held_out(stored, "set", "--dataset", "tools")
+    for line in held:
+        assert [message["role"] for message in line["messages"]] == ["system", "user"]
+        assert line["tools"][0]["function"] == WEATHER
+        assert line["generation"] == {**GENERATION, "reasoning": "required"}
+    again = stored.folder / "again"
+    result = command("run", "--input", stored.folder / "set/holdout.jsonl", "--out", again, "--plan-only")
+    assert result.code == 0, result.text
+    assert {line["id"] for line in jsonl_rows(again / "holdout", "plan.jsonl")} == {line["id"] for line in held}
+
+
+def test_the_holdout_follows_the_seed_and_not_the_other_flags_or_the_growth_of_out(begun, stored):
+    held = held_out(stored, "a")
+    assert held == held_out(stored, "b", "--format", "messages", "--max-length", 150, "--mix", "chat=0.5")
+    assert held == held_out(begun, "early")
+    assert len(begun.rows()) < len(stored.rows()) / 3
+    assert held != held_out(stored, "d", "--seed", 1)
+
+
+def test_every_stored_row_is_exported_or_counted_as_left_out(begun, stored):
+    flags = ("--out", begun.out, "--holdout", 3, "--mix", "other=0.8", "--max-length", 60)
+    result = export(stored, "set", *flags)
+    assert len(left_out(result)) == 5
+    assert len(arrow_rows(stored.folder / "set")) + sum(left_out(result).values()) == len(stored.rows() + begun.rows())
+    card = (stored.folder / "set/README.md").read_text()
+    assert all(reason in card for reason in left_out(result))
+
+
+@pytest.mark.parametrize(
+    ("mix", "shares", "limit"),
+    [
+        (["chat=0.2", "tools=0.2", "other=0.6"], {"chat": 0.2, "tools": 0.2, "other": 0.6}, "other"),
+        (["chat=3", "other=1"], {"chat": 0.75, "other": 0.25}, "chat"),
+        (["chat=0", "other=70%"], {"tools": 0.3, "other": 0.7}, "other"),
+    ],
+)
+def test_mix_gives_the_shares_of_loss_tokens_and_uses_the_scarcest_dataset_whole(stored, mix, shares, limit):
+    said = export(stored, "set", "--mix", *mix).out
+    rows = arrow_rows(stored.folder / "set")
+    tokens = loss_tokens(rows)
+    assert {name: count / tokens.total() for name, count in tokens.items()} == pytest.approx(shares, abs=0.015)
+    assert len({row["id"] for row in rows}) == len(rows)
+    assert tokens[limit] == loss_tokens(stored.rows())[limit]
+    assert f"The mix is limited by {limit}" in said
+
+
+def test_mix_counts_the_tokens_that_are_left_after_the_cut(stored):
+    export(stored, "set", "--mix", "chat=0.5", "other=0.5", "--max-length", 60)
+    tokens = loss_tokens(arrow_rows(stored.folder / "set"))
+    assert tokens["chat"] / tokens.total() == pytest.approx(0.5, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["chta=0.5"], "Did you mean chat?"),
+        (["chat"], "NAME=SHARE"),
+        (["chat=half"], "is not a share"),
+        (["chat=nan"], "is not a share"),
+        (["chat=-0.5"], "is not a share"),
+        (["chat=0.2", "chat=0.3"], "twice"),
+        (["chat=0.8", "other=0.8"], "add up to 160%"),
+        (["chat=0.2", "tools=0.2", "other=0.2"], "add up to 60%"),
+        (["tools=0.5", "other=0.5", "--max-length", 40], "tools, which has no rows"),
+    ],
+)
+def test_a_mix_that_cannot_be_met_is_refused_with_the_cause(finished, flags, said):
+    assert said in export(finished, "refused", "--mix", *flags, code=2).err
+
+
+def test_outs_are_merged_without_duplicates(begun, stored):
+    export(stored, "alone")
+    result = command("export", "--out", begun.out, stored.out, stored.out, "--to", stored.folder / "merged")
+    assert left_out(result) == {"an earlier --out has the same conversation": len(begun.rows())}
+    assert arrow_rows(stored.folder / "merged") == arrow_rows(stored.folder / "alone")
+
+
+def test_a_conversation_is_a_duplicate_under_another_dataset_name_too(stored, tmp_path_factory):
+    other = generated(tmp_path_factory.mktemp("other"), {"mine": questions(10, start=155)})
+    result = export(stored, "set", "--out", other.out, "--dataset", "other", "mine")
+    assert left_out(result) == {"an earlier --out has the same conversation": 5}
+    assert Counter(row["dataset"] for row in arrow_rows(stored.folder / "set")) == {"other": 60, "mine": 5}
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"model": "another"}, "the model is"),
+        ({"model_path": "/elsewhere"}, "the weights are at"),
+        ({"template": [1, 2]}, "the chat template or the tokenizer differs"),
+    ],
+)
+def test_outs_of_different_models_are_not_merged_unless_the_user_says_so(begun, stored, change, said):
+    with with_settings(stored) as settings:
+        settings.identities[0].update(change)
+    assert said in export(stored, "set", "--out", begun.out, code=2).err
+    export(stored, "set", "--out", begun.out, "--accept-changes")

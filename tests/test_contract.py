@@ -15,9 +15,10 @@ from pipeline.server.pool.concurrency import Load
 from support import Project, command, questions, weather
 
 KINDS = ["stand-in", pytest.param("real", marks=pytest.mark.slow)]
+SHARED_KINDS = ["stand-in", pytest.param("real", marks=[pytest.mark.slow, pytest.mark.xdist_group("sglang")])]
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=SHARED_KINDS)
 def served(request, tmp_path):
     """A project at temperature 0, and its server's way from ids to text."""
     if request.param == "real":

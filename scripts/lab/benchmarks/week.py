@@ -77,7 +77,7 @@ class Week:
     def move_to(self, now: float) -> list[Trouble]:
         """Returns the signals that have become due."""
         spells: list[Trouble | None] = [None] * len(self.servers)
-        signals = []
+        signals: list[Trouble] = []
         for event in self.events:
             if event.trouble in (Trouble.SIGTERM, Trouble.SIGKILL):
                 if self._now < event.start <= now:

@@ -134,8 +134,8 @@ class StandIn:
         app.router.add_route("*", "/{path:.*}", self._handle)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01, handler_cancellation=True)
         await runner.setup()
-        self.is_up = True
         await web.TCPSite(runner, "127.0.0.1", self.port, backlog=4096).start()
+        self.is_up = True
         return runner
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:

@@ -3,11 +3,13 @@ set -euo pipefail
 
 usage() {
   cat <<'TEXT'
-usage: scripts/launch_server.sh [--nccl-pcie] [--foreground] [more SGLang flags...]
+usage: scripts/launch_server.sh [--drafter DIR] [--nccl-pcie] [--foreground] [more SGLang flags...]
 
 Starts SGLang with both parsers, waits for it, and runs `python -m pipeline.doctor` on it.
 The server stays up when this ends. Its log is sglang-PORT.log and its process id is in sglang-PORT.pid.
 
+  --drafter DIR  an EAGLE-3 drafter, as `python -m pipeline.convert` leaves it. It drafts a chain of three tokens;
+                 SGLang flags that you add, such as --speculative-num-steps, override that.
   --nccl-pcie    the settings used on 8x RTX PRO 6000, which have no NVLink
   --foreground   become the server and skip the check, for systemd
 
@@ -23,17 +25,43 @@ flags=(
   --reasoning-parser "${REASONING_PARSER:-kimi_k2}" --tool-call-parser "${TOOL_PARSER:-kimi_k2}"
   --context-length "${CONTEXT:-32768}" --mem-fraction-static 0.85 --host "$host" --port "$port"
 )
-for argument in "$@"; do
-  case $argument in
+
+# SGLang reads the drafter after the model, so a wrong one is refused here, before ten minutes of loading.
+add_drafter() {
+  local config=$1/config.json window
+  if [ -z "$1" ] || [ ! -f "$config" ]; then
+    echo "--drafter needs a folder with a config.json, as \`python -m pipeline.convert\` writes it." >&2 && exit 2
+  elif grep -q '"transformer_layer_config"' "$config"; then
+    echo "$1 is a speculators checkpoint. Convert it first: python -m pipeline.convert CHECKPOINT --to DIR" >&2 && exit 2
+  fi
+  flags+=(
+    --speculative-algorithm EAGLE3 --speculative-draft-model-path "$1"
+    --speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4
+  )
+  # `convert` notes the attention window that the drafter was trained with. SGLang takes it only as a flag.
+  window=$(sed -n 's/^ *"window": \([0-9][0-9]*\).*/\1/p' "$config")
+  if [ -n "$window" ]; then flags+=(--speculative-draft-window-size "$window"); fi
+}
+
+more=()
+while [ $# -gt 0 ]; do
+  case $1 in
     -h | --help) usage && exit 0 ;;
     --foreground) foreground=yes ;;
     --nccl-pcie)
       export NCCL_PROTO=LL NCCL_ALGO=Ring NCCL_P2P_LEVEL=SYS NCCL_MAX_NCHANNELS=16 NCCL_BUFFSIZE=16777216 NCCL_NTHREADS=512
       flags+=(--disable-custom-all-reduce)
       ;;
-    *) flags+=("$argument") ;;
+    --drafter=*) add_drafter "${1#*=}" ;;
+    --drafter)
+      add_drafter "${2:-}"
+      shift
+      ;;
+    *) more+=("$1") ;;
   esac
+  shift
 done
+flags+=(${more[@]+"${more[@]}"}) # last, since SGLang takes the last value of a flag
 
 server=("${SGLANG_PYTHON:-python}" -m sglang.launch_server "${flags[@]}")
 if [ $foreground = yes ]; then exec "${server[@]}"; fi

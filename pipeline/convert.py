@@ -1,0 +1,41 @@
+"""Turn a speculators EAGLE-3 checkpoint into a drafter that SGLang serves, and print the launch command."""
+
+import shlex
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+
+from pipeline import cli
+from pipeline.text import one_line
+
+
+def _parser() -> cli.Parser:
+    parser = cli.Parser("convert", __doc__, "output/checkpoints --to data/drafter")
+    add = parser.add_argument
+    add("checkpoint", type=cli.path, metavar="CHECKPOINT", help="one checkpoint, or the trainer's --save-path")
+    add("--to", type=cli.path, metavar="DIR", help="a new folder; not needed for a drafter that SGLang already loads")
+    return parser
+
+
+def _convert(flags: Namespace) -> int:
+    from pipeline.drafter.conversion import convert
+
+    drafter = convert(flags.checkpoint, flags.to)
+    if drafter.folder == drafter.source:
+        cli.say(f"{one_line(drafter.source)} needs no conversion: SGLang loads it as it is. Nothing was written.")
+    else:
+        cli.say(f"Converted {one_line(drafter.source)} to {one_line(drafter.folder)}.")
+    server = ["python", "-m", "sglang.launch_server", "--model-path", drafter.serving.target or "MODEL"]
+    cli.say("\nServe it on SGLang 0.5.23 or later, adding the model's usual flags, such as its parsers:")
+    cli.say(f"  {shlex.join([*server, *drafter.launch_flags])}")
+    cli.say("Then measure it on the prompts from `export --holdout N`:")
+    cli.say("  python -m pipeline.measure --base-url http://127.0.0.1:30000 --prompts EXPORT/holdout.jsonl")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.execute(_parser(), _convert, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""After training: convert a drafter for SGLang, and measure how many of its drafts are accepted."""

@@ -1,0 +1,84 @@
+"""Measure a served drafter: its acceptance length on held-out prompts, by dataset, and its speed-up."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+
+from pipeline import cli
+from pipeline.errors import UsageError
+
+CONCURRENCY = 8
+
+
+def _parser() -> cli.Parser:
+    example = "--base-url http://127.0.0.1:30000 --prompts data/train/holdout.jsonl"
+    parser = cli.Parser("measure", __doc__, example)
+    add = parser.add_argument_group("server (the API key comes from OPENAI_API_KEY)").add_argument
+    add("--base-url", metavar="URL", help="SGLang with a drafter (default: the config's first)")
+    add("--baseline", metavar="URL", help="the same model with no drafter, for the speed-up")
+    add("--model", metavar="NAME", help="default: ask the server")
+    add("--concurrency", type=cli.whole(1), default=CONCURRENCY, metavar="N", help="requests in flight (default: 8)")
+    add = parser.add_argument_group("prompts").add_argument
+    sources = "an export's holdout.jsonl, or anything that `run --input` takes"
+    add("--prompts", nargs="+", action="extend", required=True, metavar="FILE", help=sources)
+    add("--limit", type=cli.whole(1), metavar="N", help="the first N prompts of each dataset")
+    add("--column", metavar="NAME", help="as in `run`")
+    add("--turns", choices=("all", "first", "last", "random"), help="as in `run`")
+    add = parser.add_argument_group("sampling (default: as in holdout.jsonl, else as in the config)").add_argument
+    add("--config", type=cli.path, metavar="FILE", help="default: ./datasets.yaml, else the packaged one")
+    add("--max-tokens", type=cli.whole(2), metavar="N")
+    add("--temperature", type=float, metavar="T")
+    add("--reasoning", choices=("required", "none"))
+    add = parser.add_argument_group("results").add_argument
+    add("--no-split", action="store_true", help="skip the second round, which tells reasoning from answer")
+    add("--write-replies", type=cli.path, metavar="FILE", help="each reply's counters and token ids, in a new file")
+    add("--json", action="store_true", help="for scripts, and for `report`")
+    return parser
+
+
+def _given(flags: Namespace, *names: str) -> dict[str, object]:
+    return {name: getattr(flags, name) for name in names if getattr(flags, name) is not None}
+
+
+def _measure(flags: Namespace) -> int:
+    import asyncio
+
+    import orjson
+
+    from pipeline import files
+    from pipeline.config import load_config, server_url
+    from pipeline.drafter.measurement import measure
+    from pipeline.drafter.questions import load_questions
+    from pipeline.drafter.results import reply_records, summarise
+    from pipeline.reporting.measurement import NEAR_ONE, describe
+
+    if not 0 <= (flags.temperature or 0) < float("inf"):
+        raise UsageError(f"--temperature {flags.temperature} is not a number of 0 or more.")
+    if (replies := flags.write_replies) and (replies.exists() or not replies.parent.is_dir()):
+        raise UsageError(f"--write-replies {replies} must be a new file in a folder that exists. Name another.")
+    overrides = _given(flags, "max_tokens", "temperature", "reasoning")
+    config = load_config(flags.config, overrides)
+    url = server_url(flags.base_url or config.server.base_url[0])
+    baseline = flags.baseline and server_url(flags.baseline)
+    questions = load_questions(flags.prompts, config, overrides, _given(flags, "column", "turns"), flags.limit)
+
+    measurement = asyncio.run(measure(questions, url, baseline, flags.model, flags.concurrency, not flags.no_split))
+    results = summarise(measurement)
+    if flags.json:
+        cli.print_json(results.to_json())
+        if results.is_near_one:
+            cli.warn(NEAR_ONE)
+    else:
+        cli.say(describe(results, flags.concurrency))
+    if replies:
+        with files.replacing(replies) as file:
+            file.writelines(orjson.dumps(record) + b"\n" for record in reply_records(measurement.trials))
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.execute(_parser(), _measure, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,69 @@
+"""A tiny speculators checkpoint, made without torch. Its config is what speculators 0.9.0 writes, with small sizes."""
+
+import json
+
+import numpy as np
+
+HIDDEN, VOCABULARY = 8, 20
+DRAFT_TOKENS = np.array([0, 3, 4, 9, 19])
+DTYPES = {"bool": "BOOL", "int64": "I64", "uint16": "BF16", "float32": "F32", "int8": "I8"}
+ONE_IN_BFLOAT16 = 0x3F80
+
+
+def ones(*shape):
+    return np.full(shape, ONE_IN_BFLOAT16, "<u2")
+
+
+def weights():
+    layer = {
+        **dict.fromkeys(("hidden_norm", "input_layernorm", "post_attention_layernorm"), ones(HIDDEN)),
+        **{"self_attn.q_proj": ones(8, 16), "self_attn.k_proj": ones(4, 16), "self_attn.v_proj": ones(4, 16)},
+        **{"self_attn.o_proj": ones(8, 8), "mlp.gate_proj": ones(12, 8), "mlp.up_proj": ones(12, 8)},
+        "mlp.down_proj": ones(8, 12),
+    }
+    return {
+        **{f"layers.0.{name}.weight": values for name, values in layer.items()},
+        **{"fc.weight": ones(8, 24), "input_norm.weight": ones(24), "norm.weight": ones(8)},
+        **{"embed_tokens.weight": ones(VOCABULARY, HIDDEN), "lm_head.weight": ones(len(DRAFT_TOKENS), HIDDEN)},
+        "d2t": DRAFT_TOKENS - np.arange(len(DRAFT_TOKENS)),
+        "t2d": np.isin(np.arange(VOCABULARY), DRAFT_TOKENS),
+    }
+
+
+def save_tensors(path, tensors):
+    header, data = {"__metadata__": {"format": "pt"}}, b""
+    for name, values in tensors.items():
+        offsets = [len(data), len(data) + values.nbytes]
+        header[name] = {"dtype": DTYPES[values.dtype.name], "shape": values.shape, "data_offsets": offsets}
+        data += values.tobytes()
+    encoded = json.dumps(header).encode()
+    path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
+
+
+def write_checkpoint(folder, layer=None, tensors=None, target="LlamaForCausalLM", **keys):
+    """`layer`, `tensors` and `keys` override the defaults. A tensor of None is left out."""
+    config = {
+        "architectures": ["Eagle3DraftModel"],
+        "speculators_model_type": "eagle3",
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
+            "verifier": {"architectures": [target], "name_or_path": "org/model"},
+        },
+        "transformer_layer_config": {
+            **{"model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": HIDDEN, "intermediate_size": 12},
+            **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4, "num_hidden_layers": 1},
+            **{"hidden_act": "silu", "rope_parameters": {"rope_theta": 50000, "rope_type": "default"}},
+            **{"layer_types": ["full_attention"], "sliding_window": 2048, "use_sliding_window": False},
+            **(layer or {}),
+        },
+        **{"draft_vocab_size": len(DRAFT_TOKENS), "eagle_aux_hidden_state_layer_ids": [2, 30, 58]},
+        **{"norm_before_residual": False, "norm_before_fc": True, "fc_norm": False, "norm_output": True},
+        **{"embed_requires_grad": False, "target_hidden_size": None},
+        **keys,
+    }
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    chosen = {name: values for name, values in {**weights(), **(tensors or {})}.items() if values is not None}
+    save_tensors(folder / "model.safetensors", chosen)
+    return folder

@@ -1,0 +1,234 @@
+"""`convert` and `launch_server.sh --drafter`, on tiny checkpoints. tests/test_proof.py serves a real one."""
+
+import errno
+import json
+import os
+import shlex
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from checkpoints import DRAFT_TOKENS, ones, save_tensors, weights, write_checkpoint
+
+from support import ROOT, command, snapshot
+
+KIMI = "KimiK25ForConditionalGeneration"
+WINDOWED = {"layer_types": ["sliding_attention"], "sliding_window": 512}
+
+
+@pytest.fixture
+def to(tmp_path):
+    return tmp_path / "my drafter"
+
+
+@pytest.fixture
+def convert(tmp_path, to):
+    return lambda **changes: command("convert", write_checkpoint(tmp_path / "checkpoint", **changes), "--to", to)
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def launch_flags(result):
+    (line,) = (line for line in result.out.splitlines() if "sglang.launch_server" in line)
+    words = shlex.split(line)[3:]
+    return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def assert_refused(result, to, code, *said):
+    assert result.code == code, result.text
+    assert [words for words in said if words not in result.err] == [], result.err
+    assert [path.name for path in to.parent.iterdir()] == ["checkpoint"]
+
+
+def test_the_config_becomes_sglangs_and_the_weights_stay(convert, tmp_path, to):
+    result = convert()
+    config = config_of(to)
+    assert (config["model_type"], config["architectures"]) == ("llama", ["LlamaForCausalLMEagle3"])
+    assert (config["norm_before_fc"], config["fc_norm"], config["norm_output"]) == (True, False, True)
+    assert (config["draft_vocab_size"], config["tie_word_embeddings"]) == (5, False)
+    assert config["rope_parameters"]["rope_theta"] == 50000
+    assert not config.keys() & {"layer_types", "sliding_window", "target_hidden_size"}
+    assert (to / "model.safetensors").read_bytes() == (tmp_path / "checkpoint/model.safetensors").read_bytes()
+    assert launch_flags(result) == {
+        **{"--model-path": "org/model", "--speculative-algorithm": "EAGLE3"},
+        **{"--speculative-draft-model-path": str(to), "--speculative-num-steps": "3"},
+        **{"--speculative-eagle-topk": "1", "--speculative-num-draft-tokens": "4"},
+    }
+
+
+@pytest.mark.parametrize("target", ["LlamaForCausalLM", KIMI, "DeepseekV3ForCausalLM"])
+@pytest.mark.parametrize("trained", [[2, 30, 58], [3, 30, 58], [0, 1, 2]])
+def test_sglang_captures_the_layers_that_were_trained_on(convert, to, target, trained):
+    convert(target=target, eagle_aux_hidden_state_layer_ids=trained)
+    ids = config_of(to)["eagle_config"]["eagle_aux_hidden_state_layer_ids"]
+    # As set_eagle3_layers_to_capture does in SGLang's llama.py, and in deepseek_v2.py, which also runs Kimi.
+    adds_one = target == "LlamaForCausalLM" or ids[0] == 1
+    assert [layer + adds_one for layer in ids] == trained
+
+
+def test_default_layers_are_left_to_sglang(convert, to):
+    assert convert(eagle_aux_hidden_state_layer_ids=None).code == 0
+    assert "eagle_config" not in config_of(to)
+
+
+def test_a_trained_window_becomes_a_flag_also_when_asked_again(convert, to):
+    assert launch_flags(convert(layer=WINDOWED))["--speculative-draft-window-size"] == "512"
+    assert launch_flags(command("convert", to))["--speculative-draft-window-size"] == "512"
+
+
+@pytest.mark.parametrize(
+    ("changes", "flag"),
+    [
+        ({"norm_before_residual": True}, "--no-norm-before-residual"),
+        ({"layer": {"model_type": "qwen3"}}, "--draft-arch llama"),
+        ({"layer": {"num_hidden_layers": 2}}, "--num-layers 1"),
+        ({"layer": {"hidden_act": "gelu"}}, "--draft-hidden-act silu"),
+        ({"embed_requires_grad": True}, "no --embed-requires-grad"),
+        ({"target_hidden_size": 16}, "no --draft-config"),
+        ({"eagle_aux_hidden_state_layer_ids": [30, 2, 58]}, "--target-layer-ids 2 30 58"),
+        ({"eagle_aux_hidden_state_layer_ids": [1, 30, 58], "target": KIMI}, "the default --target-layer-ids"),
+    ],
+)
+def test_what_sglang_cannot_express_is_refused_with_the_flag_to_train_with(convert, to, changes, flag):
+    assert_refused(convert(**changes), to, 2, flag)
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"tensors": {"d2t": DRAFT_TOKENS[[1, 0, 2, 3, 4]] - np.arange(5)}}, "rising order"),
+        ({"tensors": {"d2t": DRAFT_TOKENS}}, "offsets, not ids"),
+        ({"tensors": {"d2t": np.zeros(5, np.int64)}}, "d2t and t2d name different tokens"),
+        ({"tensors": {"d2t": np.zeros(5, np.float32)}}, "must be 5 integers"),
+        ({"tensors": {"d2t": None}}, "d2t is missing"),
+        ({"tensors": {"t2d": np.ones(7, bool)}}, "t2d has the shape [7]"),
+        ({"tensors": {"lm_head.weight": ones(6, 8)}}, "lm_head.weight has the shape [6, 8]"),
+        ({"tensors": {"input_norm.weight": None}}, "input_norm.weight is missing"),
+        ({"tensors": {"norm.weight": np.full(8, 0x7FC0, "<u2")}}, "diverged"),
+        ({"tensors": {"fc.weight": np.ones((8, 24), np.int8)}}, "quantization"),
+        ({"norm_before_fc": False}, "input_norm.weight has no place"),
+        ({"eagle_aux_hidden_state_layer_ids": [2, 30]}, "fc.weight has the shape [8, 24]"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config_are_refused(convert, to, changes, said):
+    assert_refused(convert(**changes), to, 1, said)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"draft_vocab_size": 20, "tensors": {"d2t": None, "t2d": None, "lm_head.weight": ones(20, 8)}},
+        {
+            **{"norm_before_fc": False, "fc_norm": True},
+            "tensors": {"input_norm.weight": None, **{f"fc_norm.{n}.weight": ones(8) for n in range(3)}},
+        },
+    ],
+)
+def test_a_full_vocabulary_and_the_other_input_norm_convert(convert, changes):
+    assert convert(**changes).code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "code", "said"),
+    [
+        ("model.safetensors", lambda data: data[:-1], 1, "its header says"),
+        ("model.safetensors", lambda data: b"", 1, "not a safetensors file"),
+        ("model.safetensors", lambda data: b"version https://git-lfs.github.com/spec/v1\n", 1, "Git LFS"),
+        ("model.safetensors", lambda data: data.replace(b'"shape": [5]', b'"shape": [6]'), 1, "not a safetensors"),
+        ("config.json", lambda data: data[:-1], 2, "is not JSON"),
+        ("config.json", lambda data: data.decode().encode("utf-16"), 2, "UTF-8"),
+        ("config.json", lambda data: b"[]", 2, "not a JSON object"),
+        ("config.json", lambda data: b'{"architectures": ["LlamaForCausalLM"]}', 2, "not an EAGLE-3 drafter"),
+        ("config.json", lambda data: data.replace(b'"eagle3"', b'"dflash"'), 2, "it is dflash"),
+        ("config.json", lambda data: data.replace(b"hidden_size", b"size"), 2, "transformer_layer_config.hidden_size"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, to, name, damage, code, said):
+    path = write_checkpoint(tmp_path / "checkpoint") / name
+    path.write_bytes(damage(path.read_bytes()))
+    assert_refused(command("convert", path.parent, "--to", to), to, code, said)
+
+
+def test_weights_in_several_files_are_all_checked_and_copied(tmp_path, to):
+    checkpoint = write_checkpoint(tmp_path / "checkpoint")
+    (checkpoint / "model.safetensors").unlink()
+    places = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(weights())}
+    (checkpoint / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    for shard in sorted(set(places.values())):
+        assert_refused(command("convert", checkpoint, "--to", to), to, 1, "is not in the folder")
+        save_tensors(checkpoint / shard, {name: values for name, values in weights().items() if places[name] == shard})
+    assert command("convert", checkpoint, "--to", to).code == 0
+    assert sorted(path.name for path in to.iterdir()) == sorted(path.name for path in checkpoint.iterdir())
+
+
+def test_the_trainers_save_path_means_its_best_checkpoint(tmp_path, to):
+    write_checkpoint(tmp_path / "saved/0", norm_output=False)
+    write_checkpoint(tmp_path / "saved/1")
+    assert "Name one checkpoint" in command("convert", tmp_path / "saved", "--to", to).err
+    (tmp_path / "saved/checkpoint_best").symlink_to("0")
+    assert "checkpoint_best" in command("convert", tmp_path / "saved", "--to", to).out
+    assert config_of(to)["norm_output"] is False
+
+
+def test_a_missing_checkpoint_or_destination_is_named(tmp_path):
+    assert "is not a folder" in command("convert", tmp_path / "checkpoint").err
+    result = command("convert", write_checkpoint(tmp_path / "checkpoint"))
+    assert (result.code, "--to DIR" in result.err) == (2, True)
+
+
+def test_a_converted_drafter_is_recognised_and_not_shifted_twice(convert, tmp_path, to):
+    convert()
+    before = snapshot(tmp_path)
+    result = command("convert", to, "--to", tmp_path / "again")
+    assert (result.code, "needs no conversion" in result.out) == (0, True)
+    assert launch_flags(result)["--speculative-draft-model-path"] == str(to)
+    assert snapshot(tmp_path) == before
+    save_tensors(to / "model.safetensors", {**weights(), "d2t": DRAFT_TOKENS})
+    assert command("convert", to).code == 1
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "checkpoint/config.json"])
+def test_nothing_is_overwritten(tmp_path, name):
+    checkpoint = write_checkpoint(tmp_path / "checkpoint")
+    before = snapshot(tmp_path)
+    result = command("convert", checkpoint, "--to", tmp_path / name)
+    assert (result.code, "nothing is overwritten" in result.err) == (2, True)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_full_disk_leaves_no_half_drafter(convert, to, monkeypatch):
+    def copy_a_part(original, copy):
+        copy.write(original.read(10))
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(shutil, "copyfileobj", copy_a_part)
+    assert_refused(convert(), to, 1, "Free some space")
+
+
+def launch(tmp_path, *arguments):
+    """The script, with a program that prints its arguments in place of SGLang."""
+    fake = tmp_path / "sglang"
+    fake.write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
+    fake.chmod(0o755)
+    line = [ROOT / "scripts/launch_server.sh", "--foreground", *arguments]
+    env = {**os.environ, "SGLANG_PYTHON": str(fake), "MODEL": "org/model"}
+    return subprocess.run(line, env=env, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize("layer", [{}, WINDOWED])
+def test_the_launch_script_serves_a_drafter_as_convert_says(convert, tmp_path, to, layer):
+    printed = launch_flags(convert(layer=layer))
+    words = launch(tmp_path, "--speculative-num-steps", "5", "--drafter", to).stdout.splitlines()
+    assert {flag: words[words.index(flag) + 1] for flag in printed} == printed
+    assert ("--speculative-draft-window-size" in words) == bool(layer)
+    assert words[-2:] == ["--speculative-num-steps", "5"]
+
+
+def test_the_launch_script_refuses_a_wrong_drafter_before_it_starts_the_server(tmp_path):
+    unconverted = write_checkpoint(tmp_path / "checkpoint")
+    for arguments in (["--drafter"], ["--drafter", tmp_path], [f"--drafter={unconverted}"]):
+        result = launch(tmp_path, *arguments)
+        assert (result.returncode, result.stdout, "pipeline.convert" in result.stderr) == (2, "", True)

@@ -1,0 +1,286 @@
+"""`measure`, against a mock that answers with replies recorded from SGLang. tests/test_proof.py uses the real one."""
+
+import json
+import threading
+from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from random import Random
+
+import pytest
+
+from pipeline.drafter.acceptance import Tally, acceptance, difference
+from support import ROOT, WEATHER, command, last_text, questions, write_jsonl
+
+CHAT = "/v1/chat/completions"
+
+
+def recorded(name, server="sglang-0.5.23-eagle3"):
+    return json.loads((ROOT / "tests/wire" / server / f"{name}.json").read_text())["body"]
+
+
+def chat(passes=5, accepted=11, prompt_tokens=14, ids=False, **message):
+    """The recorded reply has 15 tokens, of which 9 are reasoning."""
+    reply = recorded("chat_spec_details")
+    reply["sglext"]["spec_tokens_details"].update(spec_verify_ct=passes, spec_num_correct_drafts=accepted)
+    reply["usage"]["prompt_tokens"] = prompt_tokens
+    reply["choices"][0]["message"].update(message)
+    if ids:
+        output_ids = recorded("generate_spec")["output_ids"]
+        reply["choices"][0].update(prompt_token_ids=[7] * prompt_tokens, response_token_ids=output_ids)
+    return reply
+
+
+def looping():
+    return chat(1000, 3000, content="I will say it again. " * 400)
+
+
+class Mock(ThreadingHTTPServer):
+    """`answer` takes the body of a question, and gives a reply or (status, reply). Probes get the `usual` reply."""
+
+    request_queue_size = 64
+
+    def __init__(self, answer=None, usual="chat_spec_details", **paths):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.answer, self.usual = answer or (lambda _: recorded(usual)), usual
+        self.paths = {"/v1/models": {"data": [{"id": "tiny-think"}]}, **paths}
+        self.asked, self.generated = [], []
+
+    def respond(self, path, body):
+        if path == CHAT and not last_text(body).startswith("Question"):
+            return recorded(self.usual)
+        if path == CHAT:
+            self.asked.append(body)
+            return self.answer(body)
+        if path == "/generate":
+            self.generated.append(body)
+        return self.paths.get(path, (404, {"detail": "Not Found"}))
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        reply = self.server.respond(self.path, body)
+        status, reply = reply if isinstance(reply, tuple) else (200, reply)
+        data = json.dumps(reply).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def serve():
+    def start(*arguments, **paths):
+        mock = stack.enter_context(Mock(*arguments, **paths))
+        threading.Thread(target=mock.serve_forever, args=(0.01,), daemon=True).start()
+        stack.callback(mock.shutdown)
+        return mock
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def measure(tmp_path):
+    def run(mock, rows, *flags):
+        prompts = write_jsonl(tmp_path / "mine.jsonl", rows)
+        return command("measure", "--base-url", mock.url, "--prompts", prompts, *flags)
+
+    return run
+
+
+def figures(result):
+    assert result.code == 0, result.text
+    return json.loads(result.out)
+
+
+def held_out(dataset, count, **generation):
+    settings = {"temperature": 0.6, "top_p": 0.9, "max_tokens": 99, "extra_body": {}, "reasoning": "required"}
+    line = {"dataset": dataset, "generation": {**settings, **generation}}
+    return [
+        {"id": str(n), "messages": [{"role": "user", "content": f"Question {n} of {dataset}"}], **line}
+        for n in range(count)
+    ]
+
+
+def test_the_prefills_token_is_not_counted_as_accepted(serve, measure):
+    """SGLang's own spec_accept_length for this reply is 15 / 13."""
+    found = figures(measure(serve(usual="chat_spec_random_drafter"), questions(3), "--json"))
+    assert found["accept_length"] == pytest.approx(1 + 1 / 13)
+
+
+def test_acceptance_is_a_ratio_of_sums_overall_by_dataset_and_by_prompt_length(serve, measure):
+    mock = serve(
+        lambda body: chat(30, 15, 2000) if "code" in last_text(body) else chat(10, 20),
+        **{"/get_server_info": recorded("server_info_spec")},
+    )
+    rows = held_out("chat", 4) + held_out("code", 4)
+    found = figures(measure(mock, rows, "--json"))
+    assert (found["accept_length"], found["replies"], found["draft_tokens"]) == (1 + 35 / 40, 8, 4)
+    assert found["interval"][0] < found["accept_length"] < found["interval"][1]
+    assert {name: group["accept_length"] for name, group in found["datasets"].items()} == {"chat": 3, "code": 1.5}
+    lengths = [(name, group["accept_length"]) for name, group in found["prompt_lengths"].items()]
+    assert lengths == [("under 256", 3), ("1,024 to 4,095", 1.5)]
+    assert found["weakest"] == ["code"]
+    said = measure(mock, rows).out
+    assert said.splitlines()[-1] == "Weakest: code (1.50). Start there with the next data."
+    assert "mis-converted" not in said
+
+
+def test_held_out_prompts_are_sent_as_the_job_sent_them(serve, measure, tmp_path):
+    mock = serve(lambda _: chat(reasoning_content=None))
+    (row,) = held_out("d", 1, reasoning="none", extra_body={"top_k": 20})
+    row["tools"] = [{"type": "function", "function": WEATHER}]
+    write_jsonl(tmp_path / "holdout.jsonl", [row])
+    assert command("measure", "--base-url", mock.url, "--prompts", tmp_path).code == 0
+    assert measure(mock, [row], "--temperature", 0).code == 0
+    first, second = mock.asked
+    assert [first[key] for key in ("temperature", "top_p", "max_tokens", "top_k")] == [0.6, 0.9, 99, 20]
+    assert (first["messages"], first["tools"]) == (row["messages"], row["tools"])
+    assert first["chat_template_kwargs"]["thinking"] is False
+    assert second == {**first, "temperature": 0}
+
+
+def test_mt_bench_is_asked_turn_by_turn_with_the_configs_sampling(serve, measure, tmp_path):
+    (tmp_path / "job.yaml").write_text("generation: {temperature: 0.3}")
+    mock = serve()
+    rows = [{"question_id": n, "category": "math", "turns": [f"Question {n}a", f"Question {n}b"]} for n in range(3)]
+    found = figures(measure(mock, rows, "--config", tmp_path / "job.yaml", "--limit", 2, "--json"))
+    assert (found["replies"], list(found["datasets"])) == (4, ["mine"])
+    assert (
+        sorted((len(body["messages"]), body["temperature"]) for body in mock.asked) == [(1, 0.3)] * 2 + [(3, 0.3)] * 2
+    )
+
+
+def test_a_loop_does_not_inflate_acceptance(serve, measure, tmp_path):
+    mock = serve(lambda body: looping() if last_text(body) == "Question 1" else chat(10, 5))
+    found = figures(measure(mock, questions(4), "--json", "--write-replies", tmp_path / "replies.jsonl"))
+    assert (found["accept_length"], found["replies"], found["left_out"]) == (1.5, 3, {"loop": 1})
+    replies = [json.loads(line) for line in (tmp_path / "replies.jsonl").read_text().splitlines()]
+    assert sorted((r["verify_passes"], r["left_out"]) for r in replies) == [(10, None)] * 3 + [(1000, "loop")]
+
+
+def test_a_wrong_thinking_mode_ends_the_measurement_early(serve, measure):
+    mock = serve(lambda _: chat(reasoning_content=None))
+    result = measure(mock, questions(200))
+    assert (result.code, "empty_reasoning" in result.err, "--reasoning" in result.err) == (1, True, True)
+    assert len(mock.asked) < 50
+
+
+def test_a_one_token_reply_is_not_taken_for_a_missing_drafter(serve, measure):
+    mock = serve(lambda body: recorded("chat_spec_one_token") if last_text(body) == "Question 0" else chat())
+    assert figures(measure(mock, questions(3), "--json"))["replies"] == 2
+    assert "longer than one token" in measure(mock, questions(1)).err
+
+
+@pytest.mark.parametrize(("tokens", "passes", "accepted"), [(6, 1, 3), (4, 0.6, 1.8)])
+def test_reasoning_is_the_reply_less_its_answer(serve, measure, tokens, passes, accepted):
+    """The answer had 6 tokens. A second one that ends sooner, at the same acceptance, gives the same figures."""
+    meta = {"completion_tokens": tokens, "spec_verify_ct": round(passes * 10), "spec_num_correct_drafts": accepted * 10}
+    mock = serve(lambda _: chat(50, 70, ids=True), **{"/generate": {"text": "It is 5.", "meta_info": meta}})
+    parts = figures(measure(mock, questions(2), "--json"))["parts"]
+    assert {name: part["accept_length"] for name, part in parts.items()} == pytest.approx({"reasoning": 2, "answer": 4})
+    assert mock.generated[0]["input_ids"] == [7] * 14 + recorded("generate_spec")["output_ids"][:9]
+    assert figures(measure(mock, questions(2), "--json", "--no-split"))["parts"] == {}
+    assert len(mock.generated) == 2
+
+
+def test_a_server_without_generate_costs_only_the_split(serve, measure):
+    result = measure(serve(lambda _: chat(ids=True)), questions(2), "--json")
+    assert (figures(result)["parts"], "/generate failed" in result.err) == ({}, True)
+
+
+def test_the_speed_up_is_against_the_baselines_tokens_per_second(serve, measure):
+    def long_reply(_):
+        reply = chat()
+        reply["usage"]["completion_tokens"] = 15_000_000  # so many that a busy machine cannot close the gap
+        return reply
+
+    mock, baseline = serve(long_reply), serve(usual="chat_spec_no_drafter")
+    found = figures(measure(mock, questions(3), "--baseline", baseline.url, "--json"))
+    assert found["speed_up"] == found["tokens_per_second"] / found["baseline_tokens_per_second"] > 100
+    assert sorted(baseline.asked, key=last_text) == sorted(mock.asked, key=last_text)
+    assert "Speed-up" in measure(mock, questions(1), "--baseline", baseline.url).out
+
+
+@pytest.mark.parametrize("flags", [(), ("--json",)])
+def test_near_one_the_conversion_is_suspected(serve, measure, flags):
+    result = measure(serve(usual="chat_spec_random_drafter"), questions(2), *flags)
+    assert (result.code, "probably mis-converted" in result.text, "layer ids" in result.text) == (0, True, True)
+
+
+def test_an_unfit_server_is_exit_3_before_any_question_is_sent(serve, measure, dead_url):
+    good, plain = serve(), serve(usual="chat_spec_no_drafter")
+    old = serve(usual="chat_spec_no_drafter", **{"/get_server_info": recorded("server_info_spec")})
+    cases = [
+        (plain, (), "--speculative-algorithm EAGLE3 --speculative-draft-model-path DIR"),
+        (old, (), "has a drafter, but its replies have no counters"),
+        (serve(**{"/v1/models": (401, {"error": "Unauthorized"})}), (), "OPENAI_API_KEY"),
+        (good, ("--baseline", good.url), "has a drafter too"),
+        (good, ("--baseline", dead_url), "does not answer"),
+    ]
+    for mock, flags, said in cases:
+        result = measure(mock, questions(2), *flags)
+        assert (result.code, said in result.err, mock.asked) == (3, True, []), result.text
+
+
+def test_a_passing_failure_is_tried_again_and_a_lasting_one_is_exit_3(serve, measure):
+    failures = [(500, {"error": "out of memory"})] * 4
+    mock = serve(lambda _: failures.pop() if failures else chat())
+    result = measure(mock, questions(1))
+    assert (result.code, "out of memory" in result.err, result.out) == (3, True, "")
+    assert figures(measure(mock, questions(1), "--json"))["replies"] == 1
+
+
+def test_max_tokens_is_fitted_to_the_context_and_a_prompt_that_cannot_fit_is_left_out(serve, measure):
+    def answer(body):
+        if last_text(body) == "Question 0":
+            return 400, recorded("err_prompt_too_long", "sglang-0.5.23")
+        return (400, recorded("err_prompt_plus_max_tokens", "sglang-0.5.23")) if body["max_tokens"] > 498 else chat()
+
+    found = figures(measure(serve(answer), questions(3), "--json"))
+    assert (found["replies"], found["left_out"]) == (2, {"prompt_too_long": 1})
+
+
+def test_bad_input_is_exit_2_before_any_question_is_sent(serve, measure, tmp_path):
+    mock = serve()
+    cases = [
+        ([], (), "has no rows"),
+        ([*held_out("d", 1), *held_out("e", 1, top_p=7)], (), "line 2: generation.top_p"),
+        (questions(1), ("--temperature", "nan"), "--temperature"),
+        (questions(1), ("--write-replies", tmp_path / "mine.jsonl"), "must be a new file"),
+        (questions(1), ("--baseline", "localhost"), "is not a server URL"),
+        (questions(1), ("--prompts", tmp_path / "absent.jsonl"), "absent.jsonl"),
+    ]
+    for rows, flags, said in cases:
+        result = measure(mock, rows, *flags)
+        assert (result.code, said in result.err, mock.asked) == (2, True, []), result.text
+
+
+def simulated(random, prompts, rate):
+    """Prompts differ in length and in difficulty, and the turns of one prompt are alike."""
+    tallies = []
+    for prompt in range(prompts):
+        passes, own_rate = random.randint(20, 200), random.uniform(rate - 0.5, rate + 0.5)
+        tallies += [Tally(prompt, passes, own_rate * passes)] * 3
+    return tallies
+
+
+@pytest.mark.parametrize("prompts", [5, 10, 40])
+def test_the_interval_holds_the_true_value_95_times_in_100(prompts):
+    random = Random(0)
+    intervals = [acceptance(simulated(random, prompts, 1.5)).interval for _ in range(1000)]
+    assert 915 <= sum(low <= 2.5 <= high for low, high in intervals) <= 975
+
+
+def test_two_drafters_are_compared_prompt_by_prompt():
+    first = simulated(Random(0), 20, 1.5)
+    second = [Tally(t.prompt, t.verify_passes, t.accepted_drafts - 0.01 * t.verify_passes) for t in first]
+    assert difference(first, second) == pytest.approx((0.01, 0))
+    assert difference(first, simulated(Random(1), 20, 1.5))[1] > 0.1

@@ -1,1 +1,1 @@
-"""The HTML report. It has no script, and all text in it is escaped."""
+"""What people read: the HTML report, conversations in the terminal, and a run's progress and summary."""

@@ -1,0 +1,88 @@
+"""What the report shows of one dataset, gathered a shard at a time."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.counts import Counts, count
+from pipeline.prompts.plan import excluded_ids
+from pipeline.records import Origin, Reject
+from pipeline.store.layout import Folder
+from pipeline.store.quarantine import read_reasons
+from pipeline.store.rejects import read_rejects
+from pipeline.store.schema import Record
+from pipeline.store.verify import Inspector
+
+SAMPLES = 4
+REJECTS_PER_REASON = 2
+UNKNOWN = -1  # as a row's reasoning tokens
+ROW = np.dtype(
+    [
+        ("prompt", "i8"),
+        ("output", "i8"),
+        ("reasoning", "i8"),
+        ("created_ms", "i8"),
+        ("retokenized", "?"),
+        ("excluded", "?"),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class DatasetStats:
+    name: str
+    counts: Counts
+    rows: NDArray[Any]  # a ROW for each intact row in a shard
+    samples: list[list[Record]]
+    rejects: list[Reject]  # a few of each reason
+    quarantined: list[dict[str, Any]]
+    bad_shards: int
+
+
+def gather(folder: Folder) -> DatasetStats:
+    inspector = Inspector(folder)
+    excluded = excluded_ids(folder.path)
+    rows = [np.zeros(0, ROW)]
+    samples: list[list[Record]] = []
+    bad_shards = 0
+    for path in inspector.paths():
+        verdict, conversations = inspector.check_rows(path)
+        bad_shards += bool(verdict.problems or verdict.bad_rows)
+        rows.append(np.array([_row(record, excluded) for turns in conversations for record in turns], ROW))
+        # Prompt ids are hashes, so the lowest are a fair sample.
+        samples = sorted([*samples, *conversations], key=lambda turns: turns[0]["prompt_id"])[:SAMPLES]
+        # A row's ids point into its shard, and would keep all of it in memory.
+        samples = [[{**record, "input_ids": None} for record in turns] for turns in samples]
+    return DatasetStats(
+        name=folder.name,
+        counts=count(folder),
+        rows=np.concatenate(rows),
+        samples=samples,
+        rejects=_some_rejects(folder),
+        quarantined=list(read_reasons(folder)),
+        bad_shards=bad_shards,
+    )
+
+
+def _row(record: Record, excluded: set[str]) -> tuple[int, ...]:
+    return (
+        record["prompt_tokens"],
+        record["completion_tokens"],
+        UNKNOWN if record["reasoning_tokens"] is None else record["reasoning_tokens"],
+        record["created_ms"],
+        record.get("origin") == Origin.RETOKENIZED,
+        record["prompt_id"] in excluded,
+    )
+
+
+def _some_rejects(folder: Folder) -> list[Reject]:
+    seen = Counter[str]()
+    rejects = []
+    for reject in read_rejects(folder):
+        seen[reject.reason] += 1
+        if seen[reject.reason] <= REJECTS_PER_REASON:
+            rejects.append(reject)
+    return rejects

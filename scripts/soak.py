@@ -10,25 +10,35 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
+from typing import TYPE_CHECKING, Any
 
 from lab import environments
 
+if TYPE_CHECKING:  # the script starts in a bare Python, so what needs .venv is imported late
+    from lab.standin.server import StandIn
+
 TURNS, CONCURRENCY = 3, 16
 PROMPTS_PER_KILL = 80
+INTERRUPTED = 130  # the exit code
+MEAN_TOKENS, SPEED = 40, 1000
+LONG_EVERY = 200  # one conversation in this many has a reply of three seconds, which outlasts several runs
 
 
 @dataclass(frozen=True)
 class Figures:
     kills: int
+    kills_in_mid_reply: int
     rows: int
+    continued: int  # requests that went on from the ids of an unfinished reply
     lost: int  # turns that are not stored at the end
     doubled: int
+    altered: int  # rows whose ids are not those of an uninterrupted reply
     regenerated: int  # turns that were on disk at a kill, and were asked for again
     repeated: int  # requests that were sent again, having been in flight at a kill
 
 
-def on_disk(out: Path) -> list[str]:
-    """The question of each row, in shards and journals."""
+def on_disk(out: Path) -> list[tuple[str, list[int]]]:
+    """The question and the output ids of each row, in shards and journals."""
     from pipeline.store.journal import read_journal
     from pipeline.store.layout import Folder
     from pipeline.store.shards import read_rows
@@ -36,7 +46,38 @@ def on_disk(out: Path) -> list[str]:
     folder = Folder(out, "soak")
     records = [record for shard in folder.sealed() for record, _ in read_rows(shard.read_bytes())]
     records += [record for path in folder.journal_files() for record in read_journal(path)]
-    return [json.loads(record["new_messages"])[-1]["content"] for record in records]
+    return [
+        (json.loads(record["new_messages"])[-1]["content"], record["input_ids"][record["prompt_tokens"] :].tolist())
+        for record in records
+    ]
+
+
+def uninterrupted(question: str) -> list[int] | None:
+    from lab.standin import language, replies
+
+    if question.endswith("at length"):
+        return [*language.encode(replies.SAYINGS["thinks_long"].text(thinking=True)), language.END]
+    return language.reply_to({"messages": [{"role": "user", "content": question}]}, MEAN_TOKENS, spread=1).ids
+
+
+def kill_at_random(child: "subprocess.Popen[bytes]", server: "StandIn", random: Random) -> bool:
+    """Returns whether replies were being generated."""
+    if random.random() < 0.2:  # during start-up and recovery
+        time.sleep(random.uniform(0, 2))
+    else:
+        while not any(last_text(body).startswith("Question") for body in server.bodies) and child.poll() is None:
+            time.sleep(0.005)
+        time.sleep(random.uniform(0, 1))
+    in_mid_reply = bool(server.engine.running)
+    if random.random() < 0.4:  # as on a preempted node: the kill may fall while the unfinished replies are stored
+        child.terminate()
+        time.sleep(random.uniform(0, 0.3))
+    child.kill()
+    return in_mid_reply
+
+
+def last_text(body: dict[str, Any]) -> str:
+    return body["messages"][-1]["content"]
 
 
 def soak(folder: Path, kills: int, seed: int) -> Figures:
@@ -45,33 +86,43 @@ def soak(folder: Path, kills: int, seed: int) -> Figures:
 
     random, out = Random(seed), folder / "out"
     dialogues = [[f"Question {n}.{turn}" for turn in range(TURNS)] for n in range(PROMPTS_PER_KILL * kills)]
+    for turns in dialogues[::LONG_EVERY]:
+        turns[1] += " at length"
     (folder / "soak.jsonl").write_text("".join(json.dumps({"turns": turns}) + "\n" for turns in dialogues))
-    sent, stored, killed, regenerated = Counter[str](), set[str](), 0, 0
-    with StandIn(Hardware(slots=CONCURRENCY, speed=500), mean_tokens=40) as server:
+    sent, stored = Counter[str](), set[str]()
+    killed = in_mid_reply = continued = regenerated = 0
+    with StandIn(Hardware(slots=CONCURRENCY, speed=SPEED), mean_tokens=MEAN_TOKENS) as server:
+        server.faults_of = lambda body: ["thinks_long"] if last_text(body).endswith("at length") else []
         run = [sys.executable, "-m", "pipeline.run", "--input", "soak.jsonl", "--out", "out", "--base-url", server.url]
-        run += ["--concurrency", str(CONCURRENCY), "--shard-rows", "30"]
+        run += ["--concurrency", str(CONCURRENCY), "--shard-rows", "30", "--grace", "0"]
         while True:
             child = subprocess.Popen(run, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-            if killed < kills:
-                # Four kills in five fall during generation. The others fall during start-up and recovery.
-                generating = random.random() < 0.8
-                while generating and len(server.bodies) < 8 and child.poll() is None:
-                    time.sleep(0.005)
-                time.sleep(random.uniform(0, 1 if generating else 2))
-                child.kill()
+            was_generating = killed < kills and kill_at_random(child, server, random)
             code = child.wait()
-            texts = [body["messages"][-1]["content"] for body in server.bodies]
-            server.bodies.clear()
+            bodies, server.bodies = server.bodies, []
+            texts = [last_text(body) for body in bodies]
             sent.update(text for text in texts if text.startswith("Question"))
+            continued += sum(bool(body["continued"]) for body in bodies)
             regenerated += len(stored.intersection(texts))
-            stored.update(on_disk(out))
-            if code >= 0:
+            stored.update(question for question, _ in on_disk(out))
+            if 0 <= code < INTERRUPTED:
                 break
             killed += 1
+            in_mid_reply += was_generating
     subprocess.run([sys.executable, "-m", "pipeline.validate", "--out", out], check=True, stdout=subprocess.DEVNULL)
     rows = on_disk(out)
-    lost = len({text for turns in dialogues for text in turns} - set(rows))
-    return Figures(killed, len(rows), lost, len(rows) - len(set(rows)), regenerated, sent.total() - len(sent))
+    answered = {question for question, _ in rows}
+    return Figures(
+        kills=killed,
+        kills_in_mid_reply=in_mid_reply,
+        rows=len(rows),
+        continued=continued,
+        lost=len({text for turns in dialogues for text in turns} - answered),
+        doubled=len(rows) - len(answered),
+        altered=sum(ids != uninterrupted(question) for question, ids in rows),
+        regenerated=regenerated,
+        repeated=sent.total() - len(sent),
+    )
 
 
 def main() -> int:
@@ -82,8 +133,8 @@ def main() -> int:
     environments.enter_product()
     with tempfile.TemporaryDirectory() as folder:
         figures = soak(Path(folder), flags.kills, flags.seed)
-    print(", ".join(f"{name} {value:,}" for name, value in vars(figures).items()))
-    return int(bool(figures.lost or figures.doubled or figures.regenerated))
+    print(", ".join(f"{name.replace('_', ' ')} {value:,}" for name, value in vars(figures).items()))
+    return int(bool(figures.lost or figures.doubled or figures.altered or figures.regenerated))
 
 
 if __name__ == "__main__":

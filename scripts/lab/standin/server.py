@@ -178,9 +178,10 @@ class StandIn:
 
     def _pages(self) -> dict[str, Json]:
         engine, faults = self.engine, self.faults
+        owner = "vllm" if "vllm" in faults else "sglang"
         pages: dict[str, Json] = {
             "/health": {},
-            "/v1/models": {"data": [{"id": self.model, "owned_by": "sglang", "max_model_len": self.context}]},
+            "/v1/models": {"data": [{"id": self.model, "owned_by": owner, "max_model_len": self.context}]},
             "/stats": {
                 "busy": engine.busy,
                 "peak": engine.peak,
@@ -210,5 +211,6 @@ class StandIn:
                 "api_key": self.key,
                 "enable_deterministic_inference": "deterministic" in faults,
                 "sampling_defaults": "openai",
+                **({} if "router" in faults else {"version": "0.5.23"}),
             }
         return pages

@@ -37,7 +37,7 @@ def seen(exported):
         **commands,
         "draft_sizes": DRAFT_SIZES,
         "target_size": json.loads((real.toy_model() / "config.json").read_text())["vocab_size"],
-        "run_yaml": yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.S)[1]),
+        "run_yaml": yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1]),
     }
     return with_trainers(Path(__file__).with_name("with_trainers.py"), project.folder, json.dumps(job))
 

@@ -3,11 +3,13 @@
 #   python -m pipeline.run --plan-only      # where there is a network
 #   sbatch scripts/slurm_array.sh           # arguments go to pipeline.run
 # To resume, submit it again. The array may then have another size: sbatch --array=0-1 ...
+# --exclusive gives a node's CPUs but not its memory; --mem=0 asks for all of that too.
 #SBATCH --job-name=eagle3-data
 #SBATCH --array=0-3
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=2-00:00:00
 #SBATCH --signal=B:TERM@300
 set -euo pipefail

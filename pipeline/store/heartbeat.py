@@ -50,8 +50,16 @@ class Heartbeat:
         fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def write(self, state: State, message: str) -> None:
-        who = {"host": socket.gethostname(), "pid": os.getpid(), **_fields_of(self._share)}
-        files.write_json(self._path, {"state": state, "message": message, "time": time.time(), **who})
+        body = {
+            "state": state,
+            "message": message.encode(errors="backslashreplace").decode(),  # a path in it may not be UTF-8
+            "time": time.time(),
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "rank": self._share.rank,
+            "world_size": self._share.world_size,
+        }
+        files.write_json(self._path, body)
 
     def close(self, state: State, message: str) -> None:
         """A rank that stops early leaves its last word, so that the ranks which go on do not hide that it is gone."""
@@ -85,10 +93,6 @@ def _read_beat(path: Path) -> Beat | None:
         )
     except (FileNotFoundError, KeyError, TypeError, ValueError):
         return None
-
-
-def _fields_of(share: Share) -> dict[str, int]:
-    return {"rank": share.rank, "world_size": share.world_size}
 
 
 def _lock_of(path: Path) -> Path:

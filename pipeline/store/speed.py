@@ -3,10 +3,17 @@
 Stored rows cannot give it: a trial spends most of its time waiting for its few longest replies, on an idle server.
 """
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline import files
 from pipeline.records import Share
+
+
+@dataclass(frozen=True)
+class Speed:
+    tokens_per_second: float
+    world_size: int
 
 
 def write_speed(out: Path, share: Share, tokens_per_second: float) -> None:
@@ -15,8 +22,11 @@ def write_speed(out: Path, share: Share, tokens_per_second: float) -> None:
     files.write_json(out / f".speed-{share.rank}-of-{share.world_size}.json", files.with_checksum(body))
 
 
-def read_speed(out: Path) -> float | None:
-    """Tokens per second, summed over the ranks of the latest run."""
-    paths = sorted(out.glob(".speed-*.json"), key=lambda path: path.stat().st_mtime_ns)
-    ranks = [body for path in paths if (body := files.read_checked(path))]
-    return sum(rank["tokens_per_second"] for rank in ranks if rank["world_size"] == ranks[-1]["world_size"]) or None
+def read_speed(out: Path) -> Speed | None:
+    """Summed over the ranks of the latest run."""
+    oldest_first = sorted(out.glob(".speed-*.json"), key=lambda path: path.stat().st_mtime_ns)
+    ranks = [body for path in oldest_first if (body := files.read_checked(path))]
+    if not ranks:
+        return None
+    world_size = ranks[-1]["world_size"]
+    return Speed(sum(rank["tokens_per_second"] for rank in ranks if rank["world_size"] == world_size), world_size)

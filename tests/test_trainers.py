@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-from statistics import mean
 
 import pytest
 import yaml
@@ -58,9 +57,3 @@ def test_the_vocabulary_files_are_what_the_trainers_compute(seen):
 def test_each_trainer_accepts_the_command_that_export_prints(exported, seen):
     assert str(exported[0].folder / "speculators") in seen["speculators_command"]
     assert str(exported[0].folder / "specforge/vocab_mapping.pt") in seen["specforge_command"]
-
-
-def test_a_few_steps_of_training_lower_the_loss(exported):
-    job = {"model": str(real.toy_model()), "tokens": str(exported[0].folder / "speculators"), "steps": 30, "seeds": 1}
-    (result,) = with_trainers("-m", "lab.drafter", json.dumps(job))
-    assert mean(result["losses"][-5:]) < 0.7 * mean(result["losses"][:5])

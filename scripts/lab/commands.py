@@ -25,10 +25,15 @@ def pipeline(name: str, *arguments: object) -> str:
     return finished(sys.executable, "-m", f"pipeline.{name}", *arguments)
 
 
+def in_trainers(*arguments: object) -> str:
+    """The stdout of a program in the trainers' environment. It gets one thread, and no torch.compile."""
+    env = {"PYTHONPATH": str(SCRIPTS), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+    return finished(environments.trainers(), *arguments, PYTHONDONTWRITEBYTECODE="", **env)
+
+
 def with_trainers(*arguments: object) -> Any:
     """The JSON that a program in the trainers' environment prints last."""
-    said = finished(environments.trainers(), *arguments, PYTHONPATH=str(SCRIPTS), HF_HUB_OFFLINE="1")
-    return json.loads(said.splitlines()[-1])
+    return json.loads(in_trainers(*arguments).splitlines()[-1])
 
 
 def stored_rows(out: Path) -> dict[str, dict[str, Any]]:

@@ -68,6 +68,9 @@ def sglang(*flags: str, version: str = "0.5.23", port: int | None = None, model:
             "GLOO_SOCKET_IFNAME": "lo",
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
         }
+        if "--speculative-algorithm" in flags:
+            # SGLang wraps parts of the draft loop in torch.compile, which is slow to start and needs a C++ compiler.
+            env.update(LAB_CPU_DRAFTING="1", TORCHDYNAMO_DISABLE="1")
         with running(command, f"{url}/health", env):
             yield url
 

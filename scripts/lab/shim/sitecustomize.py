@@ -1,7 +1,9 @@
-"""Lets the unmodified SGLang wheel start with no GPU kernels. Nothing here computes anything."""
+"""Lets the unmodified SGLang wheel start with no GPU kernels. Only cpu_drafting.py, beside this, computes anything."""
 
+import os
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -25,3 +27,6 @@ for module in ("sgl_kernel", "sgl_kernel.kvcacheio"):
 
 # torchvision's C++ operators do not load beside a CPU build of torch, and a text model never calls them.
 sys.modules["torchvision._meta_registrations"] = ModuleType("torchvision._meta_registrations")
+
+if os.environ.get("LAB_CPU_DRAFTING"):
+    import_module("cpu_drafting").install()

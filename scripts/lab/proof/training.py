@@ -1,0 +1,62 @@
+"""`speculators train` on a CPU. This runs in the trainers' environment.
+
+usage: python -m lab.proof.training FLAGS... (those of `speculators train`)
+
+On a GPU, speculators asks a vLLM server for the target's hidden states. Here transformers computes them first, and
+stores them where speculators looks for them.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import datasets
+import torch
+import transformers
+from safetensors.torch import save_file
+from speculators.__main__ import app
+from speculators.models.utils import resolve_target_layer_ids
+from speculators.train import checkpointer, trainer
+
+
+def store_hidden_states(model: str, data: Path, layers: list[int]) -> None:
+    """Layer id n is the input of layer n. Rows that have their file are skipped, so a second call is a resume."""
+    folder = data / "hidden_states"
+    folder.mkdir(exist_ok=True)
+    target = transformers.AutoModel.from_pretrained(model, dtype=torch.float32)
+    target.norm = torch.nn.Identity()  # speculators applies the final norm itself
+    for index, row in enumerate(datasets.load_from_disk(data)):
+        path = folder / f"hs_{index}.safetensors"
+        if path.exists():
+            continue
+        with torch.inference_mode():
+            output = target(row["input_ids"][None], output_hidden_states=True, use_cache=False)
+        states = [*(output.hidden_states[layer][0] for layer in layers), output.last_hidden_state[0]]
+        partial = path.with_suffix(".tmp")
+        save_file({"token_ids": row["input_ids"], "hidden_states": torch.stack(states, dim=1)}, partial)
+        partial.rename(path)
+
+
+def speculators_train(flags: list[str]) -> None:
+    """The real command, with its three assumptions of an accelerator patched."""
+    trainer.get_local_rank = lambda: "cpu"  # the trainer uses the rank as a device
+    checkpointer.get_current_device = lambda: "cpu"
+    torch.accelerator.synchronize = lambda *_: None
+    app(["train", *flags], standalone_mode=False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--verifier-name-or-path", required=True)
+    parser.add_argument("--data-path", type=Path, required=True)
+    parser.add_argument("--target-layer-ids", type=int, nargs="+")
+    parser.add_argument("--dry-run", action="store_true")
+    flags, _ = parser.parse_known_args()
+    if not flags.dry_run:
+        layers = resolve_target_layer_ids(flags.target_layer_ids, flags.verifier_name_or_path)
+        store_hidden_states(flags.verifier_name_or_path, flags.data_path, layers)
+    speculators_train(sys.argv[1:])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,182 @@
+"""Lets the unmodified SGLang 0.5.23 wheel run an EAGLE-3 drafter on a CPU, without compiled kernels.
+
+This file supplies two things: the index bookkeeping that SGLang leaves to sgl_kernel, and attention for the
+speculative passes. The models, the weight loader, the scheduler, the draft loop and the counters are SGLang's own.
+It drafts chains only (--speculative-eagle-topk 1), and SGLang verifies greedily on a CPU at any temperature.
+"""
+
+import sys
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+Tensor = Any  # torch is imported late, since every Python process of the server loads this file
+
+
+# The kernels write their results in place. `table[row, position]` is the KV cache slot of a request's token.
+def _spans(table: Tensor, rows: Tensor, starts: Tensor, ends: Tensor) -> Iterator[tuple[Tensor, slice]]:
+    """Each request's part of the table, and its place in a flat list of all their slots."""
+    offset = 0
+    for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=False):
+        yield table[row, start:end], slice(offset, offset + end - start)
+        offset += end - start
+
+
+def _write_slots(rows: Tensor, table: Tensor, starts: Tensor, ends: Tensor, slots: Tensor, _width: int) -> None:
+    for part, place in _spans(table, rows, starts, ends):
+        part.copy_(slots[place])
+
+
+def _read_slots(rows: Tensor, table: Tensor, starts: Tensor, ends: Tensor, slots: Tensor, _width: int) -> None:
+    for part, place in _spans(table, rows, starts, ends):
+        slots[place] = part
+
+
+def _read_draft_slots(
+    rows: Tensor, table: Tensor, lengths: Tensor, slots: Tensor, width: int, topk: int, steps: int
+) -> None:
+    _read_slots(rows, table, lengths, lengths + topk * steps, slots.view(-1), width)
+
+
+def _build_chain(*arguments: Any) -> None:
+    """The tree of a chain: each draft sees those before it, and has one child and no sibling."""
+    import torch
+
+    _, _, lengths, mask, positions, index, child, sibling, _, _, width, _ = arguments
+    requests = len(lengths)
+    depth = torch.arange(width)
+    mask[: requests * width * width] = (depth[:, None] >= depth).flatten().repeat(requests)
+    positions.copy_((lengths[:, None] + depth).flatten())
+    index.copy_(torch.arange(requests * width).view(requests, width))
+    child[:, :-1] = depth[1:]
+    child[:, -1] = -1
+    sibling[:] = -1
+
+
+def _verify_chain(**given: Tensor) -> None:
+    """Column 0 of `candidates` is already committed. A draft is right if the target chose it one column earlier."""
+    chosen = given["target_predict"]
+    accepted = (given["candidates"][:, 1:] == chosen[:, :-1]).cumprod(dim=1).sum(dim=1)
+    given["accept_token_num"].copy_(accepted)
+    for request, count in enumerate(accepted.tolist()):
+        kept = given["retrive_index"][request, : count + 1]
+        given["accept_index"][request, : count + 1] = kept
+        given["predicts"][kept] = chosen[request, : count + 1].to(given["predicts"].dtype)
+
+
+def _fill_bonus_tokens(tokens: Tensor, counts: Tensor, bonus: Tensor, width: int) -> None:
+    bonus.copy_(tokens.reshape(-1, width).gather(1, counts.long()[:, None] - 1)[:, 0])
+
+
+def _copy_cache(_pointers: Tensor, _strides: Tensor, destinations: Tensor, sources: Tensor) -> None:
+    """Start-up copies one slot onto itself. Only a tree has accepted tokens to move."""
+    if not destinations.equal(sources):
+        raise NotImplementedError("This shim drafts chains only, and cannot move KV cache entries.")
+
+
+KERNELS = {
+    "assign_req_to_token_pool_cpu": _write_slots,
+    "assign_extend_cache_locs_cpu": _read_slots,
+    "assign_draft_cache_locs_contiguous_cpu": _read_draft_slots,
+    "build_tree_kernel_efficient_cpu": _build_chain,
+    "verify_tree_greedy_cpu": _verify_chain,
+    "fill_bonus_tokens_cpu": _fill_bonus_tokens,
+    "copy_all_layer_kv_cache_cpu": _copy_cache,
+}
+
+
+def _attend(backend: Any, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, lengths: Tensor) -> Tensor:
+    """Store k and v, then attend causally. Every request brings equally many tokens: the last of its `lengths`."""
+    import torch
+
+    pool = backend.token_to_kv_pool
+    location = import_module("sglang.srt.mem_cache.memory_pool").KVWriteLoc(batch.out_cache_loc, None)
+    pool.set_kv_buffer(layer, location, k, v)
+    queries = q.reshape(len(lengths), -1, layer.tp_q_head_num, layer.qk_head_dim)
+    key_positions = torch.arange(int(lengths.max()))
+    query_positions = lengths[:, None] + torch.arange(-queries.shape[1], 0)
+    distance = query_positions[:, :, None] - key_positions
+    visible = distance >= 0
+    if layer.sliding_window_size is not None and layer.sliding_window_size > -1:
+        visible &= distance <= layer.sliding_window_size
+    # Short requests are padded with their own last slot, since a stale slot may hold NaN, which no mask removes.
+    padded = key_positions.minimum(lengths[:, None] - 1)
+    slots = backend.req_to_token_pool.req_to_token[batch.req_pool_indices[:, None], padded]
+    keys = pool.get_key_buffer(layer.layer_id)[slots]
+    values = pool.get_value_buffer(layer.layer_id)[slots]
+    out = torch.nn.functional.scaled_dot_product_attention(
+        *(tensor.transpose(1, 2) for tensor in (queries, keys, values)),
+        attn_mask=visible[:, None],
+        scale=layer.scaling,
+        enable_gqa=True,
+    )
+    return out.transpose(1, 2).reshape(-1, layer.tp_q_head_num * layer.v_head_dim)
+
+
+def _add_speculative_passes(module: Any) -> None:
+    """SGLang's torch_native attention has neither the target's verify pass nor the drafter's extend pass."""
+    stock = module.TorchNativeAttnBackend.forward_extend
+
+    def forward_extend(self: Any, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, *a: Any, **kw: Any) -> Any:
+        if batch.forward_mode.is_target_verify():  # only here does seq_lens leave the new tokens out
+            return _attend(self, q, k, v, layer, batch, batch.seq_lens + batch.spec_info.draft_token_num)
+        if batch.forward_mode.is_draft_extend_v2():
+            return _attend(self, q, k, v, layer, batch, batch.seq_lens)
+        return stock(self, q, k, v, layer, batch, *a, **kw)
+
+    module.TorchNativeAttnBackend.forward_extend = forward_extend
+
+
+def _add_draft_backends(module: Any) -> None:
+    """SGLang does not offer torch_native attention to drafters."""
+    backend: Any = import_module("sglang.srt.layers.attention.torch_native_backend").TorchNativeAttnBackend
+
+    class DraftStep(backend):  # type: ignore[misc]
+        def __init__(self, runner: Any, drafted: int) -> None:
+            super().__init__(runner)
+            self.drafted = drafted
+
+        def forward_decode(self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, *_: Any, **__: Any) -> Tensor:
+            return _attend(self, q, k, v, layer, batch, batch.seq_lens + self.drafted)
+
+    class DraftChain:
+        def __init__(self, factory: Any) -> None:
+            if factory.topk != 1:
+                raise NotImplementedError("This shim drafts chains only. Pass --speculative-eagle-topk 1.")
+            steps = range(1, factory.speculative_num_steps)
+            self.attn_backends = [DraftStep(factory.draft_model_runner, drafted) for drafted in steps]
+
+        def init_forward_metadata(self, batch: Any) -> None:
+            """A chain's masks are causal, so there is nothing to prepare."""
+
+    module.DraftBackendFactory.create_decode_backend = lambda factory: DraftChain(factory)
+    module.DraftBackendFactory.create_draft_extend_backend = lambda factory: backend(factory.draft_model_runner)
+
+
+PATCHES = {
+    "sglang.srt.layers.attention.torch_native_backend": _add_speculative_passes,
+    "sglang.srt.speculative.draft_utils": _add_draft_backends,
+}
+
+
+class _PatchAfterImport:
+    """Importing SGLang from here would slow down every process, so each patch waits until its module is imported."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name not in PATCHES:
+            return None
+        spec: Any = PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module: Any) -> None:
+            execute(module)
+            PATCHES[name](module)
+
+        spec.loader.exec_module = execute_and_patch
+        return spec
+
+
+def install() -> None:
+    vars(sys.modules["sgl_kernel"]).update(KERNELS)
+    sys.meta_path.insert(0, _PatchAfterImport())

@@ -58,7 +58,8 @@ def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options:
 
         conversations = (trim(corpus.load(entry), options)[0] for entry in entries if entry.loss_tokens)
         exporter.write(draft, conversations, options, contents)
-        advice, command = map(one_line, exporter.next_step(options, contents))
+        advice, command = exporter.next_step(options, contents)
+        command = one_line(command)
         text = card.render(options, contents, list(settings.values()), advice, command)
         (draft / "README.md").write_text(text, "utf-8", "replace")
     wrote = f"Wrote {one_line(options.to)}, with its data set card in README.md."

@@ -40,7 +40,7 @@ def why_empty(contents: Contents) -> list[str]:
 
 
 def render(options: Options, contents: Contents, settings: Sequence[Settings], advice: str, command: str) -> str:
-    """`settings` has those of each OUT. `command` is one line."""
+    """`settings` has those of each OUT. `advice` is our own Markdown, and `command` is one line."""
     models = dict.fromkeys(model for of_out in settings for model in of_out.models)
     # A dataset has one description for each OUT that it is in.
     described = {name: [s.datasets[name] for s in settings if name in s.datasets] for name in sorted(contents.datasets)}
@@ -57,7 +57,7 @@ def render(options: Options, contents: Contents, settings: Sequence[Settings], a
         "Sources": _sources(described, contents),
         "Left out": [f"- {_escaped(line)}" for line in _left_out(contents)],
         "Sampling": _sampling(described),
-        "Training": [_escaped(advice), "", f"    {command}"],
+        "Training": [advice, "", f"    {command}"],
     }
     for title, body in sections.items():
         if body:

@@ -1,4 +1,4 @@
-"""speculators 0.9.0 and SpecForge 0.2.0 on data from real SGLang."""
+"""speculators 0.9.0 and SpecForge 0.2.0 on data from real SGLang. TorchSpec cannot be installed."""
 
 import json
 import re
@@ -9,6 +9,7 @@ import yaml
 
 from lab import real
 from lab.commands import with_trainers
+from pipeline.exports.target import Target
 from support import ROOT, Project
 
 pytestmark = pytest.mark.slow
@@ -26,7 +27,7 @@ def exported(tmp_path_factory, sglang):
         return result.out.splitlines()[-1]
 
     commands = {name: export(name, "specforge", "--draft-vocab-size", size) for name, size in DRAFT_SIZES.items()}
-    return project, {**commands, **{kind: export(kind, kind) for kind in ("speculators", "messages")}}
+    return project, {**commands, **{kind: export(kind, kind) for kind in ("speculators", "torchspec", "messages")}}
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,7 @@ def seen(exported):
     project, commands = exported
     job = {
         **commands,
+        "kimi_overrides": Target("moonshotai/Kimi-K2.5", None, remote_code=True, nested_weights=True).overrides(),
         "draft_sizes": DRAFT_SIZES,
         "target_size": json.loads((real.toy_model() / "config.json").read_text())["vocab_size"],
         "run_yaml": yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1]),
@@ -41,7 +43,7 @@ def seen(exported):
     return with_trainers(Path(__file__).with_name("with_trainers.py"), project.folder, json.dumps(job))
 
 
-@pytest.mark.parametrize("name", ["out", "speculators", "specforge"])
+@pytest.mark.parametrize("name", ["out", "speculators", "specforge", "torchspec"])
 def test_each_trainers_loader_gives_the_stored_ids_and_masks(exported, seen, name):
     assert sorted(seen[name]) == sorted([row["input_ids"], row["loss_mask"]] for row in exported[0].rows())
 
@@ -57,3 +59,11 @@ def test_the_vocabulary_files_are_what_the_trainers_compute(seen):
 def test_each_trainer_accepts_the_command_that_export_prints(exported, seen):
     assert str(exported[0].folder / "speculators") in seen["speculators_command"]
     assert str(exported[0].folder / "specforge/vocab_mapping.pt") in seen["specforge_command"]
+    assert '"norm_before_residual":false' in seen["speculators_command"]
+    assert '"full_attention_indices":[0]' in seen["speculators_command"]
+
+
+def test_specforge_accepts_the_keys_that_kimi_needs(seen):
+    assert seen["kimi_model"]["trust_remote_code"] is True
+    assert seen["kimi_model"]["embedding_key"] == "language_model.model.embed_tokens.weight"
+    assert seen["kimi_model"]["lm_head_key"] == "language_model.lm_head.weight"

@@ -30,6 +30,10 @@ tasks = prepare_prompt_tasks(
     **options,
 )
 seen["specforge"] = [[list(task["payload"]["input_ids"]), list(task["payload"]["loss_mask"])] for task in tasks]
+# The call with which TorchSpec opens a Parquet file.
+rows = datasets.load_dataset("parquet", data_files=str(folder / "torchspec/train.parquet"), streaming=True)["train"]
+assert {"input_ids", "loss_mask"} <= set(rows.column_names), "TorchSpec would render these rows again"
+seen["torchspec"] = [[row["input_ids"], row["loss_mask"]] for row in rows]
 seen["messages"] = len(datasets.load_dataset("json", data_files=str(folder / "messages/train.jsonl"))["train"])
 
 exported = datasets.load_from_disk(folder / "speculators")
@@ -48,4 +52,5 @@ for name, size in job["draft_sizes"].items():
 seen["speculators_command"] = TrainConfig.resolve(shlex.split(job["speculators"])[2:]).model_dump_json()
 (folder / "run.yaml").write_text(yaml.dump(job["run_yaml"]))
 seen["specforge_command"] = load_config(str(folder / "run.yaml"), shlex.split(job["specforge"])[4:]).model_dump_json()
+seen["kimi_model"] = load_config(str(folder / "run.yaml"), job["kimi_overrides"]).model.model_dump(mode="json")
 print(json.dumps(seen))

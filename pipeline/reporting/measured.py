@@ -25,6 +25,7 @@ class Measured(Acceptance):
     left_out: dict[str, int] = {}
     weakest: list[str] = []
     speed_up: float | None = None
+    near_one: bool = False
 
     @property
     def groups(self) -> dict[str, dict[str, Acceptance]]:

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pipeline.prompts.plan import id_of, read_lines, read_plan
-from pipeline.store.inventory import take_inventory
+from pipeline.prompts.plan import planned_ids
+from pipeline.store.inventory import Inventory, take_inventory
 from pipeline.store.layout import Folder
+from pipeline.store.rejects import read_discarded
 from pipeline.store.shards import Tally
 
 RATE_SPAN_MS = 10 * 60 * 1000
@@ -14,6 +15,8 @@ RATE_SPAN_MS = 10 * 60 * 1000
 
 @dataclass(frozen=True)
 class Counts:
+    """`planned`, `done`, `rejected`, `pending` and `unsealed` count conversations."""
+
     planned: int
     done: int
     rejected: int
@@ -31,14 +34,18 @@ class Counts:
     prompts_per_second: float | None
     tokens_per_second: float | None
     seconds_left: float | None
+    tokens_discarded: dict[str, int]  # by reason
+    retokenized: int  # rows
 
 
-def count(folder: Folder) -> Counts:
-    inventory, plan = take_inventory(folder), read_plan(folder.path)
-    pending = sum(not inventory.settled(id_of(line)) for line in read_lines(folder.path, plan.planned if plan else 0))
+def count(folder: Folder, inventory: Inventory | None = None) -> Counts:
+    """Pass the folder's `inventory` where it has been taken already."""
+    inventory = inventory or take_inventory(folder)
+    pending = sum(not inventory.settled(conversation_id) for conversation_id in planned_ids(folder.path))
     tallies = inventory.tallies
-    reasoning, split = sum(t.reasoning_tokens for t in tallies), sum(t.split_tokens for t in tallies)
-    prompt_rate, token_rate = _rates(tallies)
+    reasoning = sum(t.reasoning_tokens for t in tallies)
+    split = sum(t.split_tokens for t in tallies)
+    prompt_rate, token_rate = _rates([t for t in tallies if not t.retokenized])
     return Counts(
         planned=len(inventory.done) + len(inventory.rejected) + pending,
         done=len(inventory.done),
@@ -57,11 +64,13 @@ def count(folder: Folder) -> Counts:
         prompts_per_second=prompt_rate,
         tokens_per_second=token_rate,
         seconds_left=pending / prompt_rate if prompt_rate else None,
+        tokens_discarded=read_discarded(folder),
+        retokenized=sum(t.retokenized for t in tallies),
     )
 
 
 def _rates(tallies: Sequence[Tally]) -> tuple[float | None, float | None]:
-    """Over the shards and journals that were written to in the last ten minutes of work."""
+    """Conversations and tokens per second, from the shards and journals of the last ten minutes of work."""
     newest = max((tally.last_ms for tally in tallies), default=0)
     recent = [tally for tally in tallies if tally.last_ms > newest - RATE_SPAN_MS]
     seconds = (newest - min((tally.first_ms for tally in recent), default=0)) / 1000

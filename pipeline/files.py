@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,6 +50,21 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     publish(path)
 
 
+def append(path: Path, data: bytes) -> None:
+    is_new = not path.exists()
+    with path.open("ab") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    if is_new:
+        sync_directory(path.parent)
+
+
+def copy(source: Path, target: Path) -> None:
+    with source.open("rb") as original, replacing(target) as file:
+        shutil.copyfileobj(original, file)
+
+
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as file:
         file.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
@@ -63,13 +79,27 @@ def read_json(path: Path) -> Any:
 
 
 def with_checksum(body: dict[str, Any]) -> dict[str, Any]:
+    """Add the XXH3-64 of `body` as compact JSON. Stored files depend on this, so it must not change."""
     return {**body, "self_xxh3": xxhash.xxh3_64_hexdigest(orjson.dumps(body))}
 
 
 def read_checked(path: Path) -> dict[str, Any] | None:
     """What `with_checksum` was given, or None where the file is missing or has changed."""
-    found = read_json(path)
-    body = {key: value for key, value in found.items() if key != "self_xxh3"} if isinstance(found, dict) else {}
+    return _checked(read_json(path))
+
+
+def parse_checked(line: bytes) -> dict[str, Any] | None:
+    """Like `read_checked`, for one line."""
+    try:
+        return _checked(orjson.loads(line))
+    except ValueError:
+        return None
+
+
+def _checked(found: Any) -> dict[str, Any] | None:
+    if not isinstance(found, dict) or "self_xxh3" not in found:
+        return None
+    body = {key: value for key, value in found.items() if key != "self_xxh3"}
     return body if with_checksum(body) == found else None
 
 

@@ -54,7 +54,7 @@ def _selector(flags: Namespace) -> "Selector | None":
     since, until = flags.since or 0, sys.maxsize if flags.until is None else flags.until
     if since > until:
         raise UsageError("--since is later than --until. Swap them.")
-    return lambda row: server in (None, row["server"]) and since <= row["created_ms"] <= until
+    return lambda made_by, made_ms: server in (None, made_by) and since <= made_ms <= until
 
 
 def _print_problems(verdicts: Sequence["Verdict"], names: Sequence[str]) -> None:
@@ -112,8 +112,9 @@ def _advise_on_out(flags: Namespace, folders: Sequence["Folder"], verdicts: Sequ
 
 
 def _validate(flags: Namespace) -> int:
-    from pipeline.store import checking
     from pipeline.store.layout import chosen_folders, reading
+    from pipeline.store.quarantine import check_and_quarantine
+    from pipeline.store.verify import check
 
     select = _selector(flags)
     if flags.files:
@@ -128,7 +129,7 @@ def _validate(flags: Namespace) -> int:
             writing = [folder.name for folder in folders if folder.live_writers()]
         if writing and select and flags.quarantine:
             print(f"A run is writing {writing[0]}. Its unsealed rows stay: repeat this once it stops.", file=sys.stderr)
-        verdicts = (checking.check_and_quarantine if flags.quarantine else checking.check)(flags.out, folders, select)
+        verdicts = (check_and_quarantine if flags.quarantine else check)(flags.out, folders, select)
     problems = sum((verdict.problems for verdict in verdicts), Counter[str]())
     if flags.json:
         shards = [{**vars(verdict), "path": str(verdict.path)} for verdict in verdicts]

@@ -10,7 +10,7 @@ import sys
 
 import pipeline.counts
 import pipeline.generate.runner
-import pipeline.store.checking  # noqa: F401
+import pipeline.store.quarantine  # noqa: F401
 from pipeline.__main__ import main
 
 CRASHED = 99

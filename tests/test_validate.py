@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from lab.standin.server import StandIn
-from pipeline.store import schema, shards, views
+from pipeline.store import hashes, schema, shards, views
 from support import Project, asked, command, dialogues, flip, last_text, questions, snapshot, until, write_jsonl
 
 
@@ -31,7 +31,7 @@ def rewrite(project, change):
     shard = project.shards()[0]
     records = [record for record, _ in shards.read_rows(shard.read_bytes())]
     change(records)
-    shards.draft_shard(shard, [{**record, "checksum": schema.checksum(record)} for record in records])
+    shards.draft_shard(shard, [{**record, "checksum": hashes.checksum(record)} for record in records])
     shards.publish_shard(shard)
 
 
@@ -155,7 +155,7 @@ def test_no_flipped_bit_makes_a_changed_row_pass_or_the_reader_crash(stored):
     for position in [*range(3000), *random.sample(range(len(data)), 1000)]:
         changed = bytearray(data)
         changed[position] ^= 1 << random.randrange(8)
-        passing = {r["checksum"] for r, _ in shards.read_rows(bytes(changed)) if r["checksum"] == schema.checksum(r)}
+        passing = {r["checksum"] for r, _ in shards.read_rows(bytes(changed)) if r["checksum"] == hashes.checksum(r)}
         assert passing <= original
 
 

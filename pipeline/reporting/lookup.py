@@ -8,10 +8,11 @@ from pathlib import Path
 
 from pipeline.errors import PipelineError, UsageError
 from pipeline.records import Reject, conversation_id
+from pipeline.store.hashes import checksum
 from pipeline.store.journal import read_conversations
 from pipeline.store.layout import Folder, reading
 from pipeline.store.rejects import read_rejects
-from pipeline.store.schema import Record, checksum, conversations, is_whole
+from pipeline.store.schema import Record, conversations, is_whole
 from pipeline.store.shards import read_rows, read_seal
 from pipeline.text import command_line, one_line
 

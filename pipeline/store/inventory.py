@@ -1,29 +1,34 @@
 """What a dataset's folder holds, derived from its shards, journals and rejects."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
-from pipeline.store.journal import read_conversations
-from pipeline.store.layout import Folder, reading
+from pipeline.records import Row
+from pipeline.store.journal import Journalled, edited, read_conversations, read_journals
+from pipeline.store.layout import Folder, reading, shard_version
 from pipeline.store.rejects import read_rejects
-from pipeline.store.schema import Record
-from pipeline.store.shards import Tally, read_seal
+from pipeline.store.schema import Record, conversation_of, conversations, to_row
+from pipeline.store.shards import Tally, read_seal, read_seals, read_sound_shard
 
 
 @dataclass(frozen=True)
 class Inventory:
+    """Everything here is keyed by conversation id."""
+
     done: set[str]
-    rejected: dict[str, str]  # prompt id -> reason
-    unfinished: dict[str, list[Record]]  # prompt id -> the turns so far
+    rejected: dict[str, str]  # the reason
+    unfinished: dict[str, list[Record]]  # the turns so far
     tallies: list[Tally]
     unsealed: int  # how many of `done` are still in a journal
     live: bool
 
-    def settled(self, prompt_id: str) -> bool:
-        return prompt_id in self.done or prompt_id in self.rejected
+    def settled(self, conversation_id: str) -> bool:
+        return conversation_id in self.done or conversation_id in self.rejected
 
 
 def sealed_tallies(folder: Folder) -> list[Tally]:
-    return [seal.tally for shard in folder.sealed() if (seal := read_seal(shard))]
+    return [seal.tally for seal in read_seals(folder).values()]
 
 
 def take_inventory(folder: Folder) -> Inventory:
@@ -31,17 +36,78 @@ def take_inventory(folder: Folder) -> Inventory:
         tallies = sealed_tallies(folder)
         journalled = read_conversations(folder.journal_files())
         live = bool(folder.live_writers())
-    done = {prompt_id for tally in tallies for prompt_id in tally.prompt_ids}
-    fresh = {prompt_id: turns for prompt_id, turns in journalled.items() if prompt_id not in done}
-    finished = [turns for turns in fresh.values() if turns[-1]["ending"]]
+    done = {conversation for tally in tallies for conversation in tally.prompt_ids}
+    unsealed = {conversation: turns for conversation, turns in journalled.items() if conversation not in done}
+    finished = [turns for turns in unsealed.values() if turns[-1]["ending"]]
     if finished:
         tallies.append(Tally.of([record for turns in finished for record in turns]))
         done.update(tallies[-1].prompt_ids)
+    first_turn_rejects = (reject for reject in read_rejects(folder) if reject.turn == 0)
     return Inventory(
         done=done,
-        rejected={r.prompt_id: r.reason for r in read_rejects(folder) if r.turn == 0 and r.prompt_id not in done},
-        unfinished={prompt_id: turns for prompt_id, turns in fresh.items() if prompt_id not in done},
+        rejected={r.conversation_id: r.reason for r in first_turn_rejects if r.conversation_id not in done},
+        unfinished={conversation: turns for conversation, turns in unsealed.items() if conversation not in done},
         tallies=tallies,
         unsealed=len(finished),
         live=live,
     )
+
+
+def read_ended(folder: Folder, ending: str) -> Iterator[list[Row]]:
+    """The stored conversations that have this ending, a shard at a time. No lock is held between them.
+
+    Of one that was reopened and has not ended again, this gives the newest turns, and the last has no ending.
+    """
+    with reading(folder.out):
+        seals = read_seals(folder)
+        journalled = read_journals(folder.journal_files())
+    sealed = {conversation for seal in seals.values() for conversation in seal.tally.prompt_ids}
+    unsealed = [turns for conversation, turns in journalled.conversations.items() if conversation not in sealed]
+    shards = (shard for shard, seal in seals.items() if ending in seal.tally.endings)
+
+    def stored() -> Iterator[list[Record]]:
+        for shard in shards:
+            with reading(folder.out):
+                records = _rows_of(newest_version(folder, shard))
+            yield from conversations(records)
+        yield from unsealed
+
+    for turns in stored():
+        if turns[-1]["ending"] == ending:
+            newest = edited(turns, journalled.edits.get(conversation_of(turns[0]), ()))
+            if newest[-1]["ending"] in (None, ending):
+                yield [to_row(_detached(record)) for record in newest]
+
+
+def last_checksums(folder: Folder, journalled: Journalled, wanted: Collection[str]) -> dict[str, str]:
+    """The checksum of the newest turn of each wanted conversation that has any. Call this under a lock."""
+    found = {name: journalled.conversations[name] for name in wanted if name in journalled.conversations}
+    for shard, seal in read_seals(folder).items():
+        if any(conversation in wanted for conversation in seal.tally.prompt_ids):
+            for turns in conversations(_rows_of(shard)):
+                if (conversation := conversation_of(turns[0])) in wanted:
+                    found[conversation] = list(map(_detached, turns))
+    return {name: edited(turns, journalled.edits.get(name, ()))[-1]["checksum"] for name, turns in found.items()}
+
+
+def newest_version(folder: Folder, shard: Path) -> Path:
+    """`shard`, or its replacement if it was replaced after it was listed."""
+    if shard.exists():
+        return shard
+    original, number = shard_version(shard.stem)
+    for other in folder.sealed():
+        other_original, other_number = shard_version(other.stem)
+        if other_original == original and other_number > number:
+            return other
+    return shard
+
+
+def _rows_of(shard: Path) -> list[Record]:
+    """A damaged shard gives none. `validate` and the start of a run deal with it."""
+    seal = read_seal(shard)
+    return (read_sound_shard(shard, seal) or []) if seal else []
+
+
+def _detached(record: Record) -> Record:
+    """A copy that does not keep its whole shard in memory."""
+    return {**record, "input_ids": record["input_ids"].copy()}

@@ -1,19 +1,33 @@
-"""Where things are in OUT, and who is writing there."""
+"""Where things are in OUT, which of them are ours, and who is writing there."""
 
-import fcntl
+import logging
+import os
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import orjson
 
 from pipeline import files
 from pipeline.errors import UsageError, suggest
 from pipeline.records import Share
+from pipeline.text import one_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SETTINGS = "settings.json"
+STATE = "state.json"
+INFO = "dataset_info.json"
+REASON_SUFFIX = ".reason.json"
+
+_OUR_NAME = re.compile(r"\.?\d{8}T\d{6}_\w+-")  # see `unique_name`
+_WITH_SHARE = re.compile(r"\w+-(\d+)-of-([1-9]\d*)\.\w+")
+_REPLACEMENT = re.compile(r"(.+)-r(\d+)")
+log = logging.getLogger(__name__)
 
 
 def changing(out: Path) -> AbstractContextManager[None]:
@@ -30,9 +44,33 @@ def unique_name() -> str:
     return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}_{secrets.token_hex(5)}"
 
 
+def has_our_name(path: Path) -> bool:
+    return bool(_OUR_NAME.match(path.name))
+
+
 def writer_of(path: Path) -> str:
     """The writer whose journal, shard or draft this is."""
     return path.name.lstrip(".").partition("-")[0]
+
+
+def share_of(path: Path) -> Share | None:
+    """The share in a name such as WRITER-0-of-4.lock."""
+    found = _WITH_SHARE.fullmatch(path.name)
+    return Share(int(found[1]), int(found[2])) if found else None
+
+
+def shard_version(stem: str) -> tuple[str, int]:
+    """The shard NAME is replaced by NAME-r1, and that by NAME-r2. This gives NAME and the number."""
+    found = _REPLACEMENT.fullmatch(stem)
+    return (found[1], int(found[2])) if found else (stem, 0)
+
+
+def _names_in(directory: Path) -> list[str]:
+    """Plain strings: making a Path of each name would take most of the time."""
+    try:
+        return os.listdir(directory)  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 @dataclass(frozen=True)
@@ -55,6 +93,10 @@ class Folder:
         return self.path / "journals"
 
     @property
+    def unfinished(self) -> Path:
+        return self.path / "unfinished"
+
+    @property
     def quarantine(self) -> Path:
         return self.path / "quarantine"
 
@@ -68,56 +110,101 @@ class Folder:
         files.sync_directory(self.path)
         files.sync_directory(self.out)
 
+    def sealed_names(self) -> list[str]:
+        """The shards that hold the dataset, oldest first: the newest version of each that has its checksum file."""
+        names = {name for name in _names_in(self.shards) if not name.startswith(".")}
+        stems = (name.removesuffix(".arrow") for name in names if name.endswith(".arrow"))
+        versions = sorted((*shard_version(stem), stem) for stem in stems if f"{stem}.json" in names)
+        newest = {original: stem for original, _, stem in versions}
+        return [f"{stem}.arrow" for stem in newest.values()]
+
     def sealed(self) -> list[Path]:
-        """The shards that have their checksum file, oldest first."""
-        names = {path.name for path in self.shards.glob("[!.]*")}
-        return [
-            self.shards / name for name in sorted(names) if name.endswith(".arrow") and f"{name[:-6]}.json" in names
-        ]
+        return [self.shards / name for name in self.sealed_names()]
+
+    def replaced_files(self) -> list[Path]:
+        """The shards and checksum files of which a newer version is sealed."""
+        newest = dict(shard_version(name.removesuffix(".arrow")) for name in self.sealed_names())
+        replaced = []
+        for name in sorted(_names_in(self.shards)):
+            stem, _, suffix = name.rpartition(".")
+            original, number = shard_version(stem)
+            if suffix in ("arrow", "json") and number < newest.get(original, 0):
+                replaced.append(self.shards / name)
+        return replaced
 
     def journal_files(self) -> list[Path]:
         return sorted(self.journals.glob("[!.]*.jsonl"))
 
     def has_rows(self) -> bool:
-        return any(self.shards.glob("[!.]*")) or bool(self.journal_files())
+        return any(not name.startswith(".") for name in _names_in(self.shards)) or bool(self.journal_files())
+
+    def writer_locks(self) -> list[Path]:
+        """One for each writer that is alive, or that died and has not been recovered from."""
+        return [path for path in self.journals.glob("*.lock") if share_of(path)]
 
     def live_writers(self) -> dict[str, Share]:
         """Call this under `reading` or `changing`."""
-        claims = (re.fullmatch(r"(\w+)-(\d+)-of-(\d+)\.lock", path.name) for path in self.journals.glob("*.lock"))
-        return {m[1]: Share(int(m[2]), int(m[3])) for m in claims if m and files.is_held(self.journals / m[0])}
+        held = filter(files.is_held, self.writer_locks())
+        return {writer_of(path): share for path in held if (share := share_of(path))}
+
+    def orphans(self, directory: Path) -> list[Path]:
+        """The JSONL files in `directory` that no live writer owns. Call this under `reading` or `changing`."""
+        live = self.live_writers()
+        return [path for path in sorted(directory.glob("[!.]*.jsonl")) if writer_of(path) not in live]
+
+    def quarantine_path(self, name: str) -> Path:
+        """A free name in the quarantine folder."""
+        self.quarantine.mkdir(exist_ok=True)
+        target = self.quarantine / name
+        return self.quarantine / f"{unique_name()}.{name}" if target.exists() else target
+
+    def move_to_quarantine(self, path: Path) -> None:
+        if path.exists() or path.is_symlink():
+            path.rename(self.quarantine_path(path.name))
+            files.sync_directory(self.quarantine)
+            files.sync_directory(path.parent)
+
+    def is_dataset(self) -> bool:
+        """Whether the pipeline has planned or written here."""
+        if (self.path / ".plan.lock").exists() or files.read_checked(self.path / "plan.json"):
+            return True
+        return any(map(_OUR_NAME.match, _names_in(self.journals) + _names_in(self.shards)))
+
+    def made_as(self) -> str:
+        """The dataset that the rows here belong to. It is not `name` where the folder was copied or renamed."""
+        found = self.name
+        for found in self._datasets_named():
+            if found == self.name:
+                break
+        return found
+
+    def _datasets_named(self) -> Iterator[str]:
+        """The dataset in each checksum file, and in each journal's first line."""
+        for name in _names_in(self.shards):
+            if name.endswith(".json") and "dataset" in (seal := files.read_checked(self.shards / name) or {}):
+                yield seal["dataset"]
+        for path in self.journal_files():
+            try:
+                with path.open("rb") as file:
+                    yield orjson.loads(file.readline().strip() or file.readline())["dataset"]
+            except (OSError, ValueError, KeyError, TypeError):
+                continue
 
 
-class Claim:
-    """The right to write one share of a dataset. It ends with its process, however that ends."""
-
-    def __init__(self, folder: Folder, share: Share) -> None:
-        folder.create()
-        self.writer = unique_name()
-        self._path = folder.journals / f"{self.writer}-{share.rank}-of-{share.world_size}.lock"
-        self._out = folder.out
-        with changing(folder.out):
-            for other in folder.live_writers().values():
-                if other.overlaps(share):
-                    rank = f" as rank {other.rank} of {other.world_size}" if other.world_size > 1 else ""
-                    raise UsageError(
-                        f"Another run is generating {folder.name} in {folder.out}{rank}, and the two would pay for "
-                        "the same prompts. Stop it or let it finish; `status` shows how far it is."
-                    )
-            self._file = self._path.open("wb")
-            fcntl.flock(self._file, fcntl.LOCK_EX)
-
-    def release(self) -> None:
-        with changing(self._out):
-            self._file.close()
-            self._path.unlink(missing_ok=True)
+def _dataset_folders(out: Path) -> list[Folder]:
+    folders = (Folder(out, name) for name in sorted(_names_in(out)) if not name.startswith("."))
+    return [folder for folder in folders if folder.path.is_dir() and folder.is_dataset()]
 
 
 def all_folders(out: Path) -> list[Folder]:
-    folders = (Folder(out, path.name) for path in sorted(out.glob("[!.]*")) if path.is_dir())
-    return [f for f in folders if (f.path / "plan.json").exists() or any(f.journals.glob("*.lock")) or f.has_rows()]
+    """The datasets in OUT. A copy of a dataset's folder is not one."""
+    return [folder for folder in _dataset_folders(out) if folder.made_as() == folder.name]
 
 
 def chosen_folders(out: Path, names: Sequence[str] | None) -> list[Folder]:
+    """The datasets that --dataset names, or all. This is the first call of every command that reads OUT."""
+    refuse_later_format(out / SETTINGS, files.read_json(out / SETTINGS))
+    _check_folder_names(out, names or ())
     found = {folder.name: folder for folder in all_folders(out)}
     if not found:
         cure = "Check --out, or generate some with `python -m pipeline.run`."
@@ -128,3 +215,113 @@ def chosen_folders(out: Path, names: Sequence[str] | None) -> list[Folder]:
         if name not in found:
             raise UsageError(f"{out} has no dataset named {name}. {suggest(name, found)}")
     return [found[name] for name in dict.fromkeys(names or found)]
+
+
+def claim_out(out: Path, names: Sequence[str] = ()) -> None:
+    """Make OUT, or refuse it with nothing touched. This is the first call of every command that writes OUT.
+
+    `names` are the datasets that will be written.
+    """
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"--out {out} is a file. Name a folder.")
+    refuse_later_version(out)
+    # Beside our rows these files are ours, whatever they hold. If they are damaged, they are kept as *.bak.
+    if not any(folder.has_rows() for folder in _dataset_folders(out)):
+        for path in (out / SETTINGS, out / STATE, out / INFO):
+            if os.path.lexists(path) and not is_ours(path):
+                raise _foreign(path)
+    _check_folder_names(out, names)
+    for name in names:
+        check_writable(Folder(out, name))
+    out.mkdir(parents=True, exist_ok=True)
+
+
+def check_writable(folder: Folder) -> None:
+    """Refuse a dataset's folder that holds another dataset, or another program's files under our names."""
+    if folder.is_dataset():
+        if folder.made_as() != folder.name:
+            raise _misnamed(folder)
+        return
+    if folder.path.exists() and not folder.path.is_dir():
+        raise _foreign(folder.path)
+    for name in sorted(_names_in(folder.path)):
+        path = folder.path / name
+        is_our_file = name in (STATE, INFO) or name.startswith(("plan.json", "excluded.json", "rejects.", "discarded."))
+        is_our_directory = path in (folder.shards, folder.journals, folder.unfinished)
+        if is_our_file or (is_our_directory and (_names_in(path) or not path.is_dir())):
+            raise _foreign(path)
+
+
+def is_ours(path: Path) -> bool:
+    """Whether this settings.json, state.json or dataset_info.json is as the pipeline writes it."""
+    if path.name == SETTINGS:
+        return "identities" in (files.read_checked(path) or {})
+    if path.name == INFO:
+        return files.read_json(path) == {}
+    listed = listed_files(path)
+    return bool(listed) and all("shards/" in name for name in listed)
+
+
+def listed_files(state: Path) -> list[str]:
+    """The data files that a state.json names. It is empty where the file is missing or has another shape."""
+    try:
+        names = [entry["filename"] for entry in files.read_json(state)["_data_files"]]
+    except (KeyError, TypeError):
+        return []
+    return [name for name in names if isinstance(name, str) and "\0" not in name]
+
+
+def back_up_unless_ours(path: Path) -> None:
+    """Call this before replacing or deleting a settings.json, state.json or dataset_info.json."""
+    if path.exists() and not is_ours(path):
+        path.rename(path.with_name(f"{path.name}.{unique_name()}.bak"))
+
+
+def refuse_later_version(out: Path) -> None:
+    """Refuse an OUT in which any file is in a later format."""
+    refuse_later_format(out / SETTINGS, files.read_json(out / SETTINGS))
+    for folder in _dataset_folders(out):
+        for path in folder.shards.glob("[!.]*.json"):
+            refuse_later_format(path, files.read_checked(path))
+
+
+def refuse_later_format(path: Path, body: Any) -> None:
+    """`body` is the JSON in `path`."""
+    version = body.get("format") if isinstance(body, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} is in format {version}, and this version reads formats up to {FORMAT_VERSION}. Upgrade "
+            "eagle3-pipeline. Nothing was changed."
+        )
+
+
+def _check_folder_names(out: Path, wanted: Sequence[str]) -> None:
+    """Warn of a dataset's copy, which is left out. Refuse a renamed dataset, which would be generated again."""
+    for folder in _dataset_folders(out):
+        original = folder.made_as()
+        if original == folder.name:
+            continue
+        if folder.name in wanted or not Folder(out, original).has_rows():
+            raise _misnamed(folder)
+        log.warning(
+            "%s is a copy of the dataset %s. It is left out of everything; move it out of %s.",
+            *(one_line(folder.path), one_line(original), one_line(out)),
+        )
+
+
+def _misnamed(folder: Folder) -> UsageError:
+    original = one_line(folder.made_as())
+    cure = f"Rename the folder back to {original}, use that name in the config, and run the same command again."
+    if Folder(folder.out, folder.made_as()).has_rows():
+        cure = f"It is a copy: move it out of {folder.out}."
+    return UsageError(
+        f"{one_line(folder.path)} holds the dataset {original}, whose name is part of every row and cannot change. "
+        f"{cure} Nothing was changed."
+    )
+
+
+def _foreign(path: Path) -> UsageError:
+    return UsageError(
+        f"{one_line(path)} was not written by this pipeline, which needs that name. Move it away, or use another "
+        "--out. Nothing was changed."
+    )

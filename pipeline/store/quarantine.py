@@ -1,104 +1,142 @@
-"""Move bad shards aside, delete nothing, and keep each conversation in them that is proven intact.
+"""Move bad files aside, delete nothing, and keep each conversation in them that is proven intact.
 
 The intact conversations go to a journal before the shard moves, and the shard moves before its checksum file. A crash
 between any two steps leaves a state that the next run or quarantine finishes.
 """
 
-import time
+import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pipeline import files
 from pipeline.store import views
-from pipeline.store.journal import read_conversations, write_journal
-from pipeline.store.layout import Folder, changing, unique_name
-from pipeline.store.recovery import orphaned_journals, recover
+from pipeline.store.journal import read_journals, write_journal
+from pipeline.store.layout import (
+    REASON_SUFFIX,
+    Folder,
+    changing,
+    refuse_later_version,
+    shard_version,
+    unique_name,
+)
+from pipeline.store.recovery import copy_aside, finish_sealing, move_aside, recover
+from pipeline.store.rejects import unreadable_rejects
+from pipeline.store.schema import Record
+from pipeline.store.settings import upgrade
 from pipeline.store.shards import seal_path
-from pipeline.store.verify import Damage, Inspector, Selector, Verdict
+from pipeline.store.unfinished import read_log, write_log
+from pipeline.store.verify import (
+    Damage,
+    Inspector,
+    Selector,
+    Verdict,
+    check_bookkeeping,
+    check_shards,
+    is_selected,
+)
 
-REASON_SUFFIX = ".reason.json"
+log = logging.getLogger(__name__)
 
 
 def mend(folder: Folder, shard_rows: int) -> list[Verdict]:
     """What `run` does first: check checksums, quarantine the damaged and recover from any crash."""
+    with changing(folder.out):
+        finish_sealing(folder)
     inspector = Inspector(folder)
     bad = [verdict for path in inspector.paths() if (verdict := inspector.check_file(path)).problems]
-    moved = quarantine(folder, bad)
+    moved = _quarantine_shards(folder, bad)
     with changing(folder.out):
-        recover(folder, shard_rows)
+        moved += recover(folder, shard_rows)
+    if lines := unreadable_rejects(folder):
+        log.warning(
+            "%d lines of %s cannot be read. They stay there, and their prompts are pending.", lines, folder.rejects
+        )
     return moved
 
 
-def quarantine(folder: Folder, bad: Sequence[Verdict], select: Selector | None = None) -> list[Verdict]:
-    """Move these files aside, and say what each lost."""
+def check_and_quarantine(out: Path, folders: Sequence[Folder], select: Selector | None) -> list[Verdict]:
+    """What `validate --quarantine` does: check every row, and move aside what is bad or selected."""
+    refuse_later_version(out)
+    verdicts = check_bookkeeping(out, folders)
+    for folder in folders:
+        folder.create()
+        with changing(out):
+            if folder.orphans(folder.journals):
+                upgrade(out)
+            finish_sealing(folder)
+            if select:
+                verdicts += recover(folder)
+                verdicts += _quarantine_journalled(folder, select)
+                verdicts += _quarantine_unfinished(folder, select)
+        found = check_shards(folder, select)
+        _quarantine_shards(folder, [verdict for verdict in found if verdict.problems], select)
+        with changing(out):
+            verdicts += found + recover(folder)
+    return verdicts
+
+
+def _quarantine_shards(folder: Folder, bad: Sequence[Verdict], select: Selector | None = None) -> list[Verdict]:
+    """Move these files aside, and say what each lost.
+
+    Their intact conversations stay in journals, so call `recover` next. It must wait for the last bad shard, because
+    it takes a checksum file's word for what is stored.
+    """
     moved = []
-    folder.create()
     for found in bad:
         with changing(folder.out):
             if (folder.quarantine / found.path.name).exists() and not found.path.exists():
-                _move(seal_path(found.path), folder)  # another quarantine came first
+                folder.move_to_quarantine(seal_path(found.path))  # another quarantine came first
                 continue
+            upgrade(folder.out)
             verdict, intact = Inspector(folder, select).check_rows(found.path)
             verdict.problems |= found.problems
             verdict.bad_rows = max(verdict.bad_rows, found.bad_rows)
             salvage = folder.journals / f"{unique_name()}-salvage.jsonl"
             write_journal(salvage, (record for turns in intact for record in turns))
-            _write_reason(folder, verdict)
-            _move(found.path, folder)
-            if found.path.suffix == ".arrow":
-                _move(seal_path(found.path), folder)
-            # Recovery takes a checksum file's word for what is stored, so it waits for the last bad shard. Until
-            # then the salvage stays in journals, and memory holds one shard at a time.
+            # An earlier version that a crash left behind would otherwise become the newest again.
+            for path in folder.replaced_files():
+                if shard_version(path.stem)[0] == shard_version(verdict.path.stem)[0]:
+                    folder.move_to_quarantine(path)
+            move_aside(folder, verdict)
+            if verdict.path.suffix == ".arrow":
+                folder.move_to_quarantine(seal_path(verdict.path))
             views.refresh(folder.out)
             moved.append(verdict)
-    if bad:
-        with changing(folder.out):
-            recover(folder)
     return moved
 
 
-def quarantine_journalled(folder: Folder, select: Selector) -> list[Verdict]:
-    """Seal what dead runs left, so that it can be inspected, and move aside the selected unfinished conversations."""
-    folder.create()
-    with changing(folder.out):
-        recover(folder)
-        moved = []
-        for path in orphaned_journals(folder):
-            found = list(read_conversations([path]).values())
-            kept = [record for turns in found if not any(map(select, turns)) for record in turns]
-            if lost := (rows := sum(map(len, found))) - len(kept):
-                verdict = Verdict(path, rows, lost)
-                verdict.problems[Damage.SELECTED] = lost
-                write_journal(folder.journals / f"{unique_name()}-unfinished.jsonl", kept)
-                _write_reason(folder, verdict)
-                _move(path, folder)
-                moved.append(verdict)
-    return moved
+def _quarantine_journalled(folder: Folder, select: Selector) -> list[Verdict]:
+    """Move aside the selected conversations that dead runs left unfinished. Call this after `recover`."""
+
+    def unselected(by_conversation: dict[str, list[Record]]) -> list[Record]:
+        kept = (rows for rows in by_conversation.values() if not any(is_selected(row, select) for row in rows))
+        return [record for rows in kept for record in rows]
+
+    verdicts = []
+    for path in folder.orphans(folder.journals):
+        found = read_journals([path])
+        turns, edits = unselected(found.conversations), unselected(found.edits)
+        rows = sum(map(len, (*found.conversations.values(), *found.edits.values())))
+        if lost := rows - len(turns) - len(edits):
+            verdicts.append(Verdict(path, rows, lost, Counter({Damage.SELECTED: lost})))
+            write_journal(folder.journals / f"{unique_name()}-unfinished.jsonl", turns, edits)
+            move_aside(folder, verdicts[-1])
+    return verdicts
 
 
-def _free_name(folder: Folder, name: str) -> Path:
-    folder.quarantine.mkdir(exist_ok=True)
-    target = folder.quarantine / name
-    return folder.quarantine / f"{unique_name()}.{name}" if target.exists() else target
-
-
-def _move(path: Path, folder: Folder) -> None:
-    if path.exists() or path.is_symlink():
-        path.rename(_free_name(folder, path.name))
-        files.sync_directory(folder.quarantine)
-        files.sync_directory(path.parent)
-
-
-def _write_reason(folder: Folder, verdict: Verdict) -> None:
-    reason = {
-        "file": verdict.path.name,
-        "rows": verdict.rows,
-        "bad_rows": verdict.bad_rows,
-        "problems": {str(problem): count for problem, count in verdict.problems.items()},
-        "created_ms": time.time_ns() // 1_000_000,
-    }
-    files.write_json(_free_name(folder, verdict.path.name + REASON_SUFFIX), reason)
+def _quarantine_unfinished(folder: Folder, select: Selector) -> list[Verdict]:
+    """Move aside the unfinished replies that a selected server or time had a part in."""
+    verdicts = []
+    for path in folder.orphans(folder.unfinished):
+        replies = read_log(path).replies.values()
+        others = [kept for kept in replies if not any(select(*part) for part in kept.parts)]
+        if lost := len(replies) - len(others):
+            verdicts.append(Verdict(path, len(replies), lost, Counter({Damage.SELECTED: lost})))
+            copy_aside(folder, verdicts[-1])
+            write_log(path, others)
+    return verdicts
 
 
 def read_reasons(folder: Folder) -> Iterator[dict[str, Any]]:

@@ -1,63 +1,183 @@
-"""Turn the journals that no live writer owns into shards. Every step may be cut short and repeated."""
+"""Tidy up after writers that have ended or died. Every step may be cut short and repeated.
 
+A journal is deleted only when all that it holds is durable elsewhere: in a shard, in a new journal or in quarantine.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
-from pipeline.store import views
-from pipeline.store.inventory import sealed_tallies
-from pipeline.store.journal import read_conversations, write_journal
-from pipeline.store.layout import Folder, unique_name, writer_of
-from pipeline.store.schema import Record, size_of
-from pipeline.store.shards import draft_shard, publish_shard, seal_path
+from pipeline import files
+from pipeline.store import shards, views
+from pipeline.store.journal import Journalled, edited, read_journals, write_journal
+from pipeline.store.layout import REASON_SUFFIX, Folder, has_our_name, shard_version, unique_name, writer_of
+from pipeline.store.schema import Record, conversation_of, conversations, size_of
+from pipeline.store.shards import (
+    SHARD_BYTES,
+    draft_shard,
+    half_sealed,
+    publish_shard,
+    read_seals,
+    read_sound_shard,
+    seal_path,
+)
+from pipeline.store.unfinished import read_log, still_current, write_log
+from pipeline.store.verify import Damage, Verdict, unreadable_lines
 
-SHARD_ROWS = 1000
-SHARD_BYTES = 32 << 20
+SHARD_ROWS = shards.SHARD_ROWS
 
 
-def orphaned_journals(folder: Folder) -> list[Path]:
-    live = folder.live_writers()
-    return [path for path in folder.journal_files() if writer_of(path) not in live]
-
-
-def half_sealed(shard: Path) -> bool:
-    """Whether a crash came between publishing this shard and its checksum file, so a journal still holds its rows."""
-    return not seal_path(shard).exists() and shard.with_name(f".{shard.stem}.json.tmp").exists()
-
-
-def recover(folder: Folder, shard_rows: int = SHARD_ROWS) -> None:
-    """Seal the finished conversations, and gather the unfinished ones in one journal. Call this under `changing`."""
-    _remove_leftovers(folder)
-    if journals := orphaned_journals(folder):
-        stored = {prompt_id for tally in sealed_tallies(folder) for prompt_id in tally.prompt_ids}
-        fresh = [turns for prompt_id, turns in read_conversations(journals).items() if prompt_id not in stored]
-        name = unique_name()
-        finished = [turns for turns in fresh if turns[-1]["ending"]]
-        for number, records in enumerate(_shard_sized(finished, shard_rows)):
-            shard = folder.shards / f"{name}-{number:05}.arrow"
-            draft_shard(shard, records)
-            publish_shard(shard)
-        if unfinished := [record for turns in fresh if not turns[-1]["ending"] for record in turns]:
-            write_journal(folder.journals / f"{name}-unfinished.jsonl", unfinished)
+def recover(folder: Folder, shard_rows: int = SHARD_ROWS) -> list[Verdict]:
+    """Seal what dead writers left, and return what had to go to quarantine. Call this under `changing`."""
+    finish_sealing(folder)
+    verdicts = []
+    journals = folder.orphans(folder.journals)
+    if journals:
+        found = read_journals(journals)
+        verdicts += _store(folder, found, shard_rows)
+        for path, lines in found.unreadable.items():
+            verdicts.append(unreadable_lines(path, lines))
+            move_aside(folder, verdicts[-1])
     views.refresh(folder.out)
-    for path in journals:
-        path.unlink()
+    for path in (*folder.replaced_files(), *journals):
+        path.unlink(missing_ok=True)
+    verdicts += _prune_unfinished(folder)
+    _remove_leftovers(folder)
+    return verdicts
+
+
+def finish_sealing(folder: Folder) -> None:
+    """Publish the checksum file of a shard that a crash left without it. Call this under `changing`."""
+    for draft in list(folder.shards.glob(".*.json.tmp")):
+        shard = draft.with_name(draft.name[1:].removesuffix(".json.tmp") + ".arrow")
+        if shard.exists() and half_sealed(shard):
+            files.publish(seal_path(shard))
+
+
+def _store(folder: Folder, found: Journalled, shard_rows: int) -> list[Verdict]:
+    """Put each row of `found` in a shard, in one new journal, or in quarantine."""
+    name = unique_name()
+    seals = read_seals(folder)
+    stored = {conversation for seal in seals.values() for conversation in seal.tally.prompt_ids}
+    fresh = [turns for conversation, turns in found.conversations.items() if conversation not in stored]
+    for number, records in enumerate(_shard_sized([turns for turns in fresh if turns[-1]["ending"]], shard_rows)):
+        shard = folder.shards / f"{name}-{number:05}.arrow"
+        draft_shard(shard, records)
+        publish_shard(shard)
+
+    unfinished = [record for turns in fresh if not turns[-1]["ending"] for record in turns]
+    waiting, baseless = _apply_edits(folder, found.edits) if found.edits else ([], [])
+    if unfinished or waiting:
+        write_journal(folder.journals / f"{name}-unfinished.jsonl", unfinished, waiting)
+
+    after_a_gap = [record for record in found.after_a_gap if conversation_of(record) not in stored]
+    if not (rows := len(after_a_gap) + len(baseless)):
+        return []
+    path = folder.quarantine_path(f"{name}-broken.jsonl")
+    write_journal(path, after_a_gap, baseless)
+    verdict = Verdict(path, rows, rows, Counter({Damage.BROKEN_CONVERSATION: rows}))
+    write_reason(folder, verdict)
+    return [verdict]
+
+
+def _shard_sized(finished: Sequence[list[Record]], shard_rows: int) -> Iterator[list[Record]]:
+    records: list[Record] = []
+    size = 0
+    for turns in finished:
+        records += turns
+        size += sum(map(size_of, turns))
+        if len(records) >= shard_rows or size >= SHARD_BYTES:
+            yield records
+            records, size = [], 0
+    if records:
+        yield records
+
+
+def _apply_edits(folder: Folder, edits: dict[str, list[Record]]) -> tuple[list[Record], list[Record]]:
+    """Replace each reopened conversation that has ended again.
+
+    Returns the edits that must wait for an ending, and those that follow on from nothing that is stored.
+    """
+    remaining = dict(edits)
+    waiting: list[Record] = []
+    baseless: list[Record] = []
+    for shard, seal in read_seals(folder).items():
+        here = {name: remaining.pop(name) for name in seal.tally.prompt_ids if name in remaining}
+        if not here:
+            continue
+        old_records = read_sound_shard(shard, seal)
+        if old_records is None:  # wait until quarantine has salvaged what it can
+            waiting += chain(*here.values())
+            continue
+        records: list[Record] = []
+        for stored in conversations(old_records):
+            own = here.get(conversation_of(stored[0]), [])
+            newest = edited(stored, own)
+            baseless += [edit for edit in own if edit["revision"] > newest[-1]["revision"]]
+            if newest[-1]["ending"]:
+                records += newest
+            else:
+                records += stored
+                waiting += [edit for edit in own if stored[-1]["revision"] < edit["revision"] <= newest[-1]["revision"]]
+        if [record["checksum"] for record in records] != [record["checksum"] for record in old_records]:
+            _publish_next_version(shard, records)
+    return waiting, [*baseless, *chain(*remaining.values())]
+
+
+def _publish_next_version(shard: Path, records: Sequence[Record]) -> None:
+    """One rename makes the new version count and retires the old, so a reader finds exactly one of the two."""
+    original, number = shard_version(shard.stem)
+    replacement = shard.with_name(f"{original}-r{number + 1}.arrow")
+    draft_shard(replacement, records)
+    publish_shard(replacement)
+
+
+def _prune_unfinished(folder: Folder) -> list[Verdict]:
+    """Take out of dead writers' logs the replies that can no longer be continued."""
+    verdicts: list[Verdict] = []
+    logs = folder.orphans(folder.unfinished)
+    journalled = read_journals(folder.journal_files() if logs else ())
+    for path in logs:
+        contents = read_log(path)
+        if lines := contents.unreadable:
+            verdicts.append(unreadable_lines(path, lines))
+            copy_aside(folder, verdicts[-1])
+        current = still_current(folder, journalled, contents.replies)
+        if lines or not current or len(current) < len(contents.replies):
+            write_log(path, current.values())
+    return verdicts
 
 
 def _remove_leftovers(folder: Folder) -> None:
+    """Delete dead writers' locks and drafts. The rows of a draft are still where they were being copied from."""
     live = folder.live_writers()
-    for shard in filter(half_sealed, list(folder.shards.glob("[!.]*.arrow"))):
-        shard.unlink()
-    for path in [*folder.shards.glob(".*.tmp"), *folder.journals.glob(".*.tmp"), *folder.journals.glob("*.lock")]:
-        if writer_of(path) not in live:
+    directories = (folder.shards, folder.journals, folder.unfinished)
+    drafts = [path for directory in directories for path in directory.glob(".*.tmp")]
+    for path in (*drafts, *folder.writer_locks()):
+        if has_our_name(path) and writer_of(path) not in live:
             path.unlink()
 
 
-def _shard_sized(conversations: list[list[Record]], shard_rows: int) -> list[list[Record]]:
-    shards: list[list[Record]] = []
-    size = 0
-    for turns in conversations:
-        if not shards or len(shards[-1]) >= shard_rows or size >= SHARD_BYTES:
-            shards.append([])
-            size = 0
-        shards[-1] += turns
-        size += sum(map(size_of, turns))
-    return shards
+def write_reason(folder: Folder, verdict: Verdict) -> None:
+    reason = {
+        "file": verdict.path.name,
+        "rows": verdict.rows,
+        "bad_rows": verdict.bad_rows,
+        "problems": {str(problem): count for problem, count in verdict.problems.items()},
+        "created_ms": time.time_ns() // 1_000_000,
+    }
+    files.write_json(folder.quarantine_path(verdict.path.name + REASON_SUFFIX), reason)
+
+
+def move_aside(folder: Folder, verdict: Verdict) -> None:
+    """Move a file to quarantine, with the reason beside it."""
+    write_reason(folder, verdict)
+    folder.move_to_quarantine(verdict.path)
+
+
+def copy_aside(folder: Folder, verdict: Verdict) -> None:
+    """Like `move_aside`, for a file that is about to be rewritten without its bad lines."""
+    write_reason(folder, verdict)
+    files.copy(verdict.path, folder.quarantine_path(verdict.path.name))

@@ -1,9 +1,14 @@
-"""rejects.jsonl: the turns that failed for good, written for people to read."""
+"""What was generated and not kept: the turns that failed for good, and the count of discarded tokens.
+
+These files are for people to read. A line that cannot be parsed counts for nothing, and stays where it is.
+"""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import orjson
 
@@ -11,49 +16,97 @@ from pipeline import files
 from pipeline.records import Reject, Share
 from pipeline.store.layout import Folder
 
+RETRIED = "rejects.retried.jsonl"
+DISCARDED = "discarded.jsonl"
+
 
 def _lock(folder: Folder) -> AbstractContextManager[None]:
     return files.locked(folder.path / ".rejects.lock")
 
 
-def _lines(rejects: Iterable[Reject]) -> Iterator[bytes]:
-    return (orjson.dumps(reject, option=orjson.OPT_APPEND_NEWLINE) for reject in rejects)
+def _lines(path: Path) -> Iterator[bytes]:
+    if path.exists():
+        with path.open("rb") as file:
+            yield from (line.rstrip(b"\n") for line in file if line.strip())
 
 
-def _append(path: Path, rejects: Iterable[Reject]) -> None:
+def _append(path: Path, lines: Iterable[bytes]) -> None:
     with path.open("a+b") as file:
         if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
             file.write(b"\n")  # a crash tore the last line
-        file.writelines(_lines(rejects))
+        file.writelines(line + b"\n" for line in lines)
         file.flush()
         os.fsync(file.fileno())
 
 
+def _object(line: bytes) -> dict[str, Any]:
+    try:
+        value = orjson.loads(line)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _parse(line: bytes) -> Reject | None:
+    try:
+        reject = Reject(**_object(line))
+        int(reject.prompt_id, 16)  # `Share.owns` reads it as a number
+    except (ValueError, TypeError):
+        return None
+    return reject if isinstance(reject.turn, int) and isinstance(reject.reason, str) else None
+
+
 def add_reject(folder: Folder, reject: Reject) -> None:
     with _lock(folder):
-        _append(folder.rejects, [reject])
+        _append(folder.rejects, [orjson.dumps(reject)])
 
 
 def read_rejects(folder: Folder) -> Iterator[Reject]:
-    """A damaged line is passed over, which makes its prompt pending again."""
-    if not folder.rejects.exists():
-        return
-    with folder.rejects.open("rb") as file:
-        for line in file:
-            try:
-                yield Reject(**orjson.loads(line))
-            except (ValueError, TypeError):
-                continue
+    return filter(None, map(_parse, _lines(folder.rejects)))
+
+
+def unreadable_rejects(folder: Folder) -> int:
+    """How many lines cannot be parsed. Their conversations are pending again."""
+    return sum(_parse(line) is None for line in _lines(folder.rejects))
 
 
 def retry_rejects(folder: Folder, share: Share) -> None:
-    """Make the share's rejected prompts pending. Their records move to rejects.retried.jsonl."""
+    """Move the share's rejects, of every turn, to rejects.retried.jsonl. Those of turn 0 become pending."""
+    _remove(folder, lambda reject: share.owns(reject.prompt_id), move_to=folder.path / RETRIED)
 
-    def retried(reject: Reject) -> bool:
-        return reject.turn == 0 and share.owns(reject.prompt_id)
+
+def withdraw_rejects(folder: Folder, conversation_ids: Collection[str]) -> None:
+    """Make these conversations pending, as if their first turn had never been rejected."""
+    _remove(folder, lambda reject: reject.turn == 0 and reject.conversation_id in conversation_ids)
+
+
+def _remove(folder: Folder, choose: Callable[[Reject], bool], move_to: Path | None = None) -> None:
+    def is_chosen(line: bytes) -> bool:
+        reject = _parse(line)
+        return reject is not None and choose(reject)
 
     with _lock(folder):
-        if any(map(retried, read_rejects(folder))):
-            _append(folder.path / "rejects.retried.jsonl", filter(retried, read_rejects(folder)))
-            with files.replacing(folder.rejects) as file:
-                file.writelines(_lines(reject for reject in read_rejects(folder) if not retried(reject)))
+        if not any(map(is_chosen, _lines(folder.rejects))):
+            return
+        if move_to:
+            _append(move_to, filter(is_chosen, _lines(folder.rejects)))
+        with files.replacing(folder.rejects) as file:
+            file.writelines(line + b"\n" for line in _lines(folder.rejects) if not is_chosen(line))
+
+
+def retried_ids(folder: Folder) -> set[str]:
+    """The conversations that were rejected or cut short once, and then retried."""
+    return {reject.conversation_id for reject in map(_parse, _lines(folder.path / RETRIED)) if reject}
+
+
+def add_discarded(folder: Folder, tokens_by_reason: Mapping[str, int]) -> None:
+    with _lock(folder):
+        _append(folder.path / DISCARDED, [orjson.dumps(tokens_by_reason)])
+
+
+def read_discarded(folder: Folder) -> dict[str, int]:
+    """Output tokens that a server generated and no row holds, by reason, over all runs."""
+    total = Counter[str]()
+    for line in _lines(folder.path / DISCARDED):
+        total.update({reason: tokens for reason, tokens in _object(line).items() if isinstance(tokens, int)})
+    return dict(total)

@@ -1,4 +1,4 @@
-"""A Row as columns: the Arrow schema, the row checksum, and the way there and back."""
+"""A Row as columns: the Arrow schema, and the conversions between a Row, a Record and a batch."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
-from pipeline.records import Completion, Row, TokenIds
+from pipeline.records import Completion, Row, TokenIds, conversation_id
+from pipeline.store.hashes import ADDED_COLUMNS, checksum, row_id
 from pipeline.store.layout import FORMAT_VERSION
 
 TRAINING_COLUMNS = ["input_ids", "loss_mask", "seq_len"]
+# New columns go at the end. `datasets` fills them with nulls for the shards that lack them.
 SCHEMA = pa.schema(
     {
         "id": pa.string(),
@@ -37,35 +38,50 @@ SCHEMA = pa.schema(
         "server": pa.string(),
         "created_ms": pa.int64(),
         "checksum": pa.string(),
+        "sample": pa.int32(),
+        "sampling": pa.string(),
+        "origin": pa.string(),
+        "revision": pa.int32(),
+        "continued_from": pa.string(),
     },
     metadata={"eagle3_pipeline_format": str(FORMAT_VERSION)},
 )
-_SCALARS = [name for name in SCHEMA.names if name not in ("input_ids", "loss_mask")]
-_OF_ROW = ("dataset", "prompt_id", "turn", "new_messages", "ending", "model", "server", "created_ms")
-_OF_COMPLETION = [name for name in _SCALARS if name not in (*_OF_ROW, "id", "seq_len", "checksum")]
+FORMAT_1_SCHEMA = pa.schema([field for field in SCHEMA if field.name not in ADDED_COLUMNS])
 
 Record = dict[str, Any]  # a row by column name, without its mask
-
-
-def checksum(record: Record) -> str:
-    digest = xxhash.xxh3_64(record["input_ids"])
-    values = ["\0" if (value := record[name]) is None else str(value) for name in _SCALARS[:-1]]
-    digest.update("\x1f".join(values).encode())
-    return digest.hexdigest()
+RECORD_KEYS = frozenset(SCHEMA.names) - {"loss_mask"}
+_SCALARS = [name for name in SCHEMA.names if name not in ("input_ids", "loss_mask")]
+_OF_ROW = ("dataset", "prompt_id", "turn", "new_messages", "ending", "model", "server", "created_ms", *ADDED_COLUMNS)
+_OF_COMPLETION = [name for name in _SCALARS if name not in (*_OF_ROW, "id", "seq_len", "checksum")]
 
 
 def to_record(row: Row) -> Record:
-    ids = np.concatenate([row.completion.prompt_ids, row.completion.output_ids])
-    record = {name: getattr(row, name) for name in ("id", *_OF_ROW)}
-    record.update({name: getattr(row.completion, name) for name in _OF_COMPLETION}, input_ids=ids, seq_len=len(ids))
-    record["checksum"] = checksum(record)
-    return record
+    ids = np.concatenate([row.completion.prompt_ids, row.completion.output_ids], dtype=np.int32)
+    record = {
+        "id": row_id(row.dataset, row.prompt_id, row.sample, row.turn),
+        **{name: getattr(row, name) for name in _OF_ROW},
+        **{name: getattr(row.completion, name) for name in _OF_COMPLETION},
+        "input_ids": ids,
+        "seq_len": len(ids),
+    }
+    return changed(record)
+
+
+def changed(record: Record, **columns: Any) -> Record:
+    """A copy with these columns set, and a checksum to match."""
+    copy = {**record, **columns}
+    copy["checksum"] = checksum(copy)
+    return copy
 
 
 def to_row(record: Record) -> Row:
     ids, boundary = record["input_ids"], record["prompt_tokens"]
     completion = Completion(ids[:boundary], ids[boundary:], **{name: record[name] for name in _OF_COMPLETION})
     return Row(completion=completion, **{name: record[name] for name in _OF_ROW})
+
+
+def conversation_of(record: Record) -> str:
+    return conversation_id(record["prompt_id"], record["sample"])
 
 
 def mask_of(record: Record) -> bytes:
@@ -79,13 +95,13 @@ def size_of(record: Record) -> int:
 
 def to_batch(records: Sequence[Record], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:
     """`schema` may name fewer columns than a shard has."""
-    offsets = _wrap(np.cumsum([0, *(record["seq_len"] for record in records)], dtype=np.int32))
+    offsets = _as_arrow(np.cumsum([0, *(record["seq_len"] for record in records)], dtype=np.int32))
     lists = {
         "input_ids": np.concatenate([record["input_ids"] for record in records]),
         "loss_mask": np.frombuffer(b"".join(map(mask_of, records)), np.uint8),
     }
     columns = [
-        pa.ListArray.from_arrays(offsets, _wrap(lists[field.name]))
+        pa.ListArray.from_arrays(offsets, _as_arrow(lists[field.name]))
         if field.name in lists
         else pa.array([record[field.name] for record in records], field.type)
         for field in schema
@@ -93,16 +109,17 @@ def to_batch(records: Sequence[Record], schema: pa.Schema = SCHEMA) -> pa.Record
     return pa.record_batch(columns, schema=schema)
 
 
-def _wrap(values: Any) -> pa.Array:
+def _as_arrow(values: Any) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
 
 
 def from_batch(batch: pa.RecordBatch) -> Iterator[tuple[Record, bytes]]:
-    """Each row, and the mask that was stored with it."""
-    scalars = zip(*(batch[name].to_pylist() for name in _SCALARS), strict=True)
+    """Each row, and the mask that was stored with it. A row of format 1 gets the columns that it lacks."""
+    names = [name for name in _SCALARS if name in batch.schema.names]
+    scalars = zip(*(batch[name].to_pylist() for name in names), strict=True)
     lists = zip(_split(batch["input_ids"], np.int32), _split(batch["loss_mask"], np.uint8), strict=True)
     for values, (ids, mask) in zip(scalars, lists, strict=True):
-        yield dict(zip(_SCALARS, values, strict=True), input_ids=ids), mask.tobytes()
+        yield {**ADDED_COLUMNS, **dict(zip(names, values, strict=True)), "input_ids": ids}, mask.tobytes()
 
 
 def _split(column: pa.ListArray, dtype: Any) -> list[TokenIds]:
@@ -112,11 +129,12 @@ def _split(column: pa.ListArray, dtype: Any) -> list[TokenIds]:
 
 
 def conversations(records: Iterable[Record]) -> Iterator[list[Record]]:
-    """Neighbouring rows of one prompt, together."""
-    return (list(rows) for _, rows in groupby(records, lambda record: record["prompt_id"]))
+    """Group the neighbouring rows of each conversation."""
+    return (list(rows) for _, rows in groupby(records, conversation_of))
 
 
 def is_whole(conversation: Sequence[Record]) -> bool:
+    """Whether the turns count from 0 without a gap, and the last one alone has an ending."""
     return all(
         record["turn"] == turn and (record["ending"] is None) == (turn < len(conversation) - 1)
         for turn, record in enumerate(conversation)

@@ -1,4 +1,4 @@
-"""settings.json: what made the data in OUT, so that data which must not mix never does."""
+"""settings.json: the format of OUT and what made its data, so that data which must not mix never does."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,9 +6,10 @@ from typing import Any
 
 from pipeline import files
 from pipeline.errors import UsageError
-from pipeline.store.layout import FORMAT_VERSION
+from pipeline.store import layout
+from pipeline.store.layout import FORMAT_VERSION, all_folders, back_up_unless_ours, refuse_later_format
 
-SETTINGS = "settings.json"
+SETTINGS = layout.SETTINGS
 
 
 @dataclass
@@ -20,14 +21,33 @@ class Settings:
 
 
 def read_settings(out: Path) -> Settings | None:
-    """None where the file is missing or damaged, or names no model: shards are never judged by such a file."""
-    if not (body := files.read_checked(out / SETTINGS)):
+    """None where the file is missing or damaged, or names no model. Shards are never judged by such a file."""
+    body = files.read_checked(out / SETTINGS)
+    refuse_later_format(out / SETTINGS, body)
+    if not body or not body.get("identities"):
         return None
-    if body["format"] > FORMAT_VERSION:
-        raise UsageError(f"{out} is in format {body['format']}, and this version reads {FORMAT_VERSION}. Upgrade it.")
-    return Settings(**{name: body[name] for name in Settings.__dataclass_fields__}) if body["identities"] else None
+    return Settings(**{name: body[name] for name in Settings.__dataclass_fields__ if name in body})
 
 
 def write_settings(out: Path, settings: Settings) -> None:
     """Call this under `changing`."""
+    back_up_unless_ours(out / SETTINGS)
     files.write_json(out / SETTINGS, files.with_checksum({"format": FORMAT_VERSION, **vars(settings)}))
+
+
+def upgrade(out: Path) -> None:
+    """Mark OUT as being in the present format, so that earlier versions refuse it. No other file needs to change.
+
+    Call this under `changing`, before writing a row.
+    """
+    body = files.read_checked(out / SETTINGS)
+    refuse_later_format(out / SETTINGS, body)
+    for folder in all_folders(out):
+        # A writer puts its format in its lock file. Those of format 1 left it empty.
+        if any(files.is_held(path) and not path.stat().st_size for path in folder.writer_locks()):
+            raise UsageError(
+                f"An earlier version of eagle3-pipeline is generating {folder.name} in {out}, and cannot read what "
+                "this one writes. Stop it or let it finish, then run the same command again."
+            )
+    if body and body["format"] < FORMAT_VERSION:
+        files.write_json(out / SETTINGS, files.with_checksum({**body, "format": FORMAT_VERSION}))

@@ -1,27 +1,35 @@
-"""Shards: uncompressed Arrow IPC streams that never change, each with a checksum file."""
+"""Shards: uncompressed Arrow IPC streams that never change, each with a checksum file, its *seal*."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import orjson
 import pyarrow as pa
 
 from pipeline import files
-from pipeline.store.layout import FORMAT_VERSION
-from pipeline.store.schema import SCHEMA, Record, from_batch, to_batch
+from pipeline.records import Origin
+from pipeline.store.hashes import ADDED_COLUMNS
+from pipeline.store.layout import FORMAT_VERSION, Folder, refuse_later_format
+from pipeline.store.schema import FORMAT_1_SCHEMA, SCHEMA, Record, conversation_of, conversations, from_batch, to_batch
 
+SHARD_ROWS = 1000
+SHARD_BYTES = 32 << 20
 BATCH_ROWS = 64  # damage to a batch's header costs that batch and no more
 _MESSAGE_START = b"\xff\xff\xff\xff"
+_ARROW_ERRORS = (pa.ArrowException, OSError, EOFError, ValueError, TypeError)
 
 
 @dataclass(frozen=True)
 class Tally:
-    """What some whole conversations hold. A shard's checksum file has one, so counting opens no shard."""
+    """What some whole conversations hold. A shard's checksum file has one, so counting opens no shard.
 
-    prompt_ids: list[str]
+    The fields are that file's keys. A new one needs a default, for the files that lack it.
+    """
+
+    prompt_ids: list[str]  # conversation ids, which for sample 0 are the prompt ids
     rows: int
     prompt_tokens: int
     completion_tokens: int
@@ -32,12 +40,14 @@ class Tally:
     models: list[str]
     first_ms: int
     last_ms: int
+    retokenized: int = 0
+    conversation_tokens: list[int] = field(default_factory=list)  # the output tokens of each of `prompt_ids`
 
     @classmethod
     def of(cls, records: Sequence[Record]) -> "Tally":
         split = [record for record in records if record["reasoning_tokens"] is not None]
         return cls(
-            prompt_ids=[record["prompt_id"] for record in records if record["turn"] == 0],
+            prompt_ids=[conversation_of(record) for record in records if record["turn"] == 0],
             rows=len(records),
             prompt_tokens=sum(record["prompt_tokens"] for record in records),
             completion_tokens=sum(record["completion_tokens"] for record in records),
@@ -48,6 +58,8 @@ class Tally:
             models=sorted({record["model"] for record in records}),
             first_ms=min(record["created_ms"] for record in records),
             last_ms=max(record["created_ms"] for record in records),
+            retokenized=sum(record["origin"] == Origin.RETOKENIZED for record in records),
+            conversation_tokens=[sum(turn["completion_tokens"] for turn in turns) for turns in conversations(records)],
         )
 
 
@@ -73,10 +85,19 @@ def seal_path(shard: Path) -> Path:
 def read_seal(shard: Path) -> Seal | None:
     """None where the checksum file is missing, damaged or another shard's."""
     body = files.read_checked(seal_path(shard))
+    refuse_later_format(seal_path(shard), body)
     if not body or body.get("shard") != shard.name:
         return None
-    tally = Tally(**{name: body[name] for name in Tally.__dataclass_fields__})
-    return Seal(body["sha256"], body["size"], body["dataset"], tally)
+    try:
+        tally = Tally(**{name: body[name] for name in Tally.__dataclass_fields__ if name in body})
+        return Seal(body["sha256"], body["size"], body["dataset"], tally)
+    except (KeyError, TypeError):
+        return None
+
+
+def read_seals(folder: Folder) -> dict[Path, Seal]:
+    """Of the shards that hold the dataset, those whose checksum file is sound."""
+    return {shard: seal for shard in folder.sealed() if (seal := read_seal(shard))}
 
 
 def sha256_of(path: Path) -> str:
@@ -85,7 +106,7 @@ def sha256_of(path: Path) -> str:
 
 
 def draft_shard(shard: Path, records: Sequence[Record]) -> None:
-    """The slow half of sealing, which needs no lock."""
+    """Write a shard and its checksum file under temporary names. This is the slow step, and needs no lock."""
     with files.drafting(shard) as file, pa.ipc.new_stream(file, SCHEMA) as stream:
         for start in range(0, len(records), BATCH_ROWS):
             stream.write_batch(to_batch(records[start : start + BATCH_ROWS]))
@@ -96,8 +117,39 @@ def draft_shard(shard: Path, records: Sequence[Record]) -> None:
 
 
 def publish_shard(shard: Path) -> None:
+    """Call this under `changing`. The shard counts from the moment that its checksum file appears."""
     files.publish(shard)
     files.publish(seal_path(shard))
+
+
+def half_sealed(shard: Path) -> bool:
+    """Whether a crash came between the two steps of `publish_shard`."""
+    return not seal_path(shard).exists() and files.draft_of(seal_path(shard)).exists()
+
+
+def has_known_columns(shard: Path) -> bool:
+    with shard.open("rb") as file:
+        schema = _declared_schema(file.read(1 << 16))
+    return schema is not None and (schema.equals(SCHEMA) or schema.equals(FORMAT_1_SCHEMA))
+
+
+def _declared_schema(data: bytes) -> pa.Schema | None:
+    try:
+        return pa.ipc.read_schema(pa.py_buffer(data))
+    except _ARROW_ERRORS:
+        return None
+
+
+def read_sound_shard(shard: Path, seal: Seal) -> list[Record] | None:
+    """All of a shard's rows, or None unless it is exactly as it was written."""
+    try:
+        data = shard.read_bytes()
+        if hashlib.sha256(data).hexdigest() != seal.sha256 or not has_known_columns(shard):
+            return None
+    except OSError:
+        return None
+    records = [record for record, _ in read_rows(data)]
+    return records if len(records) == seal.tally.rows else None
 
 
 def read_rows(data: bytes) -> Iterator[tuple[Record, bytes]]:
@@ -105,13 +157,11 @@ def read_rows(data: bytes) -> Iterator[tuple[Record, bytes]]:
 
     A stream reader gives up at the first damaged byte. This looks for the next message instead.
     """
-    buffer, position = pa.py_buffer(data), 0
+    buffer, position, schemas = pa.py_buffer(data), 0, _schemas_to_try(data)
     while (position := data.find(_MESSAGE_START, position)) >= 0:
         source = pa.BufferReader(buffer.slice(position))
-        try:
-            batch = pa.ipc.read_record_batch(pa.ipc.read_message(source), SCHEMA)
-            batch.validate()
-        except (pa.ArrowException, OSError, EOFError):
+        batch = _read_batch(source, schemas)
+        if batch is None:
             position += 1
             continue
         rows = _decode(batch)
@@ -123,9 +173,37 @@ def read_rows(data: bytes) -> Iterator[tuple[Record, bytes]]:
         yield from rows
 
 
+def _schemas_to_try(data: bytes) -> list[pa.Schema]:
+    """The file's own schema may be damaged, so it is used only where it is one of ours with columns added."""
+    declared = _declared_schema(data)
+    if declared is not None and len(declared) > len(FORMAT_1_SCHEMA):
+        try:
+            ours = SCHEMA if any(name in ADDED_COLUMNS for name in declared.names) else FORMAT_1_SCHEMA
+            if len(declared) > len(ours) and all(declared.field(column.name).equals(column) for column in ours):
+                return [declared]
+        except (KeyError, ValueError):
+            pass
+    return [SCHEMA, FORMAT_1_SCHEMA]
+
+
+def _read_batch(source: pa.BufferReader, schemas: Sequence[pa.Schema]) -> pa.RecordBatch | None:
+    try:
+        message = pa.ipc.read_message(source)
+    except _ARROW_ERRORS:
+        return None
+    for schema in schemas:
+        try:
+            batch = pa.ipc.read_record_batch(message, schema)
+            batch.validate()
+        except _ARROW_ERRORS:
+            continue
+        return batch
+    return None
+
+
 def _decode(batch: pa.RecordBatch) -> list[tuple[Record, bytes]]:
     try:
         batch.validate(full=True)
         return list(from_batch(batch))
-    except (pa.ArrowException, ValueError, TypeError):
+    except _ARROW_ERRORS:
         return []

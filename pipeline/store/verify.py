@@ -2,20 +2,24 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
-from pipeline import files, rules
+from pipeline import rules
 from pipeline.store import views
-from pipeline.store.layout import Folder, all_folders, reading
-from pipeline.store.recovery import half_sealed, orphaned_journals
-from pipeline.store.schema import Record, checksum, conversations, is_whole, mask_of, to_row
-from pipeline.store.settings import SETTINGS, read_settings
-from pipeline.store.shards import Seal, read_rows, read_seal, seal_path, sha256_of
+from pipeline.store.hashes import checksum
+from pipeline.store.inventory import newest_version
+from pipeline.store.journal import read_journals
+from pipeline.store.layout import SETTINGS, STATE, Folder, all_folders, listed_files, reading
+from pipeline.store.schema import Record, conversation_of, conversations, is_whole, mask_of, to_row
+from pipeline.store.settings import read_settings
+from pipeline.store.shards import Seal, half_sealed, has_known_columns, read_rows, read_seal, seal_path, sha256_of
+from pipeline.store.unfinished import parts_of, read_log
 
-Selector = Callable[[Record], bool]
+Selector = Callable[[str, int], bool]  # whether to take what this server generated at this time (Unix time in ms)
 
 
 class Damage(StrEnum):
@@ -27,6 +31,9 @@ class Damage(StrEnum):
     BAD_CHECKSUM_FILE = "bad_checksum_file"
     BAD_STATE = "bad_state"
     BAD_SETTINGS = "bad_settings"
+    UNKNOWN_COLUMNS = "unknown_columns"
+    UNREADABLE_ROWS = "unreadable_rows"
+    UNREADABLE_LINES = "unreadable_lines"
     CHANGED_ROW = "changed_row"
     WRONG_MASK = "wrong_mask"
     BROKEN_CONVERSATION = "broken_conversation"
@@ -43,6 +50,9 @@ MEANINGS = {
     Damage.BAD_CHECKSUM_FILE: "the shard's .json file is missing or damaged",
     Damage.BAD_STATE: "state.json or dataset_info.json does not match the shards, so a trainer would load other rows",
     Damage.BAD_SETTINGS: "the record of the model is missing or damaged: `run --accept-changes` writes it again",
+    Damage.UNKNOWN_COLUMNS: "the shard has other columns than this version writes: another program rewrote it",
+    Damage.UNREADABLE_ROWS: "the shard holds fewer readable rows than its checksum file counts",
+    Damage.UNREADABLE_LINES: "lines of the journal are damaged, or another program or dataset wrote them",
     Damage.CHANGED_ROW: "the row differs from its own checksum",
     Damage.WRONG_MASK: "the loss mask does not cover exactly the generated tokens",
     Damage.BROKEN_CONVERSATION: "another turn of the row's conversation is bad or missing",
@@ -59,8 +69,13 @@ class Verdict:
     problems: Counter[str] = field(default_factory=Counter)
 
 
+def is_selected(record: Record, select: Selector) -> bool:
+    """A reply that was continued is selected if any of its parts is."""
+    return any(select(*part) for part in parts_of(record))
+
+
 class Inspector:
-    """Goes through one dataset's files in order, and remembers the prompts that it has seen."""
+    """Goes through one dataset's shards in order. It remembers the conversations it has seen, to find duplicates."""
 
     def __init__(self, folder: Folder, select: Selector | None = None) -> None:
         self.folder = folder
@@ -70,16 +85,22 @@ class Inspector:
         self._models = settings.models if settings else None
 
     def paths(self) -> list[Path]:
-        """Every shard that is or should be there, and every stranger. The sealed ones come first."""
-        with reading(self.folder.out):
-            present = [path for path in self.folder.shards.glob("[!.]*") if not path.name.startswith(("cache-", "tmp"))]
+        """Every shard that is or should be there, and every foreign file among them. The sealed ones come first."""
+        folder = self.folder
+        with reading(folder.out):
+            # `datasets` writes its own files beside the shards.
+            present = [path for path in folder.shards.glob("[!.]*") if not path.name.startswith(("cache-", "tmp"))]
             paths = {path.with_suffix(".arrow") if _looks_like_seal(path) else path for path in present}
-            paths.update(_listed(self.folder))
+            # Only state.json remembers a shard that vanished together with its checksum file.
+            listed = (Path(name).name for name in listed_files(folder.path / STATE))
+            paths.update(folder.shards / name for name in listed if name.endswith(".arrow"))
+            paths.difference_update(path.with_suffix(".arrow") for path in folder.replaced_files())
             paths = {path for path in paths if not half_sealed(path)}
         return sorted(paths, key=lambda path: (not seal_path(path).exists(), path))
 
     def check_file(self, path: Path) -> Verdict:
-        """The quick check: checksums, and the prompt ids in the checksum file."""
+        """The quick check: the file's checksum and columns, and the conversation ids in its checksum file."""
+        path = newest_version(self.folder, path)
         seal = read_seal(path)
         verdict = self._of_file(path, seal, lambda: sha256_of(path))
         if seal and not verdict.problems:
@@ -90,12 +111,15 @@ class Inspector:
 
     def check_rows(self, path: Path) -> tuple[Verdict, list[list[Record]]]:
         """The full check, and the conversations that it proved intact."""
+        path = newest_version(self.folder, path)
         try:
             data = path.read_bytes() if path.suffix == ".arrow" else b""
         except OSError:
             data = b""
         seal = read_seal(path)
         verdict = self._of_file(path, seal, lambda: hashlib.sha256(data).hexdigest() if data else sha256_of(path))
+        if Damage.MISSING_FILE in verdict.problems and newest_version(self.folder, path) != path:
+            return self.check_rows(path)  # a run replaced it while it was being read
         if Damage.FOREIGN_FILE in verdict.problems:
             verdict.bad_rows = verdict.rows
             return verdict, []
@@ -105,6 +129,8 @@ class Inspector:
             verdict.problems = Counter({Damage.FOREIGN_FILE: 1})
         verdict.rows = seal.tally.rows if seal else len(rows)
         verdict.bad_rows = max(verdict.rows - sum(map(len, sound)), 0)
+        if verdict.bad_rows and not verdict.problems:
+            verdict.problems[Damage.UNREADABLE_ROWS] = verdict.bad_rows
         return verdict, sound
 
     def _of_file(self, path: Path, seal: Seal | None, digest: Callable[[], str]) -> Verdict:
@@ -125,7 +151,9 @@ class Inspector:
             return Damage.FOREIGN_FILE
         if path.stat().st_size < seal.size:
             return Damage.CUT_SHORT
-        return Damage.CHANGED_BYTES if digest() != seal.sha256 else None
+        if digest() != seal.sha256:
+            return Damage.CHANGED_BYTES
+        return None if has_known_columns(path) else Damage.UNKNOWN_COLUMNS
 
     def _belongs(self, dataset: str, models: Collection[str]) -> bool:
         return dataset == self.folder.name and (self._models is None or set(models) <= set(self._models))
@@ -147,14 +175,14 @@ class Inspector:
         return rules.check(to_row(record).completion)
 
     def _is_sound(self, turns: list[Record], verdict: Verdict) -> bool:
-        if turns[0]["prompt_id"] in self._seen or len({record["id"] for record in turns}) < len(turns):
+        if conversation_of(turns[0]) in self._seen or len({record["id"] for record in turns}) < len(turns):
             problem = Damage.DUPLICATE_ID
         elif not is_whole(turns):
             problem = Damage.BROKEN_CONVERSATION
-        elif self._select and any(map(self._select, turns)):
+        elif self._select and any(is_selected(record, self._select) for record in turns):
             problem = Damage.SELECTED
         else:
-            self._seen.add(turns[0]["prompt_id"])
+            self._seen.add(conversation_of(turns[0]))
             return True
         verdict.problems[problem] += len(turns)
         return False
@@ -164,40 +192,59 @@ def _looks_like_seal(path: Path) -> bool:
     return path.suffix == ".json" and (path.name[:8].isdecimal() or path.with_suffix(".arrow").exists())
 
 
-def _listed(folder: Folder) -> list[Path]:
-    """The shards that state.json names. Only it remembers one that vanished with its checksum file."""
-    try:
-        names = [Path(entry["filename"]).name for entry in files.read_json(folder.path / views.STATE)["_data_files"]]
-    except (KeyError, TypeError):
-        return []
-    return [folder.shards / name for name in names if name.endswith(".arrow") and "\0" not in name]
+def check(out: Path, folders: Sequence[Folder], select: Selector | None = None) -> list[Verdict]:
+    """What `validate` does: check every shard, journal and view."""
+    verdicts = []
+    for folder in folders:
+        verdicts += check_shards(folder, select)
+        verdicts += check_journals(folder)
+    return verdicts + check_bookkeeping(out, folders)
 
 
-def was_quarantined(folder: Folder, verdict: Verdict) -> bool:
+def check_shards(folder: Folder, select: Selector | None = None) -> list[Verdict]:
+    inspector = Inspector(folder, select)
+    verdicts = (inspector.check_rows(path)[0] for path in inspector.paths())
+    return [verdict for verdict in verdicts if not _was_quarantined(folder, verdict)]
+
+
+def _was_quarantined(folder: Folder, verdict: Verdict) -> bool:
     """Whether a missing shard was only moved aside, by a quarantine that ran meanwhile or was cut short."""
     return Damage.MISSING_FILE in verdict.problems and (folder.quarantine / verdict.path.name).exists()
 
 
+def check_journals(folder: Folder) -> list[Verdict]:
+    """The journals and the logs of unfinished replies that dead runs left, where they have unreadable lines."""
+    with reading(folder.out):
+        unreadable = read_journals(folder.orphans(folder.journals)).unreadable
+        unreadable.update({path: read_log(path).unreadable for path in folder.orphans(folder.unfinished)})
+    return [unreadable_lines(path, lines) for path, lines in unreadable.items() if lines]
+
+
+def unreadable_lines(path: Path, lines: int) -> Verdict:
+    return Verdict(path, lines, lines, Counter({Damage.UNREADABLE_LINES: lines}))
+
+
 def check_bookkeeping(out: Path, folders: Collection[Folder]) -> list[Verdict]:
     """The views of OUT and of `folders`, and the settings."""
+    verdicts = []
     with reading(out):
         states = views.expected(out)
-        # After a crash in mid-seal a view lacks the newest shard. The journal is still there, and so is all data.
-        interrupted = any(map(orphaned_journals, all_folders(out)))
-        verdicts = [
-            Verdict(directory / views.STATE, problems=Counter([Damage.BAD_STATE]))
-            for directory in (*(folder.path for folder in folders), out)
-            if not views.is_current(directory, states[directory])
-            and not (interrupted and _only_behind(directory, states[directory]["_data_files"]))
-        ]
+        # While a writer is alive, and after it has crashed, a view may lack the newest shards.
+        may_lag = any(folder.writer_locks() or folder.journal_files() for folder in all_folders(out))
+        for directory in (*(folder.path for folder in folders), out):
+            state = states[directory]
+            if not views.is_current(directory, state) and not (may_lag and _only_lags(out, directory, state)):
+                verdicts.append(Verdict(directory / STATE, problems=Counter([Damage.BAD_STATE])))
         if states[out]["_data_files"] and read_settings(out) is None:
             verdicts.append(Verdict(out / SETTINGS, problems=Counter([Damage.BAD_SETTINGS])))
     return verdicts
 
 
-def _only_behind(directory: Path, wanted: list[dict[str, str]]) -> bool:
-    if not (directory / views.STATE).exists():
+def _only_lags(out: Path, directory: Path, wanted: dict[str, Any]) -> bool:
+    """Whether the view is missing, or lists only shards that it should list or that have just been replaced."""
+    if not (directory / STATE).exists():
         return True
-    state = files.read_json(directory / views.STATE)
-    listed = state.get("_data_files") if isinstance(state, dict) else None
-    return isinstance(listed, list) and all(entry in wanted for entry in listed)
+    allowed = {directory / entry["filename"] for entry in wanted["_data_files"]}
+    allowed.update(path for folder in all_folders(out) for path in folder.replaced_files())
+    listed = listed_files(directory / STATE)
+    return bool(listed) and all(directory / name in allowed for name in listed)

@@ -1,4 +1,7 @@
-"""The state.json files through which `datasets.load_from_disk` opens the shards. They are derived, never trusted."""
+"""Views: the state.json files through which `datasets.load_from_disk` opens the shards.
+
+They are derived from the shards, and rebuilt when they differ.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,15 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import files
-from pipeline.store.layout import all_folders
+from pipeline.store.layout import INFO, STATE, all_folders, back_up_unless_ours
 from pipeline.store.schema import TRAINING_COLUMNS
-
-STATE = "state.json"
-INFO = "dataset_info.json"
 
 
 def state_of(filenames: Sequence[str], for_torch: bool, content: str = "") -> dict[str, Any]:
-    """A shard's name stands for its content. Where names do not, pass a digest as `content`."""
+    """The fingerprint follows the names, since a shard never changes. For other files, pass a digest as `content`."""
     return {
         "_data_files": [{"filename": name} for name in filenames],
         "_fingerprint": hashlib.sha256("\n".join([*filenames, content]).encode()).hexdigest()[:16],
@@ -27,10 +27,10 @@ def state_of(filenames: Sequence[str], for_torch: bool, content: str = "") -> di
 
 
 def expected(out: Path) -> dict[Path, dict[str, Any]]:
-    """Each view's folder and its state, as the shards on disk call for."""
+    """Each view's folder, and the state that the shards on disk call for."""
     states, spread = {}, []
     for folder in all_folders(out):
-        names = [f"shards/{shard.name}" for shard in folder.sealed()]
+        names = [f"shards/{name}" for name in folder.sealed_names()]
         states[folder.path] = state_of(names, for_torch=False)
         spread += [((index + 0.5) / len(names), f"{folder.name}/{name}") for index, name in enumerate(names)]
     # Each dataset is spread evenly over the list, since the trainer validates on its last tenth.
@@ -45,16 +45,20 @@ def is_current(directory: Path, state: dict[str, Any]) -> bool:
 
 
 def write_view(directory: Path, state: dict[str, Any]) -> None:
+    back_up_unless_ours(directory / STATE)
     if not state["_data_files"]:  # `datasets` cannot open an empty list
         (directory / STATE).unlink(missing_ok=True)
         return
     if not isinstance(files.read_json(directory / INFO), dict):
+        back_up_unless_ours(directory / INFO)
         files.write_json(directory / INFO, {})
     files.write_json(directory / STATE, state)
 
 
-def refresh(out: Path) -> None:
-    """Call this under `changing`."""
-    for directory, state in expected(out).items():
+def refresh(out: Path) -> int:
+    """Bring every view up to date, and return the number of shards in OUT. Call this under `changing`."""
+    states = expected(out)
+    for directory, state in states.items():
         if not is_current(directory, state):
             write_view(directory, state)
+    return len(states[out]["_data_files"])

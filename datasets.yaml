@@ -60,6 +60,7 @@ datasets:
 
   B7_sharegpt:
     source: Aeala/ShareGPT_Vicuna_unfiltered
+    data_files: ShareGPT_V4.3_unfiltered_cleaned_split.json  # its other file overlaps with this one
     format: sharegpt
     count: 10000
     turns: all

@@ -4,7 +4,9 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -18,9 +20,22 @@ def entry(path, files):
     return {"type": "directory", "path": path, "oid": COMMIT}
 
 
+@dataclass
+class Hub:
+    url: str = ""
+    sent: int = 0  # bytes of files
+    reads: list[str] = field(default_factory=list)  # the file of each read
+    down_until: float = 0
+    on_read: object = None  # called with the file's name before each read; if it returns true, the connection drops
+
+    def go_down(self, seconds):
+        self.down_until = time.monotonic() + seconds
+
+
 @contextmanager
 def hub(repositories):
     """`repositories` maps an id to its files, or to "gated"."""
+    state = Hub()
 
     class Handler(BaseHTTPRequestHandler):
         def log_message(self, *_):
@@ -37,6 +52,8 @@ def hub(repositories):
 
         def do_GET(self):
             url, sent = urlsplit(self.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if time.monotonic() < state.down_until:
+                return self.reply(503)
             found = URL.fullmatch(unquote(url.path))
             name, action, revision, path = found.groups() if found else (None,) * 4
             if (files := repositories.get(name)) is None:
@@ -59,13 +76,19 @@ def hub(repositories):
                 return self.reply(404, X_Error_Code="EntryNotFound")
             start, end = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "bytes=0-")).groups()
             part = files[path][int(start) : int(end) + 1 if end else None]
+            if self.command == "GET" and path != "README.md":
+                state.reads.append(path)
+                if state.on_read and state.on_read(path):
+                    return None
+                state.sent += len(part)
             return self.reply(206 if "Range" in self.headers else 200, part, ETag=f'"{entry(path, files)["oid"]}"')
 
         do_HEAD = do_POST = do_GET
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            state.url = f"http://127.0.0.1:{server.server_port}"
+            yield state
         finally:
             server.shutdown()

@@ -3,16 +3,19 @@
 import gzip
 import json
 import lzma
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import zstandard
 
 from pipeline.config import Config
 from pipeline.errors import UsageError
-from pipeline.prompts import readers
+from pipeline.prompts import limits
 from pipeline.prompts.loading import Census, load_prompts
 
 TEXTS = ["One, two; three", 'Say "é"\nand\u2028more', "2024-01-01"]
@@ -22,13 +25,13 @@ JSONL = "\n".join(LINES).encode()
 CELLS = ['"' + text.replace('"', '""') + '"' for text in TEXTS]
 
 
-def load(source):
+def load(source, **keys):
     census = Census()
-    return list(load_prompts(Config().for_input(str(source)), census)), census
+    return list(load_prompts(Config().for_input(str(source)).model_copy(update=keys), census)), census
 
 
-def texts_in(source):
-    return [prompt.exchanges[0].messages[-1]["content"] for prompt in load(source)[0]]
+def texts_in(source, **keys):
+    return [prompt.exchanges[0].messages[-1]["content"] for prompt in load(source, **keys)[0]]
 
 
 def written(write):
@@ -102,7 +105,7 @@ def test_a_large_file_is_read_across_its_blocks(tmp_path, indent):
 
 
 def test_a_bad_row_is_skipped_with_its_line_and_reason(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_ROW", 100_000)
+    monkeypatch.setattr(limits, "MAX_ROW", 100_000)
     deep = json.loads("[" * 100 + "]" * 100)
     bad = {
         "not valid JSON": '{"prompt": "cut',
@@ -144,7 +147,8 @@ def test_a_csv_row_with_a_stray_comma_is_skipped_and_not_cut(tmp_path):
         ("a.json", b'[{"prompt": "x"},', "cut short"),
         ("a.jsonl.gz", gzip.compress(JSONL)[:-20], "Check that it is whole"),
         ("a.parquet", b"not parquet", "is what its name says"),
-        ("a.xlsx", b"PK", "Save it as .jsonl"),
+        ("a.xlsx", b"PK", "Save it as CSV"),
+        ("a.docx", b"PK", "Save it as .jsonl"),
     ],
 )
 def test_a_file_with_nothing_usable_names_the_cause(tmp_path, name, data, said):
@@ -164,3 +168,131 @@ def test_no_reader_alters_a_tool_schema(tmp_path):
     assert [json.loads(prompt.tools)[0]["function"] for prompt in load(tmp_path / "a.parquet")[0]] == tools
     Path(tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "x", "tools": [{"name": "f", "max": 2**70}]}))
     assert str(2**70) in load(tmp_path / "a.jsonl")[0][0].tools
+
+
+@pytest.fixture
+def hub_copy(tmp_path):
+    for name in ("math/train", "math/test", "code/train", "code/test"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}-00000-of-00001.jsonl").write_text(json.dumps({"prompt": name}))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("keys", "texts"),
+    [
+        ({"subset": "math"}, ["math/train"]),
+        ({"subset": "default", "split": "test"}, ["code/test", "math/test"]),
+        ({"data_files": ("code/*", "math/test-00000-of-00001.jsonl")}, ["code/test", "code/train", "math/test"]),
+    ],
+)
+def test_subset_split_and_data_files_choose_among_a_folders_files(hub_copy, keys, texts):
+    assert texts_in(hub_copy, **keys) == texts
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"split": "trian"}, "no split named trian. It has: test, train."),
+        ({"subset": "maths"}, "no subset named maths. It has: code, math."),
+        ({"data_files": "math/train.jsonl"}, "Did you mean math/train-00000-of-00001.jsonl?"),
+    ],
+)
+def test_a_wrong_split_or_subset_of_a_folder_is_refused_with_the_names_that_exist(project, hub_copy, keys, said):
+    assert said in project.configure({"source": str(hub_copy), **keys}).run(code=2).err
+
+
+def test_the_default_split_never_means_several_other_splits(tmp_path):
+    for name in ("train_sft", "test_sft"):
+        (tmp_path / f"{name}-00000-of-00001.jsonl").write_bytes(JSONL)
+    with pytest.raises(UsageError, match="It has: test_sft, train_sft"):
+        load(tmp_path)
+
+
+def test_text_files_in_a_folder_are_prompts_only_where_it_has_no_other_data(tmp_path):
+    (tmp_path / "notes.txt").write_text("One")
+    assert texts_in(tmp_path) == ["One"]
+    (tmp_path / "a.jsonl").write_bytes(JSONL)
+    assert texts_in(tmp_path) == TEXTS
+
+
+def repeated(text, times):
+    return pa.DictionaryArray.from_arrays(np.zeros(times, np.int32), [text])
+
+
+def in_one_list(values):
+    return pa.ListArray.from_arrays([0, len(values)], values)
+
+
+KB = 1 << 10
+POOLS = []  # a memory pool must outlive its buffers
+EXPANDING = {
+    "one long text": lambda: pa.array(["x" * 8000 * KB]),
+    "a repeated text": lambda: repeated("x" * 60 * KB, 250),
+    "many rows": lambda: repeated("x", 500_000),
+    "a long list": lambda: in_one_list(pa.array(np.zeros(500_000, np.int8))),
+    "a repeated text in a list": lambda: in_one_list(repeated("x" * 60 * KB, 250)),
+    "a repeated text in a struct": lambda: in_one_list(pa.StructArray.from_arrays([repeated("x" * 60 * KB, 250)], "t")),
+}
+
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    monkeypatch.setattr(limits, "ALWAYS_ALLOWED", 1000 * KB)
+    monkeypatch.setattr(limits, "MAX_EXPANSION", 50)
+
+
+def assert_refused_before_it_expands(path):
+    pool, default = pa.proxy_memory_pool(pa.default_memory_pool()), pa.default_memory_pool()
+    POOLS.append(pool)
+    pa.set_memory_pool(pool)
+    tracemalloc.start()
+    try:
+        with pytest.raises(UsageError, match=r"expands to more than .* which is the limit"):
+            load(path)
+        assert pool.max_memory() + tracemalloc.get_traced_memory()[1] < 6000 * KB
+    finally:
+        tracemalloc.stop()
+        pa.set_memory_pool(default)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "stream.arrow", "file.arrow"])
+@pytest.mark.parametrize("content", EXPANDING)
+def test_a_small_file_that_expands_hugely_is_refused(tmp_path, small_limits, kind, content):
+    table, path = pa.table({"prompt": EXPANDING[content]()}), tmp_path / f"a.{kind}"
+    if kind == "parquet":
+        pq.write_table(table, path, compression="zstd", store_schema=False)
+    else:
+        new = pa.ipc.new_stream if kind == "stream.arrow" else pa.ipc.new_file
+        with new(path, table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+            writer.write_table(table)
+    assert_refused_before_it_expands(path)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.zst", "a.json.zst", "a.csv.zst", "a.txt.zst"])
+def test_compressed_text_that_expands_hugely_is_refused(tmp_path, small_limits, name):
+    (tmp_path / name).write_bytes(zstandard.compress(b"[" * (name == "a.json.zst") + b"\n" * 20_000 * KB))
+    assert_refused_before_it_expands(tmp_path / name)
+
+
+def test_a_parquet_row_past_the_limit_is_skipped_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROW", 10_000)
+    pq.write_table(pa.table({"prompt": ["One", "x" * 20_000, "Two"]}), tmp_path / "a.parquet")
+    assert texts_in(tmp_path / "a.parquet") == ["One", "Two"]
+    assert load(tmp_path / "a.parquet")[1].lines()[0].endswith("characters (row 2)")
+
+
+def test_every_arrow_type_is_read(tmp_path):
+    columns = {
+        "prompt": pa.array(TEXTS, pa.string_view()),
+        "runs": pc.run_end_encode(pa.array(["a", "a", "b"])),
+        "map": pa.array([[("a", 1)], None, []], pa.map_(pa.string(), pa.int8())),
+        "fixed": pa.array([[1], [2], None], pa.list_(pa.int8(), 1)),
+        "views": pa.array([[1], [2], None], pa.list_view(pa.int8())),
+        "json": pa.array(["{}", "[]", None], pa.json_()),
+        "numbers": pa.array([1, None, 1]).dictionary_encode(),
+        "nothing": pa.nulls(3),
+    }
+    with pa.ipc.new_file(tmp_path / "a.arrow", pa.table(columns).schema) as writer:
+        writer.write_table(pa.table(columns))
+    assert texts_in(tmp_path / "a.arrow") == TEXTS

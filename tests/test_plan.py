@@ -1,7 +1,18 @@
+import asyncio
 import json
 import os
+import re
+import subprocess
+import sys
 
-from support import asked, questions, snapshot
+import psutil
+import pytest
+
+from pipeline import files
+from pipeline.config import PACKAGED, load_config
+from pipeline.generate.child import ChildDied, in_child
+from pipeline.prompts import plan
+from support import ROOT, asked, questions, snapshot, weather
 
 
 def numbers(server):
@@ -57,8 +68,9 @@ def test_a_damaged_plan_is_drawn_again(project, server):
 
 def test_a_dry_run_needs_no_server_and_writes_nothing(project, dead_url):
     before = snapshot(project.prompts([*questions(5), {"other": 1}]).folder)
-    headline, skipped, sample = project.run("--dry-run", "--limit", 3, "--base-url", dead_url).out.splitlines()
+    headline, columns, skipped, sample = project.run("--dry-run", "--limit", 3, "--base-url", dead_url).out.splitlines()
     assert headline == "d: 5 prompts from 6 rows (0 duplicates dropped, 1 skipped). 3 to generate."
+    assert columns == "  columns read: prompt; ignored: none"
     assert "(line 6)" in skipped
     assert json.loads(sample.partition("request: ")[2])["chat_template_kwargs"]["thinking"] is True
     assert (snapshot(project.folder), project.out.exists()) == (before, False)
@@ -81,3 +93,109 @@ def test_a_wrong_source_is_found_before_any_generation(project, server):
     project.prompts(questions(5)).config.write_text("datasets: {d: {source: d.jsonl}, e: {source: typo.jsonl}}")
     assert "typo.jsonl does not exist" in project.run(code=2).err
     assert not server.requests
+
+
+def dataset_of(project):
+    return load_config(project.config).datasets["d"]
+
+
+def test_the_plans_lines_order_and_key_are_those_of_the_first_release(project):
+    rows = [*questions(8), weather("Oslo", "Lima", then="Thanks.")]
+    for turns, digest in (("all", "1b111fd7399fc6ab"), ("random", "709970d2fb605547")):
+        project.configure({"turns": turns, "seed": 3}).prompts(rows).run("--plan-only")
+        frozen = plan.read_plan(project.out / "d")
+        assert frozen.xxh3 == digest
+        unset = dict.fromkeys(("subset", "revision", "format", "column"))
+        expected = {"source": "d.jsonl", "split": "train", "turns": turns, "seed": 3, "drop_system": False}
+        assert frozen.settings == unset | expected
+
+
+def test_a_first_release_plan_of_sharegpt_stays_although_the_config_now_names_its_file(tmp_path):
+    shipped = load_config(PACKAGED).datasets["B7_sharegpt"]
+    plan.freeze(tmp_path, shipped.model_copy(update={"data_files": ()}), [b"{}\n"], dict)
+    assert not plan.current_plan(tmp_path, shipped)
+    header = files.read_checked(tmp_path / "plan.json")
+    first_fields = ("settings", "files", "size", "planned", "whole_source", "has_tools", "xxh3", "census")
+    files.write_json(tmp_path / "plan.json", files.with_checksum({name: header[name] for name in first_fields}))
+    assert plan.changes(tmp_path, shipped) == []
+    plan.ask_for(tmp_path, shipped, None)
+    assert plan.current_plan(tmp_path, shipped)
+    assert not plan.current_plan(tmp_path, shipped.model_copy(update={"data_files": ("other.json",)}))
+
+
+def test_each_change_since_the_last_run_is_told_with_what_follows(project):
+    project.configure({"count": 5}).prompts(questions(9)).run("--plan-only")
+
+    def told(**keys):
+        return " ".join(plan.changes(project.out / "d", dataset_of(project.configure({"count": 5, **keys}))))
+
+    assert told() == ""
+    assert "`seed` was 0 and is now 1. The plan is drawn again" in told(seed=1)
+    assert "`template` was not set and is now '{prompt}!'" in told(template="{prompt}!")
+    assert "`count` was 5 and is now 7. The source is read again" in told(count=7)
+    assert "`count` was 5 and is now 2. Prompts beyond it" in told(count=2)
+    assert "`samples` was 1 and is now 3. Only the added samples" in told(samples=3)
+    project.prompts(questions(10))
+    assert "the source's files have changed" in told()
+
+
+def test_samples_multiply_what_counts_as_planned(project):
+    project.configure({"samples": 2}).prompts(questions(5)).run("--plan-only", "--limit", 2)
+    first, again, *rest = plan.planned_ids(project.out / "d")
+    assert (again, len(rest)) == (f"{first}.1", 2)
+
+
+def test_a_dry_run_counts_conversations_and_shows_the_variants(project):
+    variants = [{"share": 0.5, "generation": {"reasoning": "none"}}]
+    said = project.configure({"samples": 3, "variants": variants}).prompts(questions(40)).run("--dry-run").out
+    assert "120 conversations (3 for each prompt) to generate." in said
+    rest = re.search(r"no variant: (\d+) prompts, reasoning required", said)[1]
+    assert f"variant 1 (share 0.5): {40 - int(rest)} prompts, reasoning none" in said
+
+
+SCRIPT = """
+import multiprocessing, sys
+from pipeline.run import main
+print("the script ran", flush=True)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    codes = [pool.apply(main, [sys.argv[1:]])]
+sys.exit(max(*codes, main([*sys.argv[1:], "--out", "second"])))
+"""
+
+
+def test_planning_works_from_a_script_with_no_main_guard_and_from_a_pool(project):
+    (project.folder / "scripts").mkdir()
+    (script := project.folder / "scripts/mine.py").write_text(SCRIPT)
+    (project.folder / "pipeline.py").write_text("print('the script ran')")  # in the current folder
+    line = [sys.executable, script, *project.prompts(questions(3)).flags("--plan-only")]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(line, capture_output=True, text=True, cwd=project.folder, env=environment, check=False)
+    assert (done.returncode, done.stdout.count("the script ran")) == (0, 1), done.stderr
+    assert done.stderr.count("3 prompts from 3 rows") == 2
+
+
+def test_a_child_may_print_and_its_death_is_an_error():
+    async def received():
+        values = []
+        with pytest.raises(ChildDied):
+            async for value in in_child(print_then_die):
+                values.append(value)
+        return values
+
+    assert asyncio.run(received()) == ["before"]
+
+
+def print_then_die():
+    print("not a message", flush=True)
+    yield "before"
+    os._exit(9)
+
+
+def test_the_planner_ends_when_its_parent_is_killed(project):
+    os.mkfifo(project.source)
+    parent = project.start("--plan-only")
+    with project.source.open("w"):  # this returns once a child has opened the other end, where it then waits
+        children = psutil.Process(parent.pid).children(recursive=True)
+        parent.kill()
+        parent.communicate()  # this returns once no child holds the parent's output
+    assert children

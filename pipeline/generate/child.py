@@ -36,8 +36,7 @@ async def in_child(function: Callable[..., Iterator[T]], *arguments: Any) -> Asy
     """The child ends when this generator is closed, or when this process ends in any way."""
     ours, theirs = multiprocessing.Pipe()
     with ours:
-        with theirs:
-            process = await asyncio.to_thread(_start, theirs, function, arguments)
+        process = await asyncio.to_thread(_start, theirs, function, arguments)
         try:
             while True:
                 kind, value = await _receive(ours)
@@ -71,7 +70,7 @@ def _start(pipe: Connection, function: Callable[..., Iterator[Any]], arguments: 
     context.set_forkserver_preload([function.__module__])
     if len(tempfile.gettempdir()) > LONGEST_TMPDIR:
         context = multiprocessing.get_context("spawn")
-    with _starting:
+    with _starting, pipe:
         process = context.Process(target=_child_main, args=(pipe, dict(os.environ), function, arguments), daemon=True)
         with _apart_from_the_caller(), _without_ctrl_c():
             process.start()

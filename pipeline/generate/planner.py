@@ -5,65 +5,128 @@ in a child of its own: a slow one holds up no other, and its memory is freed whe
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+import logging
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import orjson
+
 from pipeline.config import Dataset
 from pipeline.errors import PipelineError
-from pipeline.generate.child import in_child
-from pipeline.prompts.loading import Census, load_prompts
-from pipeline.prompts.plan import current_plan, freeze, planning
-from pipeline.prompts.sampling import sample_lines
+from pipeline.generate.child import ChildDied, in_child
+from pipeline.prompts.census import Census
+from pipeline.prompts.hub import HubUnreachable
+from pipeline.prompts.loading import describe_cost, read_source
+from pipeline.prompts.plan import current_plan, freeze, id_of, planning, read_lines, read_plan
+from pipeline.prompts.sampling import Sample
+from pipeline.prompts.sources import excluded_source, is_on_hub, source_files
 from pipeline.store.inventory import take_inventory
-from pipeline.store.layout import Folder
+from pipeline.store.journal import read_conversations
+from pipeline.store.layout import Folder, all_folders
+from pipeline.store.shards import read_rows
+
+CHECKED_PROMPTS = 50
+CHECK_SECONDS = 30  # after this long, a source that is still being checked no longer holds up the run
+AT_ONCE = 8  # sources on the Hub, and as many local ones
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How the planning of one dataset ended."""
+
     name: str
     lines: Sequence[str] = ()  # for the log
     error: PipelineError | None = None
 
 
+@dataclass(frozen=True)
+class Check:
+    """What the start of one source showed."""
+
+    name: str
+    files: dict[str, int] = field(default_factory=dict)
+    has_tools: bool = False
+    warnings: Sequence[str] = ()
+    error: PipelineError | None = None
+
+
 class Planner:
     def __init__(self, out: Path, datasets: Sequence[Dataset]) -> None:
-        self._check = asyncio.create_task(_result(check_sources, datasets))
-        self._plans = [asyncio.create_task(self._plan(out, dataset)) for dataset in datasets]
-        self._in_order = iter([self._check, *self._plans])
+        loop = asyncio.get_running_loop()
+        self._out = out
+        self._checks: dict[str, asyncio.Future[Check]] = {dataset.name: loop.create_future() for dataset in datasets}
+        self._slots = {on_hub: asyncio.Semaphore(AT_ONCE) for on_hub in (False, True)}
+        self._checking = asyncio.create_task(self._check_all(datasets))
+        self._plans = [asyncio.create_task(self._plan(dataset)) for dataset in datasets]
+        self._in_order = iter(self._plans)
+        self._was_checked = False
 
     async def declares_tools(self) -> bool:
-        return await self._check
+        """Whether the first prompts of any source do. Raises for a wrong source, but not for an outage of the Hub."""
+        await asyncio.wait([self._checking], timeout=CHECK_SECONDS)
+        checks = [check.result() for check in self._checks.values() if check.done()]
+        errors = [check.error for check in checks if check.error]
+        if wrong := [error for error in errors if not isinstance(error, HubUnreachable)]:
+            raise wrong[0]
+        return any(check.has_tools for check in checks)
 
     async def outcomes(self) -> AsyncIterator[Outcome]:
+        """One for each dataset, as it finishes."""
+        unreported = set(self._checks)
         for finished in asyncio.as_completed(self._plans):
-            yield await finished
+            outcome = await finished
+            if not outcome.error:
+                shared = await asyncio.to_thread(_shared_in_out, Folder(self._out, outcome.name), set(unreported))
+                outcome = Outcome(outcome.name, [*outcome.lines, *shared])
+            unreported.remove(outcome.name)
+            yield outcome
 
     async def next(self) -> Any:
-        result = await next(self._in_order)
-        if isinstance(result, Outcome) and result.error:
-            raise result.error
-        return result.lines if isinstance(result, Outcome) else result
+        if not self._was_checked:
+            self._was_checked = True
+            return await self.declares_tools()
+        outcome = await next(self._in_order)
+        if outcome.error:
+            raise outcome.error
+        return outcome.lines
 
     async def close(self) -> None:
-        for task in (self._check, *self._plans):
+        tasks = [self._checking, *self._plans]
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(self._check, *self._plans, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _plan(self, out: Path, dataset: Dataset) -> Outcome:
+    async def _check_all(self, datasets: Sequence[Dataset]) -> None:
         try:
-            await self._check
-            return Outcome(dataset.name, await _result(make_plan, Folder(out, dataset.name), dataset))
-        except PipelineError as error:
-            return Outcome(dataset.name, error=error)
+            async with aclosing(in_child(_check_sources, datasets)) as checks:
+                async for check in checks:
+                    for warning in check.warnings:
+                        log.warning("%s: %s", check.name, warning)
+                    self._checks[check.name].set_result(check)
+        except (PipelineError, OSError) as error:
+            for name, unchecked in self._checks.items():
+                if not unchecked.done():
+                    unchecked.set_result(Check(name, error=_explained(error, name)))
 
-
-async def _result(*call: Any) -> Any:
-    async with aclosing(in_child(*call)) as results:
-        return await anext(results)
+    async def _plan(self, dataset: Dataset) -> Outcome:
+        check = await self._checks[dataset.name]
+        if check.error:
+            return Outcome(dataset.name, error=check.error)
+        on_hub = is_on_hub(dataset)
+        if on_hub:
+            log.info("%s: %s.", dataset.name, describe_cost(check.files))
+        child = in_child(_make_plan, Folder(self._out, dataset.name), dataset, check.files if on_hub else None)
+        try:
+            async with self._slots[on_hub], aclosing(child):
+                return Outcome(dataset.name, [line async for line in child if line not in check.warnings])
+        except (PipelineError, OSError) as error:
+            return Outcome(dataset.name, error=_explained(error, dataset.name))
 
 
 @asynccontextmanager
@@ -81,17 +144,76 @@ def touched_ids(folder: Folder) -> set[str]:
     return {name.partition(".")[0] for name in (*inventory.done, *inventory.rejected, *inventory.unfinished)}
 
 
-def check_sources(datasets: Sequence[Dataset]) -> Iterator[bool]:
-    first = [list(islice(load_prompts(dataset, Census()), 50)) for dataset in datasets]
-    yield any(prompt.tools for prompts in first for prompt in prompts)
+def draw_sample(folder: Folder, sample: Sample, readings: Iterable[Any], scratch: Path | None) -> Iterator[bytes]:
+    """The plan's lines. Stored prompts that are no longer in the source are held against `exclude` too."""
+    yield from sample.lines(readings, scratch)
+    if not sample.exclusion or not sample.unseen:
+        return
+    journalled = chain.from_iterable(read_conversations(folder.journal_files()).values())
+    sealed = (record for shard in folder.sealed() for record, _ in read_rows(shard.read_bytes()))
+    for record in chain(journalled, sealed):
+        if record["prompt_id"] in sample.unseen and record["prompt_id"] not in sample.excluded:
+            messages = orjson.loads(record["new_messages"])
+            if match := sample.exclusion.match(messages, opens=record["turn"] == 0):
+                sample.exclude(record["prompt_id"], f"the stored row {record['id']}", match)
 
 
-def make_plan(folder: Folder, dataset: Dataset) -> Iterator[list[str]]:
+def shared_prompts(ids: Collection[str], others: Mapping[str, Iterable[str]]) -> list[str]:
+    """A line for each other dataset that has some of these prompts."""
+    counts = {name: sum(prompt_id in ids for prompt_id in theirs) for name, theirs in others.items()}
+    return [
+        f"warning: {count:,} of its prompts are also in {name}, and are generated once for each dataset."
+        for name, count in counts.items()
+        if count
+    ]
+
+
+def frozen_ids(folder: Folder) -> Iterator[str]:
+    plan = read_plan(folder.path)
+    return map(id_of, read_lines(folder.path, min(plan.size, plan.count or plan.size) if plan else 0))
+
+
+def _shared_in_out(folder: Folder, left_out: set[str]) -> list[str]:
+    others = {other.name: frozen_ids(other) for other in all_folders(folder.out) if other.name not in left_out}
+    return shared_prompts(set(frozen_ids(folder)), others)
+
+
+def _explained(error: PipelineError | OSError, name: str) -> PipelineError:
+    if isinstance(error, ChildDied):
+        return PipelineError(f"Reading {name} ended abruptly, perhaps for lack of memory. Run the command again.")
+    if isinstance(error, OSError):
+        return PipelineError(f"The process that reads {name} could not start: {error}. Run the command again.")
+    return error
+
+
+def check_source(dataset: Dataset) -> Check:
+    census = Census()
+    try:
+        for source in dataset.exclude:
+            source_files(excluded_source(dataset, source))
+        files = source_files(dataset)
+        first = [reading.prompt for _, reading in islice(read_source(dataset, census, files), CHECKED_PROMPTS)]
+    except PipelineError as error:
+        return Check(dataset.name, error=error)
+    return Check(dataset.name, files, any(prompt.tools for prompt in first), census.column_warnings())
+
+
+def _check_sources(datasets: Sequence[Dataset]) -> Iterator[Check]:
+    """Runs in a child. Threads let the Hub's sources wait for the network together."""
+    with ThreadPoolExecutor(AT_ONCE) as threads:
+        local_first = sorted(datasets, key=is_on_hub)
+        for checked in as_completed([threads.submit(check_source, dataset) for dataset in local_first]):
+            yield checked.result()
+
+
+def _make_plan(folder: Folder, dataset: Dataset, files: dict[str, int] | None) -> Iterator[str]:
+    """Runs in a child, and yields the lines to log."""
     folder.create()
     with planning(folder.path):
         if current_plan(folder.path, dataset):  # another rank was first
-            yield []
             return
         census = Census()
-        lines = sample_lines(dataset, census, touched_ids(folder), folder.path)
-        yield census.summary(freeze(folder.path, dataset, lines, lambda: vars(census)).size, dataset.count)
+        sample = Sample(dataset, census, touched_ids(folder))
+        lines = draw_sample(folder, sample, read_source(dataset, census, files), folder.path)
+        plan = freeze(folder.path, dataset, lines, lambda: vars(census), lambda: sample.excluded)
+    yield from census.summary(plan.size, dataset.count)

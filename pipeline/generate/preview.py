@@ -1,46 +1,129 @@
-"""--dry-run: what a run would do. It needs no server and writes nothing."""
+"""--dry-run: what a run would do. It needs no server, writes nothing, and reads only the start of a Hub source."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import orjson
 
-from pipeline.config import Dataset
+from pipeline.config import Dataset, Generation
+from pipeline.errors import UsageError
 from pipeline.generate.job import Job
-from pipeline.generate.planner import touched_ids
-from pipeline.prompts.loading import Census, load_prompts
-from pipeline.prompts.plan import current_plan, decode, id_of, read_lines
-from pipeline.prompts.sampling import sample_lines
+from pipeline.generate.planner import check_source, draw_sample, shared_prompts, touched_ids
+from pipeline.prompts.census import Census
+from pipeline.prompts.hub import HubUnreachable
+from pipeline.prompts.loading import describe_cost, read_source
+from pipeline.prompts.plan import Plan, changes, current_plan, decode, id_of, read_lines
+from pipeline.prompts.sampling import Sample
+from pipeline.prompts.secrets import masked
+from pipeline.prompts.sources import is_on_hub, source_files
+from pipeline.records import conversation_id
 from pipeline.server.chat import chat_body
 from pipeline.server.request import Request
 from pipeline.store.inventory import take_inventory
 from pipeline.store.layout import Folder
 
 SHOWN = 300  # characters of each text
+HUB_PROMPTS = 200
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A plan that is not written."""
+
+    census: Census
+    ids: list[str]
+    first_line: bytes | None
+    cost: str | None = None  # of planning a source on the Hub
+    is_partial: bool = False
 
 
 def preview(job: Job) -> Iterator[str]:
-    plans = [current_plan(job.out / dataset.name, dataset) for dataset in job.datasets]
-    for dataset in (dataset for dataset, plan in zip(job.datasets, plans, strict=True) if not plan):
-        next(load_prompts(dataset, Census()))  # a wrong source shows before the first is read through
-    for dataset, plan in zip(job.datasets, plans, strict=True):
+    plans = {dataset.name: current_plan(job.out / dataset.name, dataset) for dataset in job.datasets}
+    for dataset in job.datasets:  # a wrong local source shows before another is read through
+        if not plans[dataset.name] and not is_on_hub(dataset) and (error := check_source(dataset).error):
+            raise error
+    earlier: dict[str, list[str]] = {}
+    unreachable = []
+    for dataset in job.datasets:
         folder = Folder(job.out, dataset.name)
-        census = Census(**plan.census) if plan else Census()
-        lines = read_lines(folder.path, plan.size) if plan else sample_lines(dataset, census, touched_ids(folder), None)
-        first = next(lines)
-        ids = [id_of(first), *map(id_of, islice(lines, dataset.count and dataset.count - 1))]
-        inventory = take_inventory(folder)
-        pending = sum(job.share.owns(one) and not inventory.settled(one) for one in ids[: job.limit])
-        headline, *details = census.summary(len(ids), dataset.count)
-        yield f"{dataset.name}: {headline}. {pending:,} to generate."
+        try:
+            draft = _draft(folder, dataset, plans[dataset.name])
+        except HubUnreachable as failure:
+            unreachable.append(str(failure))
+            continue
+        yield f"{dataset.name}: {_headline(job, dataset, draft)}"
+        details = [*changes(folder.path, dataset), *_details(dataset, draft), *shared_prompts(set(draft.ids), earlier)]
         yield from (f"  {line}" for line in details)
-        yield f"  sample request: {_sample(job, dataset, first)}"
+        if draft.first_line:
+            yield f"  sample request: {_sample_request(job, dataset, draft.first_line)}"
+        earlier[dataset.name] = draft.ids
+    if unreachable:
+        raise UsageError("\n".join(unreachable))
 
 
-def _sample(job: Job, dataset: Dataset, line: bytes) -> str:
-    prompt, generation = decode(line), dataset.generation
+def _draft(folder: Folder, dataset: Dataset, plan: Plan | None) -> _Draft:
+    if plan:
+        return _Draft(Census(**plan.census), *_ids_and_first(read_lines(folder.path, plan.wanted(dataset, None))))
+    census, files = Census(), source_files(dataset)
+    readings = read_source(dataset, census, files)
+    sample = Sample(dataset, census, touched_ids(folder))
+    if not is_on_hub(dataset):
+        return _Draft(census, *_ids_and_first(draw_sample(folder, sample, readings, None)))
+    first = list(islice(readings, HUB_PROMPTS))
+    is_partial = len(first) == HUB_PROMPTS
+    lines = sample.lines(first, None) if is_partial else draw_sample(folder, sample, first, None)
+    return _Draft(census, *_ids_and_first(lines), describe_cost(files), is_partial)
+
+
+def _ids_and_first(lines: Iterator[bytes]) -> tuple[list[str], bytes | None]:
+    first = next(lines, None)
+    return ([id_of(first), *map(id_of, lines)] if first else []), first
+
+
+def _headline(job: Job, dataset: Dataset, draft: _Draft) -> str:
+    if draft.is_partial:
+        most = min(filter(None, (dataset.count, job.limit)), default=None)
+        amount = f"Up to {_amount(most * dataset.samples, dataset)}" if most else "All of its prompts are"
+        return f"only its first {draft.census.rows:,} rows were read. {amount} to generate."
+    inventory = take_inventory(Folder(job.out, dataset.name))
+    own = filter(job.share.owns, draft.ids[: job.limit])
+    pending = sum(not inventory.settled(conversation_id(one, n)) for one in own for n in range(dataset.samples))
+    return f"{draft.census.summary(len(draft.ids), dataset.count)[0]}. {_amount(pending, dataset)} to generate."
+
+
+def _amount(conversations: int, dataset: Dataset) -> str:
+    unit = f" conversations ({dataset.samples} for each prompt)" if dataset.samples > 1 else ""
+    return f"{conversations:,}{unit}"
+
+
+def _details(dataset: Dataset, draft: _Draft) -> Iterator[str]:
+    if draft.cost:
+        yield draft.cost
+    if draft.census.read:  # an older plan did not record its columns
+        yield draft.census.columns()
+    yield from draft.census.lines()
+    for examples in draft.census.examples.values():
+        yield from (f"excluded, for example: {example}" for example in examples)
+    if dataset.variants:
+        counts = Counter(id(dataset.generation_for(prompt_id)) for prompt_id in draft.ids)
+        labels = {id(v.generation): f"variant {n} (share {v.share:g})" for n, v in enumerate(dataset.variants, 1)}
+        for generation in dataset.generations:
+            amount = "" if draft.is_partial else f"{counts[id(generation)]:,} prompts, "
+            yield f"{labels.get(id(generation), 'no variant')}: {amount}{_settings(generation)}"
+
+
+def _settings(generation: Generation) -> str:
+    shown = {"reasoning": generation.reasoning, **json.loads(generation.sampling)}
+    return ", ".join(f"{key} {value}" for key, value in shown.items() if value != {})
+
+
+def _sample_request(job: Job, dataset: Dataset, line: bytes) -> str:
+    prompt = decode(line)
+    generation = dataset.generation_for(prompt.id)
     request = Request(prompt.exchanges[0].messages, prompt.tools, generation, generation.max_tokens)
     body = json.loads(orjson.dumps(chat_body(job.needs.model or "(the server's)", request)))
     return json.dumps(_shortened(body), ensure_ascii=False)
@@ -51,6 +134,7 @@ def _shortened(value: Any) -> Any:
         return {key: _shortened(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_shortened(item) for item in value]
-    if isinstance(value, str) and len(value) > SHOWN:
-        return f"{value[:SHOWN]}... ({len(value):,} characters)"
-    return value
+    if not isinstance(value, str):
+        return value
+    text = masked(value)
+    return f"{text[:SHOWN]}... ({len(value):,} characters)" if len(text) > SHOWN else text

@@ -1,76 +1,31 @@
-"""Every usable prompt of a source, with a count of what was skipped and why."""
+"""Every usable prompt of a source, in the source's order."""
 
-from collections import Counter
+import logging
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import PurePosixPath
-from typing import Any
 
 from pipeline.config import Dataset
 from pipeline.errors import UsageError
-from pipeline.prompts.build import build_prompt
-from pipeline.prompts.formats import Format, candidates
-from pipeline.prompts.readers import read_rows
-from pipeline.prompts.sources import hub_errors, is_on_hub, local_files, source_files
-from pipeline.prompts.transcript import COMMON_COLUMNS, Unusable, lower_keys
+from pipeline.prompts import hub
+from pipeline.prompts.census import MOST_COLUMNS, Census
+from pipeline.prompts.columns import is_answer_or_metadata
+from pipeline.prompts.parsing import NO_KNOWN_COLUMN, Reading, RowParser
+from pipeline.prompts.readers import Rows, read_rows
+from pipeline.prompts.sources import is_on_hub, local_files, source_files
+from pipeline.prompts.transcript import Unusable
 from pipeline.records import Prompt
 
-PLACES = 10  # kept for each reason
-NO_KNOWN_COLUMN = "no known column, or it is empty"
-
-
-@dataclass
-class Census:
-    rows: int = 0
-    duplicates: int = 0
-    skipped: dict[str, int] = field(default_factory=Counter)
-    notes: dict[str, int] = field(default_factory=Counter)
-    places: dict[str, list[str]] = field(default_factory=dict)
-
-    def mark(self, counts: dict[str, int], reason: str, place: str) -> None:
-        reason = reason.encode(errors="replace").decode()
-        counts[reason] += 1
-        if counts[reason] <= PLACES:
-            self.places.setdefault(reason, []).append(place)
-
-    def summary(self, size: int, count: int | None) -> list[str]:
-        short = f", fewer than the {count:,} that `count` asks for" if count and size < count else ""
-        dropped = f"{self.duplicates:,} duplicates dropped, {sum(self.skipped.values()):,} skipped"
-        return [f"{size:,} prompts from {self.rows:,} rows ({dropped}){short}", *self.lines()]
-
-    def lines(self) -> list[str]:
-        return [
-            f"{kind} {count:,}: {reason} ({', '.join(self.places[reason])}{', ...' if count > PLACES else ''})"
-            for kind, counts in (("skipped", self.skipped), ("changed", self.notes))
-            for reason, count in counts.items()
-        ]
+__all__ = ["Census", "RowParser", "describe_cost", "load_prompts", "may_declare_tools", "read_source"]
+PROGRESS_SECONDS = 20
+HOPELESS_ROWS = 1000  # a Hub source is not streamed further if none of these has a known column
+log = logging.getLogger(__name__)
 
 
 def load_prompts(dataset: Dataset, census: Census) -> Iterator[Prompt]:
-    formats = candidates(dataset.format, dataset.column)
-    columns = {*formats, *COMMON_COLUMNS, *(name for found in formats.values() for name in found.optional)}
-    seen: dict[str, None] = {}
-    usable = False
-    names = source_files(dataset)
-    with hub_errors(dataset):
-        for name in names:
-            prefix = f"{PurePosixPath(name).name!a:.80} " if len(names) > 1 else ""
-            for place, row in read_rows(name, formats, columns):
-                census.rows += 1
-                try:
-                    prompt, notes = _prompt_of(row, formats, dataset)
-                except Unusable as error:
-                    census.mark(census.skipped, str(error), prefix + place)
-                    if isinstance(row, dict) and len(seen) < 30:
-                        seen.update(dict.fromkeys(row))
-                    continue
-                for note in notes:
-                    census.mark(census.notes, note, prefix + place)
-                usable = True
-                yield prompt
-    if not usable:
-        raise UsageError(_nothing_usable(dataset, census, list(seen), list(formats)))
+    """Duplicates, prefixes of longer requests and prompts that `exclude` matches are still among them."""
+    return (reading.prompt for _, reading in read_source(dataset, census))
 
 
 def may_declare_tools(dataset: Dataset) -> bool:
@@ -80,26 +35,87 @@ def may_declare_tools(dataset: Dataset) -> bool:
     return any(prompt.tools for prompt in islice(load_prompts(dataset, Census()), 1000))
 
 
-def _prompt_of(raw: Any, formats: dict[str, Format], dataset: Dataset) -> tuple[Prompt, set[str]]:
-    if isinstance(raw, Unusable):
-        raise raw
-    if not isinstance(raw, dict | str):
-        raise Unusable("not an object")
-    row = lower_keys(raw if isinstance(raw, dict) else {"prompt": raw})
-    if (key := next((key for key in formats if row.get(key) not in (None, "", [])), None)) is None:
-        raise Unusable(NO_KNOWN_COLUMN)
-    found = formats[key]
-    return build_prompt(found.parse(row, key), dataset.turns or found.turns, dataset.seed, dataset.drop_system)
+def read_source(dataset: Dataset, census: Census, files: dict[str, int] | None = None) -> Iterator[tuple[str, Reading]]:
+    """Each usable row with its place. `files` spares listing the source again."""
+    parser, on_hub = RowParser(dataset), is_on_hub(dataset)
+    source = _Source(dataset, parser, census, files or source_files(dataset))
+    seen: dict[str, None] = {}  # the columns of skipped rows
+    for place, row in parser.with_trees_joined(source.rows()):
+        try:
+            reading = parser.read(row)
+        except Unusable as error:
+            census.mark(census.skipped, str(error), place)
+            if isinstance(row, dict) and len(seen) < MOST_COLUMNS:
+                seen.update(dict.fromkeys(row))
+            if on_hub and census.skipped.get(NO_KNOWN_COLUMN) == census.rows == HOPELESS_ROWS:
+                break
+            continue
+        for note in reading.notes:
+            census.mark(census.notes, note, place)
+        census.add_columns(census.read, reading.read)
+        census.add_columns(census.ignored, reading.unread)
+        census.add_columns(census.overlooked, reading.overlooked)
+        source.judged.update(reading.judged)
+        yield place, reading
+    if not census.read:
+        raise UsageError(_nothing_usable(dataset, census, [*seen, *census.ignored], parser))
 
 
-def _nothing_usable(dataset: Dataset, census: Census, columns: list[str], known: list[str]) -> str:
+def describe_cost(files: dict[str, int]) -> str:
+    """What planning a source on the Hub downloads."""
+    size = sum(files.values())
+    amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+    where = f"in {len(files):,} file{'s' * (len(files) != 1)} from the Hub"
+    if any(name.endswith(".parquet") for name in files):
+        return f"planning streams the needed columns of {amount} {where}, once, whatever --limit is"
+    return f"planning streams {amount} {where}, once, whatever --limit is"
+
+
+class _Source:
+    def __init__(self, dataset: Dataset, parser: RowParser, census: Census, files: dict[str, int]) -> None:
+        self._dataset = dataset
+        self._parser = parser
+        self._census = census
+        self._files = files
+        self.judged: set[str] = set()  # unread columns that have shown what they hold
+
+    def rows(self) -> Rows:
+        next_report = time.monotonic() + PROGRESS_SECONDS
+        for number, name in enumerate(self._files, 1):
+            prefix = f"{PurePosixPath(name).name!a:.80} " if len(self._files) > 1 else ""
+            try:
+                for place, row in read_rows(name, self._parser.keys, self._wanted):
+                    self._census.rows += 1
+                    if time.monotonic() > next_report:
+                        next_report = time.monotonic() + PROGRESS_SECONDS
+                        progress = f"{self._census.rows:,} rows read, in file {number} of {len(self._files)}"
+                        log.info("%s: %s.", self._dataset.name, progress)
+                    yield prefix + place, row
+            except hub.HubError as error:
+                raise hub.explained(error, self._dataset) from None
+
+    def _wanted(self, names: list[str]) -> list[str]:
+        """The columns that a format reads, and each unknown one until it has shown what it holds."""
+        wanted, left_out = [], []
+        for name in names:
+            key = name.strip().lower()
+            if key in self._parser.columns or not (is_answer_or_metadata(key) or key in self.judged):
+                wanted.append(name)
+            else:
+                left_out.append(key)
+        self._census.add_columns(self._census.ignored, left_out)
+        return wanted or names[:1]
+
+
+def _nothing_usable(dataset: Dataset, census: Census, columns: list[str], parser: RowParser) -> str:
     if not census.rows:
         return f"{dataset.source} has no rows. Check the path; a CSV needs a header line, such as `prompt`."
     lines = [f"{dataset.source} has no usable row.", *census.lines()]
-    if columns:
-        lines.append(f"Its columns are: {', '.join(f'{name!r:.40}' for name in columns[:30])}.")
+    if names := list(dict.fromkeys(columns))[:MOST_COLUMNS]:
+        lines.append(f"Its columns are: {', '.join(f'{name!r:.40}' for name in names)}.")
     if NO_KNOWN_COLUMN in census.skipped:
         lines.append(
-            f"Looked for: {', '.join(known)}. Name the prompt's column with --column, or `column:` in the config."
+            f"Looked for: {', '.join(parser.sought)}. Name the prompt's column with --column (`column:`), "
+            "with dots for a nested one, or build it from several with --template (`template:`)."
         )
     return "\n".join(lines)

@@ -4,27 +4,29 @@ JSON is parsed by the standard library and never by Arrow, whose schema inferenc
 """
 
 import csv
+import io
 import json
 import lzma
 import re
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
 from itertools import chain, islice
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, TextIO
 
-import fsspec
 import pyarrow as pa
-import pyarrow.parquet as pq
 import zstandard
+from fsspec.compression import compr
 
 from pipeline.errors import UsageError
+from pipeline.prompts import columnar, hub, limits
+from pipeline.prompts.limits import TOO_LONG, Allowance, BrokenFile
 from pipeline.prompts.transcript import MAX_DEPTH, Unusable
 
-MAX_ROW = 16 << 20  # characters
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
-_TOO_LONG = f"longer than {MAX_ROW >> 20} million characters"
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _DAMAGED = (EOFError, OSError, lzma.LZMAError, pa.ArrowException, zipfile.BadZipFile, zlib.error, zstandard.ZstdError)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
@@ -39,53 +41,72 @@ def kind_of(name: str) -> tuple[str, str | None]:
     return path.suffix, compression
 
 
-def is_readable(name: str) -> bool:
-    return kind_of(name)[0] in (*_TEXT, *_BINARY)
-
-
-def read_rows(name: str, keys: Collection[str], columns: Collection[str] | None) -> Rows:
-    """A row has one of `keys`. Columns outside `columns`, if given, need not be fetched."""
+def read_rows(name: str, keys: Collection[str], wanted: columnar.Wanted | None) -> Rows:
+    """`keys` are the column names by which a CSV's header is found. `wanted` chooses among Parquet's and Arrow's."""
     suffix, compression = kind_of(name)
-    if not is_readable(name):
+    if suffix in _SPREADSHEETS:
+        raise UsageError(f"{name} is a spreadsheet. Save it as CSV (UTF-8), with a header line such as `prompt`.")
+    if suffix not in _TEXT and suffix not in _BINARY:
         raise UsageError(f"{name} is not a kind of file that can be read. Save it as {', '.join([*_TEXT, *_BINARY])}.")
-    system = fsspec.filesystem("hf" if name.startswith("hf://") else "file")
     try:
-        if suffix in _BINARY:
-            with fsspec.core.OpenFile(system, name, "rb", compression) as file:
-                yield from _of_batches(_BINARY[suffix](file, keys, columns))
-        else:
-            with fsspec.core.OpenFile(system, name, "rt", compression, "utf-8-sig", "surrogateescape") as file:
-                yield from _TEXT[suffix](file, keys)
-    except _Broken as error:
+        with ExitStack() as opened:
+            file: Any
+            if name.startswith(hub.PROTOCOL):
+                file = opened.enter_context(hub.HubFile(name, read_ahead=suffix != ".parquet"))
+                allowance = Allowance(file.size)
+            else:
+                file = opened.enter_context(Path(name).open("rb"))
+                allowance = Allowance(Path(name).stat().st_size)
+            if compression:
+                file = opened.enter_context(compr[compression](file, mode="r"))
+            if suffix in _TEXT:
+                text = opened.enter_context(io.TextIOWrapper(file, "utf-8-sig", "surrogateescape"))
+                yield from _TEXT[suffix](_Text(text, allowance), keys)
+            else:
+                for number, row in enumerate(_BINARY[suffix](file, wanted or list, allowance), 1):
+                    yield f"row {number}", row
+    except BrokenFile as error:
         raise UsageError(f"{name}: {error}") from None
-    except _DAMAGED as error:
-        if name.startswith("hf://"):
-            raise
+    except (*_DAMAGED, UnicodeDecodeError) as error:
         cause = getattr(error, "strerror", None) or (str(error) or "it ends early").splitlines()[0]
         raise UsageError(f"Cannot read {name}: {cause}. Check that it is whole, and is what its name says.") from None
 
 
-class _Broken(Exception):
-    """Nothing after this point in the file can be read."""
+class _Text:
+    """A text file that stops at its allowance."""
+
+    def __init__(self, file: TextIO, allowance: Allowance) -> None:
+        self._file = file
+        self._allowance = allowance
+
+    def read(self, size: int) -> str:
+        return self._counted(self._file.read(size))
+
+    def readline(self, size: int) -> str:
+        return self._counted(self._file.readline(size))
+
+    def _counted(self, text: str) -> str:
+        self._allowance.spend(len(text) + limits.VALUE_BYTES)
+        return text
 
 
 def _check_start(text: str) -> None:
     if "\0" in text[:4]:
-        raise _Broken("it is not UTF-8 text. Save it as UTF-8.")
+        raise BrokenFile("it is not UTF-8 text. Save it as UTF-8.")
 
 
-def _lines(file: TextIO) -> Iterator[str | None]:
+def _lines(file: _Text) -> Iterator[str | None]:
     """None stands for a line that is too long."""
-    while line := file.readline(MAX_ROW):
-        too_long = len(line) == MAX_ROW
-        while len(line) == MAX_ROW and not line.endswith("\n"):
-            line = file.readline(MAX_ROW)
+    while line := file.readline(limits.MAX_ROW):
+        too_long = len(line) == limits.MAX_ROW
+        while len(line) == limits.MAX_ROW and not line.endswith("\n"):
+            line = file.readline(limits.MAX_ROW)
         yield None if too_long else line
 
 
 def _parsed(line: str | None) -> Any:
     if line is None:
-        return Unusable(_TOO_LONG)
+        return limits.too_long()
     try:
         return json.loads(line.lstrip("\ufeff"))  # files joined with `cat` keep their byte-order marks
     except ValueError:
@@ -94,12 +115,13 @@ def _parsed(line: str | None) -> Any:
         return Unusable(f"nested more than {MAX_DEPTH} levels deep")
 
 
-def _json(file: TextIO, _: Collection[str]) -> Rows:
+def _json(file: _Text, _: Collection[str]) -> Rows:
     """One value per line, or an array, or indented objects: the suffix does not tell which."""
     _check_start(head := file.read(4096))
     if re.match(r"\s*(\[|\{[ \t]*\n)", head):
         yield from _json_values(head, file)
         return
+    # `head` ends in the middle of a line. Complete that line, then go on with the file's other lines.
     lines = _lines(file)
     rest = next(lines, "")
     first: list[str | None] = [*(head + (rest or "")).removesuffix("\n").split("\n")]
@@ -110,7 +132,8 @@ def _json(file: TextIO, _: Collection[str]) -> Rows:
             yield f"line {number}", _parsed(line)
 
 
-def _json_values(text: str, file: TextIO) -> Rows:
+def _json_values(text: str, file: _Text) -> Rows:
+    """The items of an array, or values that follow each other. `text` is the part of the file read so far."""
     decoder, line = json.JSONDecoder(), 1
     in_array = text.lstrip().startswith("[")
     position = counted = 0
@@ -120,28 +143,29 @@ def _json_values(text: str, file: TextIO) -> Rows:
         position = gap.end() if (gap := _BETWEEN_VALUES.match(text, position)) else position
         line += text.count("\n", counted, position)
         counted = position
-        if text.startswith(("[", "]")[in_array], position):
+        if text.startswith("]" if in_array else "[", position):
             position, in_array = position + 1, not in_array
             continue
         try:
             value, position = decoder.raw_decode(text, position)
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError):  # the value may go on in the next block
             text, position, counted = text[position:], 0, 0
-            if len(text) <= MAX_ROW and (more := file.read(max(len(text), 1 << 20))):
+            if len(text) <= limits.MAX_ROW and (more := file.read(max(len(text), 1 << 20))):
                 text += more
                 continue
             if not text and not in_array:
                 return
-            raise _Broken(
-                f"the JSON that starts at line {line} is broken, cut short or {_TOO_LONG}, and hides the rows after "
+            raise BrokenFile(
+                f"the JSON that starts at line {line} is broken, cut short or {TOO_LONG}, and hides the rows after "
                 "it. Fix it there, or save one row per line (JSONL)."
             ) from None
         yield f"line {line}", value
 
 
-def _csv(file: TextIO, keys: Collection[str]) -> Rows:
-    csv.field_size_limit(MAX_ROW)
-    lines = (line if line is not None else '"too long"!\n' for line in _lines(file))
+def _csv(file: _Text, keys: Collection[str]) -> Rows:
+    csv.field_size_limit(limits.MAX_ROW)
+    malformed = '"too long"!\n'  # takes the place of a line that is too long, so that the csv module refuses it
+    lines = (malformed if line is None else line for line in _lines(file))
     top = list(islice(lines, 20))
     _check_start("".join(top[:1]))
     above, delimiter, header = _header(top, keys)
@@ -158,19 +182,17 @@ def _csv(file: TextIO, keys: Collection[str]) -> Rows:
         except StopIteration:
             return
         except csv.Error:
-            yield place, Unusable(f"a quote is not closed or not doubled, or the row is {_TOO_LONG}")
+            yield place, Unusable(f"a quote is not closed or not doubled, or the row is {TOO_LONG}")
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
             yield place, Unusable(f"more cells than the header has: put quotes around text that holds {delimiter!r}")
         elif any(cell.strip() for cell in cells) and cells != header:
-            yield (
-                place,
-                {name.strip(' "'): cell or None for name, cell in zip(header, cells, strict=False) if name.strip()},
-            )
+            named = zip(header, cells, strict=False)
+            yield place, {name.strip(' "'): cell or None for name, cell in named if name.strip()}
 
 
 def _header(top: list[str], keys: Collection[str]) -> tuple[int, str, list[str]]:
-    """The first line that names a known column: the lines up to it, its delimiter and its cells."""
+    """Find the first line that names a known column. Returns its line number, its delimiter and its cells."""
     readings = [
         (number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
         for number, line in enumerate(top, 1)
@@ -181,38 +203,20 @@ def _header(top: list[str], keys: Collection[str]) -> tuple[int, str, list[str]]
     return max(known or readings or [(0, ",", [])], key=lambda reading: (-reading[0], len(reading[2])))
 
 
-def _parquet(file: Any, keys: Collection[str], columns: Collection[str] | None) -> Iterator[pa.RecordBatch]:
-    parquet = pq.ParquetFile(file)
-    names = {name: name.strip().lower() for name in parquet.schema_arrow.names}
-    wanted = [
-        name for name, key in names.items() if not columns or key in columns or not set(keys) & set(names.values())
-    ]
-    for group in range(parquet.num_row_groups):
-        yield from parquet.iter_batches(256, row_groups=[group], columns=wanted, use_threads=False)
+def _txt(file: _Text, _: Collection[str]) -> Rows:
+    """A prompt on each line. Lines that hold JSON objects are rows, so JSONL that was saved as .txt is read too."""
+    for number, line in enumerate(_lines(file), 1):
+        if line is None:
+            yield f"line {number}", limits.too_long()
+        elif text := line.removeprefix("\ufeff").strip():
+            _check_start(text)
+            row = _parsed(text) if text.startswith("{") else None
+            yield f"line {number}", row if isinstance(row, dict) else {"prompt": text}
 
 
-def _arrow(file: Any, *_: Any) -> Iterator[pa.RecordBatch]:
-    is_stream = file.read(6) != b"ARROW1"
-    file.seek(0)
-    if is_stream:
-        yield from pa.ipc.open_stream(file)
-    else:
-        reader = pa.ipc.open_file(file)
-        yield from map(reader.get_batch, range(reader.num_record_batches))
-
-
-def _of_batches(batches: Iterator[pa.RecordBatch]) -> Rows:
-    slices = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
-    for number, row in enumerate(chain.from_iterable(piece.to_pylist() for piece in slices), 1):
-        yield f"row {number}", {name: _without_nulls(value) for name, value in row.items()}
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each struct every field that any row has, so a tool would gain other tools' parameters as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-_TEXT: dict[str, Callable[..., Rows]] = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _csv, ".tsv": _csv}
-_BINARY: dict[str, Callable[..., Iterator[pa.RecordBatch]]] = {".parquet": _parquet, ".arrow": _arrow}
+_TEXT: dict[str, Callable[[_Text, Collection[str]], Rows]] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
+    **dict.fromkeys((".csv", ".tsv"), _csv),
+    ".txt": _txt,
+}
+_BINARY = {".parquet": columnar.parquet_rows, ".arrow": columnar.arrow_rows}

@@ -2,117 +2,132 @@
 
 import glob
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from pipeline.config import Dataset
 from pipeline.errors import UsageError, suggest
+from pipeline.prompts import hub
 
-_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow)(\.(gz|bz2|xz|zst|zip))?$", re.I)
-_NOT_DATA = re.compile(r"state\.json|dataset_(info|infos|dict)\.json|cache-\w+\.arrow")
-HUB_TIMEOUT = 10
+_COMPRESSED = r"(\.(gz|bz2|xz|zst|zip))?$"
+_DATA_FILE = re.compile(rf"\.(jsonl?|ndjson|csv|tsv|parquet|arrow){_COMPRESSED}", re.I)
+_TEXT_FILE = re.compile(rf"\.txt{_COMPRESSED}", re.I)
+_SPREADSHEET = re.compile(r"\.(xls[xm]?|ods)$", re.I)
+_NOT_DATA = re.compile(r"state\.json|dataset_(info|infos|dict)\.json|cache-\w+\.arrow|(?i:readme|licen[cs]e)\.txt")
+_SPLIT_NAME = re.compile(r"(train|test|validation|valid|val|dev|eval)(_\w+)?")
+_ALL_FILES = ("**/*",)
+
+
+def excluded_source(dataset: Dataset, source: str) -> Dataset:
+    """One entry of `exclude`, as a dataset to read. All of a folder's files count, whatever their split."""
+    fields: dict[str, Any] = {"name": dataset.name, "base": dataset.base, "generation": dataset.generation}
+    return Dataset(source=source, data_files=_ALL_FILES, turns="all", **fields)
+
+
+def is_on_hub(dataset: Dataset) -> bool:
+    looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", dataset.source)
+    looks_like_file = any(kind.search(dataset.source) for kind in (_DATA_FILE, _TEXT_FILE, _SPREADSHEET))
+    return bool(looks_like_id) and not looks_like_file and not _path(dataset).exists()
+
+
+def source_files(dataset: Dataset) -> dict[str, int]:
+    """The size of each file, by name."""
+    if is_on_hub(dataset):
+        try:
+            return hub.list_files(dataset)
+        except hub.HubError as error:
+            raise hub.explained(error, dataset) from None
+    if found := local_files(dataset):
+        return {str(path): path.stat().st_size for path in found}
+    path = _path(dataset)
+    problem = "holds no JSONL, JSON, CSV, Parquet, Arrow or text file" if path.is_dir() else "does not exist"
+    raise UsageError(f"{dataset.name}: {path} {problem}. Check the path; in a config it is relative to that file.")
+
+
+def local_files(dataset: Dataset) -> list[Path]:
+    """Raises UsageError where a folder lacks the dataset's `data_files`, `subset` or `split`."""
+    path = _path(dataset)
+    if path.exists() and not path.is_dir():
+        return [path]
+    matches = [path] if path.exists() else _glob(str(Path(dataset.source).expanduser()), dataset.base)
+    found = set(_data_among(match for match in matches if not match.is_dir()))
+    for folder in filter(Path.is_dir, matches):
+        found.update(folder / name for name in _in_folder(folder, dataset))
+    return sorted(found)
 
 
 def _path(dataset: Dataset) -> Path:
     return dataset.base / Path(dataset.source).expanduser()
 
 
-def excluded_source(dataset: Dataset, source: str) -> Dataset:
-    """One entry of `exclude`, as a dataset to read. All of a folder's files count, whatever their split."""
-    fields = {"name": dataset.name, "base": dataset.base, "generation": dataset.generation}
-    return Dataset(source=source, data_files=("**/*",), turns="all", **fields)
+def _glob(pattern: str, folder: Path) -> list[Path]:
+    """The folder's own name is never taken as a pattern."""
+    return [folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True)]  # noqa: PTH207
 
 
-def is_on_hub(dataset: Dataset) -> bool:
-    looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", dataset.source) and not _DATA_FILE.search(dataset.source)
-    return bool(looks_like_id) and not _path(dataset).exists()
-
-
-def local_files(dataset: Dataset) -> list[Path]:
-    path = _path(dataset)
-    if path.exists():
-        matches = [path]
-    else:  # only the source is a pattern, whatever its folder is called
-        pattern = str(Path(dataset.source).expanduser())
-        matches = [dataset.base / name for name in glob.glob(pattern, root_dir=dataset.base, recursive=True)]  # noqa: PTH207
-    found = set()
-    for match in matches:
-        if match.is_dir():
-            found.update(_in_folder(match, dataset))
-        elif match == path or _DATA_FILE.search(match.name):
-            found.add(match)
-    return sorted(found)
+def _data_among(paths: Iterable[Path]) -> list[Path]:
+    """Text files beside data files are more likely notes than prompts. A spreadsheet is kept for its error message."""
+    paths = list(paths)
+    for kind in (_DATA_FILE, _TEXT_FILE, _SPREADSHEET):
+        if found := [path for path in paths if kind.search(path.name)]:
+            return found
+    return []
 
 
 def _in_folder(folder: Path, dataset: Dataset) -> list[Path]:
-    """A copy of a Hub data set may hold other subsets and splits too."""
+    """Relative to the folder. A copy of a Hub data set may hold other subsets and splits too."""
     inside = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    paths = [
+    visible = [
         path
         for path in inside
-        if _DATA_FILE.search(path.name)
-        and not _NOT_DATA.fullmatch(path.name)
-        and not any(part.startswith((".", "__MACOSX")) for part in path.parts)
+        if not _NOT_DATA.fullmatch(path.name) and not any(part.startswith((".", "__MACOSX")) for part in path.parts)
     ]
-    paths = [path for path in paths if dataset.subset in path.parts] or paths
-    split = re.compile(rf"(^|/){re.escape(dataset.split)}(/|-\d|\.)")
-    return [folder / path for path in [path for path in paths if split.search(path.as_posix())] or paths]
+    paths = _data_among(visible)
+    if dataset.data_files == _ALL_FILES or not paths:
+        return paths
+    where = f"{dataset.name}: {folder}"
+    if not dataset.data_files:
+        return _of_split(_of_subset(paths, dataset.subset, where), dataset.split, where)
+    chosen = []
+    for pattern in dataset.data_files:
+        matches = {folder / pattern, *_glob(pattern, folder)}
+        if not (named := _data_among(path for path in visible if folder / path in matches)):
+            raise UsageError(f"{where} has no file {pattern}. {suggest(pattern, map(str, paths))} Set `data_files:`.")
+        chosen += named
+    return chosen
 
 
-def source_files(dataset: Dataset) -> list[str]:
-    if is_on_hub(dataset):
-        with hub_errors(dataset):
-            return _hub_files(dataset)
-    if found := local_files(dataset):
-        return [str(path) for path in found]
-    path = _path(dataset)
-    problem = "holds no JSONL, JSON, CSV, Parquet or Arrow file" if path.is_dir() else "does not exist"
-    raise UsageError(f"{dataset.name}: {path} {problem}. Check the path; in a config it is relative to that file.")
+def _of_subset(paths: list[Path], subset: str | None, where: str) -> list[Path]:
+    if subset is None:
+        return paths
+    in_its_folder = [path for path in paths if subset in path.parts]
+    if found := in_its_folder or _named_after(subset, paths) or (paths if subset == "default" else []):
+        return found
+    names = {path.parts[0] if len(path.parts) > 1 else _stem(path) for path in paths}
+    raise UsageError(f"{where} has no subset named {subset}. {_listing(names)} Set `subset:`, or remove it.")
 
 
-def _hub_files(dataset: Dataset) -> list[str]:
-    import datasets
-    import huggingface_hub
-
-    datasets.disable_progress_bars()
-    datasets.logging.set_verbosity_error()
-    # One plain request first: `datasets` retries a dead network for a long time, then blames the name.
-    huggingface_hub.HfApi().dataset_info(dataset.source, revision=dataset.revision, timeout=HUB_TIMEOUT)
-    builder = datasets.load_dataset_builder(dataset.source, dataset.subset, revision=dataset.revision)
-    splits = {str(name): files for name, files in builder.config.data_files.items()}
-    if dataset.split not in splits:
-        raise UsageError(
-            f"{dataset.name}: {dataset.source} has no split named {dataset.split}. {suggest(dataset.split, splits)} "
-            f"Set `split:` in the config. {_local_copy(dataset)}"
-        )
-    return [str(name) for name in splits[dataset.split]]
+def _of_split(paths: list[Path], split: str, where: str) -> list[Path]:
+    """`train`, the default, also means all files, unless they are those of several other splits."""
+    if found := _named_after(split, paths):
+        return found
+    names = {name for path in paths for name in (*path.parts[:-1], _stem(path)) if _SPLIT_NAME.fullmatch(name)}
+    if split == "train" and len(names) < 2:
+        return paths
+    listing = _listing(names or set(map(_stem, paths)))
+    raise UsageError(f"{where} has no split named {split}. {listing} Set `split:`, or name files with `data_files:`.")
 
 
-def _local_copy(dataset: Dataset) -> str:
-    return (
-        f"To use a local copy, fetch it with `hf download {dataset.source} --repo-type dataset --local-dir DIR` and "
-        "set `source: DIR`."
-    )
+def _named_after(name: str, paths: list[Path]) -> list[Path]:
+    """NAME/..., NAME.jsonl or NAME-00000-of-00004.parquet."""
+    pattern = re.compile(rf"(^|/){re.escape(name)}(/|-\d|\.)")
+    return [path for path in paths if pattern.search(path.as_posix())]
 
 
-@contextmanager
-def hub_errors(dataset: Dataset) -> Iterator[None]:
-    """`datasets`, `huggingface_hub` and their HTTP client raise many kinds of error, and all mean one of these."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:
-        if not is_on_hub(dataset):
-            raise
-        said = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
-        if "Gated" in type(error).__name__ or "is a gated dataset" in str(error):
-            problem = "is gated. Accept its terms on the Hub, and set HF_TOKEN."
-        elif "NotFound" in type(error).__name__:
-            problem = f"is neither a path here nor found on the Hub ({said}). Check `source:` and `revision:`."
-        elif isinstance(error, ValueError):
-            problem = f"cannot be loaded ({said}). Check `subset:`."
-        else:
-            problem = f"cannot be fetched from the Hub ({said}). Check the network."
-        raise UsageError(f"{dataset.name}: {dataset.source} {problem} {_local_copy(dataset)}") from None
+def _stem(path: Path) -> str:
+    return re.split(r"-\d|\.", path.name)[0]
+
+
+def _listing(names: set[str]) -> str:
+    return f"It has: {', '.join(sorted(names)[:30])}{', ...' if len(names) > 30 else ''}."

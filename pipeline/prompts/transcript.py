@@ -1,14 +1,16 @@
-"""A source's conversation in one shape, and the pieces from which each format builds it."""
+"""A source's conversation in one shape, and the messages of every known API read into it."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 SourceRow = dict[str, Any]  # keys in lower case, nulls left out
 MAX_DEPTH = 64
-TOOL_COLUMNS = ("tools", "functions", "function")
-COMMON_COLUMNS = ("system", "system_prompt", *TOOL_COLUMNS, "image", "images", "audio", "audios", "video", "videos")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "instructions")
+TOOL_COLUMNS = ("tools", "functions", "function", "available_tools")
+MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+COMMON_COLUMNS = (*SYSTEM_COLUMNS, *TOOL_COLUMNS, *MEDIA_COLUMNS, "history")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -16,6 +18,9 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("reasoning", "thinking", "redacted_thinking")
+_CALL_PARTS = ("tool_use", "tool_call")
 
 
 class Unusable(Exception):
@@ -41,6 +46,7 @@ class Turn:
 class Transcript:
     turns: Sequence[Turn]
     tools: Sequence[Any] = ()
+    columns: Sequence[str] = ()  # the columns that were read, besides the one that identified the format
 
 
 def lower_keys(value: dict[str, Any]) -> SourceRow:
@@ -57,6 +63,16 @@ def decoded(value: Any, what: str) -> Any:
         raise Unusable(f"{what} is not valid JSON") from None
 
 
+def structured(value: Any) -> Any:
+    """The list or object that `value` holds as JSON text, or else `value` itself."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        return decoded(value, "it")
+    except Unusable:
+        return value
+
+
 def listed(value: Any, what: str) -> list[Any]:
     if not isinstance(value := decoded(value, what), list):
         raise Unusable(f"{what} is not a list")
@@ -68,54 +84,25 @@ def text_of(content: Any) -> str:
         return content or ""
     if isinstance(content, int | float) and not isinstance(content, bool):
         return str(content)
-    parts = content if isinstance(content, list) else [content]
     texts = []
-    for part in parts:
+    for part in content if isinstance(content, list) else [content]:
         fields = lower_keys(part) if isinstance(part, dict) else {"text": part}
-        kind = str(fields.get("type", "text")).lower()
-        if kind not in ("text", "input_text", "output_text") or not isinstance(fields.get("text"), str):
+        kind, text = _kind(fields) or "text", fields.get("text", fields.get("value"))
+        if kind not in _TEXT_PARTS or not isinstance(text, str):
             raise Unusable("content is not text" + ("" if kind == "text" else f" ({kind:.30})"))
-        texts.append(fields["text"])
+        texts.append(text)
     return "".join(texts)
 
 
-def call_of(value: Any) -> Call:
-    outer = lower_keys(value) if isinstance(value, dict) else {}
-    fields = lower_keys(outer["function"]) if isinstance(outer.get("function"), dict) else outer
-    try:
-        arguments = decoded(fields.get("arguments") or {}, "arguments")
-        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False) if isinstance(arguments, dict) else None
-    except (Unusable, ValueError, TypeError, RecursionError):
-        text = None
-    return Call(str(fields.get("name", "")), text, str(outer["id"]) if "id" in outer else None)
+def result_text(content: Any) -> str:
+    """What a tool returned: its text, or its data as JSON."""
+    are_parts = isinstance(content, list) and all(map(_kind, content))
+    is_data = isinstance(content, dict | bool | list) and not are_parts
+    return json.dumps(content, ensure_ascii=False, default=str) if is_data else text_of(content)
 
 
-def turn_of(message: Any) -> Turn:
-    """One message, in OpenAI's spelling or ShareGPT's."""
-    if not isinstance(message := decoded(message, "a message"), dict):
-        raise Unusable("a message is not an object")
-    fields = lower_keys(message)
-    written = str(fields.get("role", fields.get("from", ""))).strip().lower()
-    if (role := _ROLES.get(written)) is None:
-        raise Unusable(f"unknown role {written!r:.30}" if written else "a message has no role")
-    content = fields.get("content", fields.get("value", fields.get("text")))
-    if role == "call":
-        return Turn("assistant", "", _calls(content))
-    if role == "tool":
-        text = json.dumps(content, ensure_ascii=False, default=str) if _is_data(content) else text_of(content)
-        answers = fields.get("tool_call_id", fields.get("name"))
-        return Turn(role, text, answers=None if answers is None else str(answers))
-    calls = fields.get("tool_calls") or fields.get("function_call")
-    return Turn(role, text_of(content), _calls(calls) if calls and role == "assistant" else ())
-
-
-def _is_data(content: Any) -> bool:
-    if isinstance(content, list):
-        return not all(isinstance(part, dict) and "type" in lower_keys(part) for part in content)
-    return isinstance(content, dict | bool)
-
-
-def _calls(value: Any) -> tuple[Call, ...]:
+def calls_of(value: Any) -> tuple[Call, ...]:
+    """One call or a list of them, perhaps as JSON text."""
     try:
         value = decoded(value, "a call")
         return tuple(call_of(decoded(call, "a call")) for call in (value if isinstance(value, list) else [value]))
@@ -123,22 +110,129 @@ def _calls(value: Any) -> tuple[Call, ...]:
         return (Call("", None),)
 
 
-def transcript_of(row: SourceRow, turns: Sequence[Turn]) -> Transcript:
-    """`turns`, with what the row's other columns add: a system prompt and tools."""
-    for column in COMMON_COLUMNS[-6:]:
+def call_of(value: Any) -> Call:
+    outer = lower_keys(value) if isinstance(value, dict) else {}
+    fields = lower_keys(outer["function"]) if isinstance(outer.get("function"), dict) else outer
+    written = fields.get("input" if _kind(fields) == "tool_use" else "arguments")
+    try:
+        arguments = decoded(written or {}, "arguments")
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False) if isinstance(arguments, dict) else None
+    except (Unusable, ValueError, TypeError, RecursionError):
+        text = None
+    call_id = outer.get("call_id" if _kind(outer) == "function_call" else "id")
+    return Call(str(fields.get("name", "")), text, None if call_id is None else str(call_id))
+
+
+def are_messages(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and not {"role", "from"}.isdisjoint(lower_keys(first))
+
+
+def turn_of(message: Any) -> Turn:
+    """One message, in OpenAI's spelling or ShareGPT's."""
+    return _turn(_fields(message))
+
+
+def turns_of(messages: Iterable[Any]) -> list[Turn]:
+    """A list of messages. It may also hold the items of OpenAI's Responses API and Anthropic's tool results."""
+    turns: list[Turn] = []
+    for fields in map(_fields, messages):
+        item = None if "role" in fields or "from" in fields else _kind(fields)
+        if item == "function_call":  # calls in a row belong to one assistant turn
+            said = turns.pop() if turns and turns[-1].role == "assistant" else Turn("assistant", "")
+            turns.append(replace(said, calls=(*said.calls, call_of(fields))))
+        elif item == "function_call_output":
+            turns.append(_result(fields.get("output"), fields.get("call_id")))
+        elif item != "reasoning":
+            turns += _results_then_turn(fields)
+    return turns
+
+
+def transcript_of(row: SourceRow, turns: Sequence[Turn], columns: Sequence[str] = ()) -> Transcript:
+    """`turns`, which came from `columns`, with the system prompt and the tools in the row's other columns."""
+    for column in MEDIA_COLUMNS:
         if row.get(column):
             raise Unusable(f"content is not text ({column})")
-    system = text_of(row.get("system", row.get("system_prompt")))
-    if system.strip() and not any(turn.role == "system" for turn in turns):
-        turns = [Turn("system", system), *turns]
-    tools = decoded(next((row[column] for column in TOOL_COLUMNS if row.get(column)), []), "tools") or []
-    return Transcript(turns, tools if isinstance(tools, list) else [tools])
+    read = list(columns)
+    for column in SYSTEM_COLUMNS:
+        if column in row and not any(turn.role == "system" for turn in turns):
+            if (system := text_of(row[column])).strip():
+                turns = [Turn("system", system), *turns]
+            read.append(column)
+    tools: Any = []
+    for column in TOOL_COLUMNS:
+        if row.get(column) and not tools:
+            tools = decoded(row[column], "tools") or []
+            read.append(column)
+    return Transcript(turns, tools if isinstance(tools, list) else [tools], read)
+
+
+def question_of(row: SourceRow, text: str, columns: Sequence[str] = ()) -> Transcript:
+    """One user message, after the row's `history` if it has one: messages, or pairs of question and answer."""
+    history = structured(row.get("history"))
+    if are_messages(history):
+        earlier = turns_of(history)
+    elif isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        earlier = []
+        for question, answer in history:
+            earlier += [Turn("user", text_of(question)), Turn("assistant", text_of(answer))]
+    else:
+        return transcript_of(row, [Turn("user", text)], columns)
+    return transcript_of(row, [*earlier, Turn("user", text)], [*columns, "history"])
 
 
 def check_depth(value: Any) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
         nests = [item for item in level if isinstance(item, dict | list)]
-        if not (level := [child for item in nests for child in (item.values() if isinstance(item, dict) else item)]):
+        level = [child for item in nests for child in (item.values() if isinstance(item, dict) else item)]
+        if not level:
             return
     raise Unusable(f"nested more than {MAX_DEPTH} levels deep")
+
+
+def _kind(part: Any) -> str | None:
+    """The `type` of a content part or of an item."""
+    kind = lower_keys(part).get("type") if isinstance(part, dict) else None
+    return None if kind is None else str(kind).lower()
+
+
+def _fields(message: Any) -> SourceRow:
+    if not isinstance(message := decoded(message, "a message"), dict):
+        raise Unusable("a message is not an object")
+    return lower_keys(message)
+
+
+def _turn(fields: SourceRow) -> Turn:
+    written = str(fields.get("role", fields.get("from", ""))).strip().lower()
+    if (role := _ROLES.get(written)) is None:
+        raise Unusable(f"unknown role {written!r:.30}" if written else "a message has no role")
+    content = fields.get("content", fields.get("value", fields.get("text")))
+    if role == "call":
+        return Turn("assistant", "", calls_of(content))
+    if role == "tool":
+        return _result(content, fields.get("tool_call_id", fields.get("name")))
+    if role != "assistant":
+        return Turn(role, text_of(content))
+    declared = fields.get("tool_calls") or fields.get("function_call")
+    calls = calls_of(declared) if declared else ()
+    if isinstance(content, list):
+        for part in (lower_keys(part) for part in content if _kind(part) in _CALL_PARTS):
+            calls += calls_of(part.get("value", part))
+        content = [part for part in content if _kind(part) not in (*_CALL_PARTS, *_REASONING_PARTS)]
+    return Turn(role, text_of(content), calls)
+
+
+def _result(content: Any, answers: Any) -> Turn:
+    return Turn("tool", result_text(content), answers=None if answers is None else str(answers))
+
+
+def _results_then_turn(fields: SourceRow) -> list[Turn]:
+    """Anthropic's API puts tool results into the user's message."""
+    content = fields.get("content")
+    if not isinstance(content, list) or "tool_result" not in map(_kind, content):
+        return [_turn(fields)]
+    results = [lower_keys(part) for part in content if _kind(part) == "tool_result"]
+    turns = [_result(part.get("content"), part.get("tool_use_id")) for part in results]
+    rest = [part for part in content if _kind(part) != "tool_result"]
+    return [*turns, _turn({**fields, "content": rest})] if rest else turns

@@ -1,17 +1,19 @@
-"""One file per format, named as `format:` names it. A new file here is found by itself.
+"""One file per format, named as `format:` names it, and listed in ORDER.
 
-A format has KEYS (the columns that identify it), ORDER (who wins when a row fits two), and `parse`. It may have
-OPTIONAL (further columns that it reads) and TURNS (its default for `turns:`).
+A format has KEYS (the columns that identify it) and `parse`. It may have OPTIONAL (further columns that it reads) and
+TURNS (its default for `turns:`).
 """
 
-import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
 
 from pipeline.errors import UsageError, suggest
+from pipeline.prompts.formats import alpaca, glaive, messages, prompt, sharegpt, swe_agent, turns
 from pipeline.prompts.transcript import SourceRow, Transcript
+
+# A row that fits several formats is read by the first.
+ORDER = (messages, sharegpt, swe_agent, glaive, turns, alpaca, prompt)
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,12 @@ class Format:
 
 @cache
 def all_formats() -> dict[str, Format]:
-    modules = {found.name: import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)}
-    return {
-        name: Format(name, module.KEYS, getattr(module, "OPTIONAL", ()), getattr(module, "TURNS", "all"), module.parse)
-        for name, module in sorted(modules.items(), key=lambda item: item[1].ORDER)
-    }
+    formats = {}
+    for module in ORDER:
+        name = module.__name__.rpartition(".")[2]
+        optional, default_turns = getattr(module, "OPTIONAL", ()), getattr(module, "TURNS", "all")
+        formats[name] = Format(name, module.KEYS, optional, default_turns, module.parse)
+    return formats
 
 
 def candidates(name: str | None, column: str | None) -> dict[str, Format]:

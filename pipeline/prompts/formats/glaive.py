@@ -7,7 +7,6 @@ from typing import Any
 from pipeline.prompts.transcript import Call, SourceRow, Transcript, Turn, Unusable, call_of, text_of
 
 KEYS = ("chat",)
-ORDER = 40
 
 _TURN = re.compile(r"(?:\A\s*|(?<!\n)(?:\r?\n){2,})(USER|ASSISTANT|FUNCTION RESPONSE):[ ]?")
 _ROLES = {"USER": "user", "ASSISTANT": "assistant", "FUNCTION RESPONSE": "tool"}
@@ -24,7 +23,7 @@ def parse(row: SourceRow, key: str) -> Transcript:
     if before.strip():
         raise Unusable("chat does not start with USER:")
     turns = [_turn(_ROLES[label], text) for label, text in zip(pieces[::2], pieces[1::2], strict=True)]
-    return Transcript([Turn("system", lead_in), *turns] if lead_in else turns, tools)
+    return Transcript([Turn("system", lead_in), *turns] if lead_in else turns, tools, ["system"])
 
 
 def _system(text: str) -> tuple[str, list[Any]]:
@@ -51,7 +50,7 @@ def _turn(role: str, text: str) -> Turn:
 
 
 def _call(text: str) -> Call:
-    """The name and the arguments are found apart, since the call as a whole is not JSON."""
+    """The call as a whole is not valid JSON, so its name and its arguments are searched for separately."""
     name = found[1] if (found := _NAME.search(text)) else ""
     if not (start := _ARGUMENTS.search(text)):
         return call_of({"name": name})

@@ -1,10 +1,9 @@
-"""OpenAI's `messages`."""
+"""`messages`, as in OpenAI's and Anthropic's APIs."""
 
-from pipeline.prompts.transcript import SourceRow, Transcript, listed, transcript_of, turn_of
+from pipeline.prompts.transcript import SourceRow, Transcript, listed, transcript_of, turns_of
 
 KEYS = ("messages",)
-ORDER = 10
 
 
 def parse(row: SourceRow, key: str) -> Transcript:
-    return transcript_of(row, [turn_of(message) for message in listed(row[key], key)])
+    return transcript_of(row, turns_of(listed(row[key], key)))

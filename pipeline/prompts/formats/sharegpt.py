@@ -3,5 +3,4 @@
 from pipeline.prompts.formats import messages
 
 KEYS = ("conversations", "conversation")
-ORDER = 20
 parse = messages.parse

@@ -5,7 +5,6 @@ from typing import Any
 from pipeline.prompts.transcript import SourceRow, Transcript, listed, lower_keys, transcript_of, turn_of
 
 KEYS = ("trajectory",)
-ORDER = 30
 TURNS = "random"
 
 

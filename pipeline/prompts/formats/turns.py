@@ -3,7 +3,6 @@
 from pipeline.prompts.transcript import SourceRow, Transcript, Turn, listed, text_of, transcript_of, turn_of
 
 KEYS = ("turns",)
-ORDER = 50
 
 
 def parse(row: SourceRow, key: str) -> Transcript:

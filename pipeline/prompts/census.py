@@ -1,0 +1,95 @@
+"""What reading a source found: the rows that gave no prompt and why, and what the user should be warned of."""
+
+from dataclasses import dataclass, field
+
+from pipeline.text import one_line
+
+PLACES = 10  # kept for each reason
+MOST_COLUMNS = 30  # kept in each list
+EXAMPLES = 3  # kept for each file of `exclude`
+SECRETS = "secrets"  # the key of their places
+
+
+@dataclass
+class Census:
+    """It is stored in plan.json, so a new field needs a default."""
+
+    rows: int = 0
+    duplicates: int = 0
+    skipped: dict[str, int] = field(default_factory=dict)
+    notes: dict[str, int] = field(default_factory=dict)
+    places: dict[str, list[str]] = field(default_factory=dict)
+    collapsed: int = 0
+    secrets: int = 0
+    read: list[str] = field(default_factory=list)  # this and the next two are column names
+    ignored: list[str] = field(default_factory=list)
+    overlooked: list[str] = field(default_factory=list)
+    excluded: dict[str, int] = field(default_factory=dict)  # this and the next are by the file of `exclude`
+    examples: dict[str, list[str]] = field(default_factory=dict)
+    excluded_stored: int = 0
+    remarks: list[str] = field(default_factory=list)
+
+    def mark(self, counts: dict[str, int], reason: str, place: str) -> None:
+        reason = storable(reason)
+        counts[reason] = counts.get(reason, 0) + 1
+        self.add_place(reason, place)
+
+    def add_place(self, reason: str, place: str) -> None:
+        if len(places := self.places.setdefault(reason, [])) < PLACES:
+            places.append(place)
+
+    def add_columns(self, listing: list[str], names: list[str]) -> None:
+        for name in names:
+            if name not in listing and len(listing) < MOST_COLUMNS and (shown := storable(name)[:80]) not in listing:
+                listing.append(shown)
+
+    def summary(self, size: int, count: int | None) -> list[str]:
+        """A headline, then the details."""
+        dropped = [f"{self.duplicates:,} duplicates dropped", f"{sum(self.skipped.values()):,} skipped"]
+        if self.collapsed:
+            dropped.append(f"{self.collapsed:,} collapsed into a longer request")
+        if self.excluded:
+            dropped.append(f"{sum(self.excluded.values()):,} excluded")
+        short = f", fewer than the {count:,} that `count` asks for" if count and size < count else ""
+        return [f"{size:,} prompts from {self.rows:,} rows ({', '.join(dropped)}){short}", *self.lines()]
+
+    def lines(self) -> list[str]:
+        lines = [
+            f"{kind} {count:,}: {reason} ({self._places(reason, count)})"
+            for kind, counts in (("skipped", self.skipped), ("changed", self.notes))
+            for reason, count in counts.items()
+        ]
+        lines += [f"excluded {count:,}: they match {source}" for source, count in self.excluded.items()]
+        if self.excluded_stored:
+            lines.append(
+                f"{self.excluded_stored:,} excluded prompts were generated earlier. Their rows stay in OUT, so train "
+                "on an export, which leaves them out."
+            )
+        if self.secrets:
+            lines.append(
+                f"warning: {self.secrets:,} of the planned prompts look as if they hold keys or tokens, which would "
+                f"reach the training set ({self._places(SECRETS, self.secrets)}). Remove them from the source."
+            )
+        return [*lines, *self.column_warnings(), *self.remarks]
+
+    def column_warnings(self) -> list[str]:
+        if not self.overlooked:
+            return []
+        template = "\\n\\n".join(f"{{{name}}}" for name in (*self.overlooked, *self.read[:1]))
+        return [
+            f"warning: ignored columns that hold text or structure: {', '.join(self.overlooked)}. If they belong in "
+            f"the prompt, build it with --template (`template:`), such as '{template}'. To read one in place of "
+            f"{self.read[0]}, name it with --column (`column:`)."
+        ]
+
+    def columns(self) -> str:
+        ignored = [name for name in self.ignored if name not in self.read]
+        return f"columns read: {', '.join(self.read)}; ignored: {', '.join(ignored) or 'none'}"
+
+    def _places(self, reason: str, count: int) -> str:
+        return ", ".join([*self.places[reason], *(["..."] if count > PLACES else [])])
+
+
+def storable(text: str) -> str:
+    """Outside text, on one line and as valid Unicode."""
+    return one_line(text.encode(errors="replace").decode())

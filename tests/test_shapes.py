@@ -1,0 +1,302 @@
+"""The shapes in which people keep prompts, and what is done about the columns that are not read."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jsonschema import Draft202012Validator
+
+from pipeline.config import Config
+from pipeline.errors import UsageError
+from pipeline.prompts.census import Census
+from pipeline.prompts.loading import read_source
+from pipeline.prompts.plan import decode
+from pipeline.prompts.sampling import Sample
+from pipeline.prompts.tools import mended
+from support import asked, write_jsonl
+
+INPUTS = Path(__file__).with_name("inputs")
+
+
+def planned(source, **keys):
+    dataset, census = Config().for_input(str(source)).model_copy(update=keys), Census()
+    return list(map(decode, Sample(dataset, census, ()).lines(read_source(dataset, census), None))), census
+
+
+@pytest.fixture
+def plan(tmp_path):
+    return lambda rows, **keys: planned(write_jsonl(tmp_path / "a.jsonl", rows), **keys)
+
+
+def outline(prompt):
+    """The prompt on one line. Exchanges are separated by |."""
+    exchanges = [
+        " ".join(
+            [f"{message['role']}:{message['content']}" for message in exchange.messages]
+            + [f"{result.name}{result.arguments}={result.content}" for result in exchange.results]
+        )
+        for exchange in prompt.exchanges
+    ]
+    return " | ".join(exchanges) + "".join(f" +{name}" for name in schemas(prompt))
+
+
+def outlines(found):
+    return sorted(map(outline, found[0]))
+
+
+def schemas(prompt):
+    return {tool["function"]["name"]: tool["function"]["parameters"] for tool in json.loads(prompt.tools or "[]")}
+
+
+def rows_of(name):
+    return [json.loads(line) for line in (INPUTS / name).read_text().splitlines()]
+
+
+READINGS = {
+    "01_alpaca_history.json": [
+        "user:海水为什么每天涨落两次？ | user:能再说得简单一点吗？",
+        "user:做馒头要放酵母吗？ | user:酵母在面团里起什么作用？ | user:能再说得简单一点吗？",
+        "user:把这句话译成英文。\n\n末班渡船九点开。",
+    ],
+    "02_passage_options.jsonl": [
+        "\n".join([f"user:{row['passage']}", "", row["question"], "", *row["options"]])
+        for row in rows_of("02_passage_options.jsonl")
+    ],
+    "03_available_tools.jsonl": [
+        'user:When is the next high tide at port KB7? tide-tables-next_high_tide{"port": "KB7"}={"time": "16:42"} '
+        "+tide-tables-next_high_tide",
+        "user:How many metres is a rope of 14 fathoms? "
+        'unit-kit-convert_length{"value": 14, "source": "fathom", "target": "m"}=25.6 +unit-kit-convert_length',
+    ],
+    "04_system_message.jsonl": [
+        "system:Answer in one sentence that a child could follow. user:Why does ice float?",
+        "system:Answer as a chemistry textbook would, with figures. user:Why does ice float?",
+        "user:Name three uses of a carpenter's square.",
+    ],
+    "05_responses_requests.jsonl": [
+        "system:Reply with a shell command and nothing else. user:List the five largest files under this folder.",
+        "system:You edit for brevity. user:Shorten: the kettle is at this point in time boiling.",
+        "system:Check the stock before you promise anything. user:Can I have forty of hinge H-220? "
+        'shelf_count{"part": "H-220"}={"count": 31} +shelf_count',
+    ],
+    "06_anthropic_requests.jsonl": [
+        "system:You look after a greenhouse. user:Does bed 3 need water? +soil_moisture",
+        "system:You look after a greenhouse. Give figures as percentages. user:How damp is bed 8? "
+        'soil_moisture{"bed": 8}=0.41 +soil_moisture',
+        "system:Keep to two sentences. user:When should tomato seedlings be moved outdoors?",
+    ],
+    "07_xlam.json": [
+        "user:Show the next three trams from stop 114. +next_trams",
+        "user:What is the median of 4.5, 9 and 2.25? +summarise",
+    ],
+    "08_value_parts.jsonl": [
+        "user:What is the difference between a glaze and a slip?",
+        "system:You run a pottery workshop. user:Is kiln B cool enough to open? "
+        'kiln_temperature{"kiln": "B"}={"celsius": 310} +kiln_temperature',
+    ],
+    "09_openai_batch.jsonl": [
+        "system:Label the review as praise, complaint or question. user:The zip broke on the second day.",
+        "user:Write a regular expression for a time on the 24-hour clock.",
+        "user:How many of bracket B-17 are left? +shelf_count",
+    ],
+    "10_one_a_line.txt": [
+        "user:Explain why bridges have expansion joints.",
+        "user:Sort these by weight, lightest first: oak, cork, granite.",
+        'user:What does "idempotent" mean; and why does it matter for retries?',
+    ],
+    "11_gateway_log.jsonl": [
+        "system:You give advice on bicycle repair. user:My bicycle chain skips on hills. Why? | "
+        "user:How do I measure the wear? | user:It is an eighth of an inch over. | user:Must the cassette go too?"
+    ],
+    "12_oasst_flat.jsonl": [
+        "user:How do bees tell each other where the flowers are? | user:Does that still work on a cloudy day?"
+    ],
+    "13_hermes.json": [
+        'user:Is room 2C free at three this afternoon? room_is_free{"room": "2C", "hour": 15}={"free": true} '
+        "+room_is_free",
+        'user:What does meter W9 show? meter_reading{"meter": "W9"}={"litres": 48210} +meter_reading',
+    ],
+    "14_nemo_gym.jsonl": [
+        "user:A tank fills at 12 litres a minute and leaks 3. How long until it holds 180 litres?",
+        "system:Look figures up; do not guess. user:Are there enough of washer W-5 for 60 kits of two? +shelf_count",
+    ],
+    "15_required_on_property.jsonl": [
+        "user:Print two labels that say FRAGILE. +print_label",
+        "user:Add a mandatory postcode field to form 12. +add_field",
+    ],
+}
+
+
+@pytest.mark.parametrize("path", sorted(INPUTS.iterdir()), ids=lambda path: path.name)
+def test_each_shape_gives_its_right_reading(path):
+    prompts, census = found = planned(path)
+    assert outlines(found) == sorted(READINGS[path.name])
+    assert (census.skipped, census.overlooked, census.secrets) == ({}, [], 0)
+    for schema in (schema for prompt in prompts for schema in schemas(prompt).values()):
+        Draft202012Validator.check_schema(schema)
+        assert schema["type"] == "object"
+
+
+def schemas_in(name):
+    return {tool: schema for prompt in planned(INPUTS / name)[0] for tool, schema in schemas(prompt).items()}
+
+
+def test_a_map_of_parameters_becomes_a_schema():
+    found = schemas_in("07_xlam.json")
+    assert found["next_trams"]["required"] == ["stop"]
+    types = {name: item["type"] for schema in found.values() for name, item in schema["properties"].items()}
+    assert types == {"stop": "integer", "limit": "integer", "values": "array", "type": "string"}
+
+
+def test_required_on_a_property_moves_to_its_parent():
+    found = schemas_in("15_required_on_property.jsonl")
+    properties = {"text": {"type": "string"}, "copies": {"type": "integer"}}
+    assert found["print_label"] == {"type": "object", "properties": properties, "required": ["text"]}
+    field = found["add_field"]["properties"]["field"]
+    assert (field["required"], list(field["properties"])) == (["label"], ["label", "required"])
+
+
+KEYWORDS = st.sampled_from(["type", "required", "properties", "items", "anyOf", "enum", "description", "minimum", "a"])
+VALUES = st.sampled_from([None, True, False, 1, "", "a", "object", "string", "any", "List[int]", "dict"])
+SCHEMAS = st.recursive(VALUES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYWORDS, inner, max_size=3))
+
+
+@given(st.dictionaries(KEYWORDS, SCHEMAS, max_size=3))
+def test_a_mended_schema_is_valid_and_a_valid_one_is_not_altered(inner):
+    schema = {"type": "object", "properties": {"p": inner}}
+    result = mended({"function": {"name": "f", "parameters": schema}})["function"]["parameters"]
+    Draft202012Validator.check_schema(result)
+    if Draft202012Validator(Draft202012Validator.META_SCHEMA).is_valid(schema):
+        assert json.dumps(result) == json.dumps(schema)
+
+
+def test_mending_a_schema_keeps_the_prompts_id(plan):
+    (prompt,), _ = plan([{"prompt": "Hi", "tools": [{"name": "f", "parameters": {"type": "dict"}}]}])
+    assert (prompt.id, schemas(prompt)) == ("fc30e467b12ea18ba65cbcb2", {"f": {"type": "object"}})
+
+
+def test_tool_markup_goes_and_the_rest_of_the_system_message_stays(plan):
+    system = 'Be brief.\n\n# Tools\n\nSee <tools></tools>:\n<tools>\n{"name": "f", "parameters": {}}\n</tools>\nUse <tool_call>.'  # noqa: E501
+    assert outlines(plan([{"system": system, "prompt": "Hi"}])) == ["system:Be brief. user:Hi +f"]
+    about = "Explain <tools> and <tool_call> tags."
+    assert outlines(plan([{"system": about, "prompt": "Hi"}])) == [f"system:{about} user:Hi"]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"context": "The ledger shows fog."},
+        {"choices": ["a", "b"]},
+        {"history": "Nothing so far."},
+        {"instructions": "Boil it."},
+        {"a": "Paris"},
+        {"背景": "雾"},
+        {"task": "Translate what follows into French, and keep all of the names as they are."},
+    ],
+)
+def test_a_column_of_text_that_is_not_read_is_named_with_the_cure(plan, other):
+    (name,) = other
+    (warning,) = plan([{"question": "Why?"}, {"question": "How?", **other}])[1].lines()
+    assert f"structure: {name}." in warning
+    assert f"--template (`template:`), such as '{{{name}}}\\n\\n{{question}}'" in warning
+
+
+def test_answers_metadata_numbers_and_copies_give_no_warning(plan):
+    row = {"id": "x", "dataset": "d", "generation": {"top_p": 1}, "messages": [{"role": "user", "content": "Hi"}]}
+    row |= {"prompt": "Hi", "gold_answers": ["a"], "task": "chat", "weight": "0.5", "n": 3, "notes": ""}
+    assert plan([row])[1].lines() == []
+
+
+def test_a_column_that_is_empty_at_first_is_still_noticed_in_parquet(tmp_path):
+    rows = [{"question": f"Q{n}", "hint": "Look up." if n == 9 else None, "answer": "x"} for n in range(10)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=2)
+    census = planned(tmp_path / "a.parquet")[1]
+    assert (census.overlooked, census.columns()) == (["hint"], "columns read: question; ignored: answer, hint")
+
+
+def test_the_warning_comes_before_any_generation(project, dead_url):
+    project.prompts([{"question": "Why?", "context": "Fog."}])
+    assert "structure: context." in project.run("--base-url", dead_url, code=3).err
+
+
+def test_a_template_substitutes_and_evaluates_nothing(plan):
+    row = {"Text": "{q.ask} {0.__class__}", "q": {"ask": "Why?", "choices": ["a", 2]}, "hint": None, "system": "S"}
+    found = plan([row], template=r"{text}\n{{{q.ask}}}{hint}\n{q.choices} {q.choices.0} \\neq")
+    assert outlines(found) == ["system:S user:{q.ask} {0.__class__}\n{Why?}\na\n2 a \\neq"]
+    assert not found[1].overlooked
+    with pytest.raises(UsageError, match=r"column 'text.__class__' is missing(.|\n)*Its columns are: 'Text'"):
+        plan([row], template="{text.__class__}")
+
+
+@pytest.mark.parametrize("template", ["{a", "{}", "a", "{a!r}", "{a:>9999999999}", '{"a": 1} {a}'])
+def test_a_template_that_does_more_than_name_columns_is_refused(plan, template):
+    with pytest.raises(UsageError, match="--template, `template:`"):
+        plan([{"a": "x"}], template=template)
+
+
+def test_a_template_reads_the_columns_of_a_csv(tmp_path):
+    (tmp_path / "a.csv").write_text("Export\ntitle;body\nFog;Thick\nRain;\n")
+    assert outlines(planned(tmp_path / "a.csv", template="{title}: {body}")) == ["user:Fog: Thick", "user:Rain: "]
+
+
+def test_a_dotted_column_reads_a_nested_one_with_its_neighbours(plan):
+    call = {"msgs": [{"role": "user", "content": "Hi"}], "system": "S", "doc": "Fog is thick."}
+    for row in ({"log": {"call": call}, "msgs": "other"}, {"log": json.dumps({"call": call})}):
+        found = plan([row], column="log.call.msgs")
+        assert (outlines(found), found[1].overlooked) == (["system:S user:Hi"], ["log.call.doc"])
+    assert outlines(plan([{"a.b": "flat", "a": {"b": "nested"}}], column="a.b")) == ["user:flat"]
+    assert outlines(plan([{"a": ["x", "y"]}], column="a.1")) == ["user:y"]
+
+
+def chat(name, turns, answered=False):
+    messages = []
+    for turn in range(turns):
+        messages += [{"role": "user", "content": f"Question {name}.{turn}"}, {"role": "assistant", "content": "Yes."}]
+    return {"messages": messages if answered else messages[:-1]}
+
+
+@pytest.mark.parametrize("answered", [False, True])
+def test_count_is_taken_after_a_log_has_collapsed(plan, answered):
+    log = [chat(name, turns, answered) for turns in (2, 1, 6, 3, 4, 5) for name in range(40)]
+    prompts, census = plan(log, count=10)
+    assert ([len(prompt.exchanges) for prompt in prompts], census.collapsed) == ([6] * 10, 200)
+    assert prompts == plan([chat(name, 6) for name in range(40)], count=10)[0]
+
+
+def test_chats_that_only_open_alike_stay_apart(plan):
+    other_answer, other_tools = chat(0, 2), {**chat(0, 1), "tools": [{"name": "f", "parameters": {}}]}
+    other_answer["messages"][1]["content"] = "No."
+    assert len(plan([chat(0, 3), other_answer, other_tools])[0]) == 3
+
+
+def test_turns_last_generates_one_answer_after_the_sources_history(project, server):
+    project.configure({"turns": "last"}).prompts([chat(0, turns, turns == 3) for turns in (1, 2, 3)]).run()
+    assert asked(server) == ["Question 0.2"]
+    assert json.loads(project.rows()[0]["new_messages"]) == chat(0, 3)["messages"]
+
+
+def test_turns_last_invents_no_earlier_answer(plan):
+    with pytest.raises(UsageError, match="an earlier turn has no answer"):
+        plan([{"turns": ["One", "Two"]}], turns="last")
+
+
+def test_prompts_with_keys_are_counted_and_the_keys_are_not_shown(project):
+    noise = "aB3" * 12
+    keys = [
+        f"sk-{noise}",
+        f"sk-proj-{noise}",
+        f"ghp_{noise}",
+        "AKIA" + "A1" * 8,
+        f"Bearer {noise}",
+        f'api_key="{noise}"',
+    ]
+    plain = ["a task-specific-fine-tuning-run-2024", "sk-learn 1.2", "api_key = os.environ['OPENAI_API_KEY']"]
+    said = project.prompts([{"prompt": f"Use\n{text}"} for text in keys + plain]).run("--dry-run").out
+    assert "warning: 6 of the planned prompts look as if they hold keys or tokens" in said
+    said = project.prompts([{"prompt": " ".join(keys)}]).run("--dry-run").out
+    assert "(line 1)" in said
+    assert "aB3" not in said

@@ -1,5 +1,6 @@
 """What the tests of export, report and show share. They only read an OUT, so each file generates its own once."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -9,7 +10,12 @@ import pyarrow as pa
 import yaml
 
 from lab.standin.server import StandIn
+from pipeline.records import Share
+from pipeline.store.layout import Folder
+from pipeline.store.schema import to_row
 from pipeline.store.settings import read_settings, write_settings
+from pipeline.store.shards import read_rows
+from pipeline.store.writer import Writer
 from support import Project, write_jsonl
 
 
@@ -32,6 +38,25 @@ def copy_of(project, folder):
     copy = Project(folder)
     shutil.copytree(project.folder, folder, dirs_exist_ok=True)
     return copy
+
+
+def stored_rows(project, dataset):
+    shards = Folder(project.out, dataset).sealed()
+    return [to_row(record) for shard in shards for record, _ in read_rows(shard.read_bytes())]
+
+
+def add_rows(project, dataset, rows, **discarded_tokens):
+    """Store rows as a run would, without a server and without checking them."""
+
+    async def write():
+        writer = await Writer.open(Folder(project.out, dataset), Share())
+        for row in rows:
+            await writer.add(row)
+        for reason, tokens in discarded_tokens.items():
+            writer.discard(reason, tokens)
+        await writer.close()
+
+    asyncio.run(write())
 
 
 @contextmanager

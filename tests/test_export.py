@@ -1,14 +1,16 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from itertools import groupby
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xxhash
-from exporting import arrow_rows, copy_of, export, generated, jsonl_rows, left_out, with_settings
+from exporting import add_rows, arrow_rows, copy_of, export, generated, jsonl_rows, left_out, stored_rows, with_settings
 
+from pipeline.store.shards import read_seal, seal_path, sha256_of
 from support import dialogues, flip, last_text, snapshot, weather
 
 
@@ -196,10 +198,41 @@ def test_bad_shards_are_not_exported(stored):
 
 def test_a_copied_dataset_folder_is_named_and_no_row_is_exported_twice(stored):
     shutil.copytree(stored.out / "d", stored.out / "d.bak")
-    result = stored("export", "--to", stored.folder / "set")
-    assert result.code
-    assert "d.bak" in result.err
-    assert not (stored.folder / "set").exists()
+    assert "d.bak" in export(stored, "set").err
+    ids = [row["id"] for row in arrow_rows(stored.folder / "set")]
+    assert len(ids) == len(set(ids)) == 60
+
+
+def test_a_shard_with_one_more_column_stops_the_export_and_is_named(stored):
+    shard = stored.shards()[0]
+    table = pa.ipc.open_stream(shard.read_bytes()).read_all()
+    table = table.append_column("score", pa.array(range(len(table))))
+    with pa.ipc.new_stream(str(shard), table.schema) as stream:
+        stream.write_table(table)
+    seal = replace(read_seal(shard), sha256=sha256_of(shard), size=shard.stat().st_size)
+    seal_path(shard).write_bytes(seal.encode(shard))
+    assert f"{shard} is bad (unknown_columns" in export(stored, "set", code=1).err
+
+
+@pytest.mark.parametrize("token", [-1, 2**31 - 1])
+def test_an_impossible_token_id_that_an_earlier_version_stored_is_named(stored, token):
+    first, second = stored_rows(stored, "d")[:2]
+    output_ids = first.completion.output_ids.copy()
+    output_ids[0] = token
+    first = replace(first, completion=replace(first.completion, output_ids=output_ids))
+    add_rows(stored, "d", [replace(first, sample=1), replace(second, sample=1)])
+    assert "bad_token_id" in export(stored, "set", code=1).err
+
+
+def test_the_card_and_the_report_show_retokenized_rows_and_discarded_tokens(stored):
+    rows = [replace(row, sample=1, origin="retokenized") for row in stored_rows(stored, "d")[:4]]
+    add_rows(stored, "d", rows, loop=1200, aborted=34)
+    assert "4 rows are retokenized" in export(stored, "set").out
+    assert stored("report", "--to", stored.folder / "r.html").code == 0
+    for name in ("set/README.md", "r.html"):
+        text = (stored.folder / name).read_text()
+        assert "4 rows are retokenized" in text
+        assert "loop 1,200, aborted 34" in text
 
 
 def test_status_counts_the_reasoning_from_the_ids(stored):

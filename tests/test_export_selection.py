@@ -2,9 +2,22 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
+from itertools import groupby
 
 import pytest
-from exporting import arrow_rows, copy_of, export, generated, jsonl_rows, left_out, resumed, with_settings
+from exporting import (
+    add_rows,
+    arrow_rows,
+    copy_of,
+    export,
+    generated,
+    jsonl_rows,
+    left_out,
+    resumed,
+    stored_rows,
+    with_settings,
+)
 
 from support import WEATHER, command, questions
 
@@ -75,6 +88,25 @@ def test_the_holdout_follows_the_seed_and_not_the_other_flags_or_the_growth_of_o
     assert held == held_out(begun, "early")
     assert len(begun.rows()) < len(stored.rows()) / 3
     assert held != held_out(stored, "d", "--seed", 1)
+
+
+def test_the_samples_of_a_prompt_stay_together_and_on_one_side_of_the_holdout(stored):
+    before = held_out(stored, "before", "--dataset", "other")
+    add_rows(stored, "other", [replace(row, sample=1) for row in stored_rows(stored, "other")])
+    assert held_out(stored, "set", "--dataset", "other") == before
+    rows = arrow_rows(stored.folder / "set")
+    assert [len(list(samples)) for _, samples in groupby(rows, lambda row: row["prompt_id"])] == [2] * 57
+    assert not {row["prompt_id"] for row in rows} & {line["id"] for line in before}
+    export(stored, "text", "--dataset", "other", "--format", "messages")
+    assert len({row["id"] for row in jsonl_rows(stored.folder / "text")}) == 120
+
+
+def test_a_held_out_prompt_has_the_sampling_of_its_own_row(stored):
+    own = {"temperature": 0.1, "top_p": 1.0, "max_tokens": 7, "extra_body": {}}
+    rows = [replace(row, dataset="copy", sampling=json.dumps(own)) for row in stored_rows(stored, "other")]
+    add_rows(stored, "copy", rows)
+    held = held_out(stored, "set", "--dataset", "copy")
+    assert [line["generation"] for line in held] == [{**own, "reasoning": "required"}] * 3
 
 
 def test_every_stored_row_is_exported_or_counted_as_left_out(begun, stored):

@@ -14,6 +14,7 @@ from pipeline.exports import card, holdout, messages, mix, specforge, speculator
 from pipeline.exports.corpus import Corpus, Entry, shuffled
 from pipeline.exports.training_set import Contents, Options, trim
 from pipeline.store.layout import Folder
+from pipeline.store.rejects import read_discarded
 from pipeline.store.schema import Record
 from pipeline.store.settings import Settings
 from pipeline.text import one_line
@@ -41,7 +42,10 @@ def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options:
     """Returns the lines to tell the user. `settings` has those of each OUT."""
     if any(options.to.resolve().is_relative_to(out.resolve()) for out in settings):
         raise UsageError(f"--to {options.to} is inside --out. Name a folder beside it.")
-    exporter, contents = FORMATS[options.format], Contents()
+    exporter = FORMATS[options.format]
+    contents = Contents()
+    for folder in folders:
+        contents.tokens_discarded.update(read_discarded(folder))
     with _new_folder(options.to) as draft, tempfile.TemporaryFile(dir=draft) as scratch:
         corpus = Corpus(scratch)
         entries = corpus.collect(folders, options, contents)

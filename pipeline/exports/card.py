@@ -56,6 +56,7 @@ def render(options: Options, contents: Contents, settings: Sequence[Settings], a
     sections = {
         "Sources": _sources(described, contents),
         "Left out": [f"- {_escaped(line)}" for line in _left_out(contents)],
+        "Discarded while generating": _discarded(contents),
         "Sampling": _sampling(described),
         "Training": [advice, "", f"    {command}"],
     }
@@ -100,6 +101,13 @@ def _left_out(contents: Contents) -> list[str]:
         for reason in LeftOut
         if (rows := contents.left_out.get(reason))
     ]
+
+
+def _discarded(contents: Contents) -> list[str]:
+    if not contents.tokens_discarded:
+        return []
+    total = contents.tokens_discarded.total()
+    return [f"{total:,} generated tokens were not stored: {_escaped(counted(contents.tokens_discarded))}."]
 
 
 def _share(loss_tokens: int, contents: Contents) -> str:

@@ -1,6 +1,7 @@
 """Every stored conversation that an export may use, checked. They wait in a scratch file; memory holds an index."""
 
 import pickle
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
@@ -43,14 +44,16 @@ class Corpus:
 
     def collect(self, folders: Sequence[Folder], options: Options, contents: Contents) -> list[Entry]:
         """Take in the folders, which are grouped by OUT. Excluded prompts and duplicates are counted and left out."""
+        excluded: dict[str, set[str]] = defaultdict(set)  # by dataset, from all OUTs
+        for folder in folders:
+            excluded[folder.name] |= excluded_ids(folder.path)
         entries: list[Entry] = []
         for _, of_one_out in groupby(folders, lambda folder: folder.out):
             earlier = {key for entry in entries for key in _duplicate_keys(entry)}
             for folder in of_one_out:
-                excluded = excluded_ids(folder.path)
                 for turns in _checked_conversations(folder):
                     entry = self._store(folder, turns, options)
-                    if entry.prompt_id in excluded:
+                    if entry.prompt_id in excluded[entry.dataset]:
                         contents.leave_out(LeftOut.EXCLUDED, entry.dataset, entry.rows)
                     elif earlier.intersection(_duplicate_keys(entry)):
                         contents.leave_out(LeftOut.DUPLICATE, entry.dataset, entry.rows)
@@ -70,7 +73,7 @@ class Corpus:
         return Entry(
             folder=folder,
             prompt_id=first["prompt_id"],
-            sample=first.get("sample", 0),
+            sample=first["sample"],
             thinking=first["thinking"],
             first_prompt=_first_prompt_hash(first),
             rows=len(turns),
@@ -95,11 +98,10 @@ def _checked_conversations(folder: Folder) -> Iterator[list[Record]]:
     inspector = Inspector(folder)
     for path in inspector.paths():
         verdict, conversations = inspector.check_rows(path)
-        if verdict.problems or verdict.bad_rows:
-            why = counted(verdict.problems) or "they cannot be read"
+        if verdict.problems:
             raise PipelineError(
-                f"{one_line(path)} is bad, with {verdict.bad_rows:,} of its {verdict.rows:,} rows ({why}). Nothing "
-                f"was exported. Run `{command_line('validate', folder.out, '--quarantine')}`, then export again."
+                f"{one_line(verdict.path)} is bad ({counted(verdict.problems)}), so nothing was exported. Run "
+                f"`{command_line('validate', folder.out, '--quarantine')}`, which explains it, then export again."
             )
         yield from conversations
 

@@ -71,7 +71,7 @@ def line(dataset: str, first_turn: Record, generations: Sequence[dict[str, Any]]
 def _generation(record: Record, generations: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The row's own sampling. A row that has none gets its dataset's latest in the same thinking mode."""
     reasoning = "required" if record["thinking"] else "none"
-    if record.get("sampling"):
+    if record["sampling"]:
         used = orjson.loads(record["sampling"])
     else:
         in_this_mode = [generation for generation in generations if generation["reasoning"] == reasoning]

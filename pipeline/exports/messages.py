@@ -6,8 +6,8 @@ from pathlib import Path
 import orjson
 
 from pipeline.exports.training_set import Contents, Options
-from pipeline.records import Message, assistant_message, conversation_id
-from pipeline.store.schema import Record
+from pipeline.records import Message, assistant_message
+from pipeline.store.schema import Record, conversation_of
 
 DATA = "train.jsonl"
 
@@ -27,7 +27,7 @@ def _row(turns: list[Record]) -> dict[str, object]:
         messages.append(assistant_message(record["reasoning"], record["content"], record["tool_calls"]))
     first = turns[0]
     return {
-        "id": f"{first['dataset']}-{conversation_id(first['prompt_id'], first.get('sample', 0))}",
+        "id": f"{first['dataset']}-{conversation_of(first)}",
         "dataset": first["dataset"],
         "messages": messages,
         "generated": generated,

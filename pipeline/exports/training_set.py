@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pipeline.exports.target import Target
 from pipeline.exports.vocabulary import Vocabulary
+from pipeline.records import Origin
 from pipeline.store.schema import Record
 
 
@@ -58,6 +59,7 @@ class Contents:
     highest_token: int = 0
     held_out_prompts: int = 0
     mix_limited_by: str | None = None
+    tokens_discarded: Counter[str] = field(default_factory=Counter)  # by reason: generated, and never stored
 
     @property
     def rows(self) -> int:
@@ -78,7 +80,7 @@ class Contents:
             loss_ids = record["input_ids"][record["prompt_tokens"] :]
             totals.rows += 1
             totals.loss_tokens += len(loss_ids)
-            totals.retokenized += record.get("origin") == "retokenized"
+            totals.retokenized += record["origin"] == Origin.RETOKENIZED
             self.vocabulary.add(loss_ids)
             self.cut_rows += len(loss_ids) < record["completion_tokens"]
             self.longest_row = max(self.longest_row, record["seq_len"])

@@ -50,7 +50,7 @@ def gather(folder: Folder) -> DatasetStats:
     bad_shards = 0
     for path in inspector.paths():
         verdict, conversations = inspector.check_rows(path)
-        bad_shards += bool(verdict.problems or verdict.bad_rows)
+        bad_shards += bool(verdict.problems)
         rows.append(np.array([_row(record, excluded) for turns in conversations for record in turns], ROW))
         # Prompt ids are hashes, so the lowest are a fair sample.
         samples = sorted([*samples, *conversations], key=lambda turns: turns[0]["prompt_id"])[:SAMPLES]
@@ -73,7 +73,7 @@ def _row(record: Record, excluded: set[str]) -> tuple[int, ...]:
         record["completion_tokens"],
         UNKNOWN if record["reasoning_tokens"] is None else record["reasoning_tokens"],
         record["created_ms"],
-        record.get("origin") == Origin.RETOKENIZED,
+        record["origin"] == Origin.RETOKENIZED,
         record["prompt_id"] in excluded,
     )
 

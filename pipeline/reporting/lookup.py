@@ -7,12 +7,13 @@ from itertools import groupby
 from pathlib import Path
 
 from pipeline.errors import PipelineError, UsageError
-from pipeline.records import Reject, conversation_id
+from pipeline.records import Reject
 from pipeline.store.hashes import checksum
+from pipeline.store.inventory import newest_version
 from pipeline.store.journal import read_conversations
 from pipeline.store.layout import Folder, reading
 from pipeline.store.rejects import read_rejects
-from pipeline.store.schema import Record, conversations, is_whole
+from pipeline.store.schema import Record, conversation_of, conversations, is_whole
 from pipeline.store.shards import read_rows, read_seal
 from pipeline.text import command_line, one_line
 
@@ -88,21 +89,19 @@ def truncated(locations: Sequence[Location]) -> Iterator[Found]:
 
 def load(locations: Iterable[Location]) -> Iterator[Found]:
     """Neighbours in one shard are read together."""
-    for shard, neighbours in groupby(locations, lambda place: place.shard):
-        stored = _whole_conversations(shard) if shard else {}
+    for (folder, shard), neighbours in groupby(locations, lambda place: (place.folder, place.shard)):
+        stored = _whole_conversations(folder, shard) if shard else {}
         for place in neighbours:
             if shard and place.id not in stored:
-                raise _damaged(place.folder, shard)
+                raise _damaged(folder, shard)
             yield Found(place, stored.get(place.id, place.journalled))
 
 
-def _whole_conversations(shard: Path) -> dict[str, list[Record]]:
-    intact = (record for record, _ in read_rows(shard.read_bytes()) if record["checksum"] == checksum(record))
-    return {
-        conversation_id(turns[0]["prompt_id"], turns[0].get("sample", 0)): turns
-        for turns in conversations(intact)
-        if is_whole(turns)
-    }
+def _whole_conversations(folder: Folder, shard: Path) -> dict[str, list[Record]]:
+    with reading(folder.out):
+        data = newest_version(folder, shard).read_bytes()
+    intact = (record for record, _ in read_rows(data) if record["checksum"] == checksum(record))
+    return {conversation_of(turns[0]): turns for turns in conversations(intact) if is_whole(turns)}
 
 
 def _damaged(folder: Folder, shard: Path) -> PipelineError:

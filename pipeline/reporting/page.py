@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pipeline.reporting import charts, transcript
 from pipeline.reporting.dataset_stats import UNKNOWN, DatasetStats
 from pipeline.reporting.measured import Measured
+from pipeline.store.schema import conversation_of
 from pipeline.text import counted, printable
 
 USUAL_LENGTHS = (2048, 4096, 8192, 16384, 32768)
@@ -44,7 +45,6 @@ def render(
         max_length=max_length,
         throughput=charts.throughput(generated["created_ms"], generated["output"]) if len(generated) else None,
         measured=measured,
-        transcript=transcript,
     )
 
 
@@ -58,6 +58,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(counted=counted, number="{:,}".format, percent=_percent, shortened=_shortened)
+    environment.globals.update(transcript=transcript, conversation_of=conversation_of)
     return environment
 
 

@@ -49,7 +49,7 @@ def _figures(record: Record) -> str:
         figures.append("thinking off")
     if record["finish_reason"] == "length":
         figures.append("truncated")
-    if record.get("origin") == Origin.RETOKENIZED:
+    if record["origin"] == Origin.RETOKENIZED:
         figures.append("retokenized")
     return ", ".join(figures)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 from datetime import UTC, datetime
 
 import psutil
@@ -56,7 +55,7 @@ def test_a_message_stays_text(out):
     message = "'; touch one; $(touch two) `touch three` \"\n\x1b[2J é \udcff" + "x" * 200_000
     announce(out, "cat > events", State.STOPPED, message=message)
     assert received(out)[0]["message"] == message
-    assert sorted(os.listdir()) == ["events", "out"]
+    assert sorted(path.name for path in out.parent.iterdir()) == ["events", "out"]
 
 
 def test_the_api_key_reaches_no_event_no_command_and_no_heartbeat(out, monkeypatch):

@@ -37,11 +37,12 @@ def trouble_in(beats: Sequence[Beat]) -> Verdict | None:
     return None
 
 
-def judge(beats: Sequence[Beat], counts: Mapping[str, Counts]) -> Verdict:
-    """The writers' locks say whether a run is going, so this also works beside a release that has no heartbeat."""
+def judge(beats: Sequence[Beat], counts: Mapping[str, Counts], is_all_of_out: bool) -> Verdict:
+    """A heartbeat does not say which datasets its run writes, and a run of an earlier release has none. Locks do."""
+    is_going = any(c.running for c in counts.values()) or (is_all_of_out and any(beat.is_alive for beat in beats))
     has_work = any(c.pending or c.unsealed or not c.planned for c in counts.values())
     ended = [beat for beat in beats if not beat.is_alive]
-    if not any(c.running for c in counts.values()):
+    if not is_going:
         if not has_work:
             return Verdict(State.FINISHED, "Nothing is pending.")
         return Verdict(State.STOPPED, " ".join(["No run is going.", *map(_how_it_ended, ended[-1:]), RESUME]))
@@ -78,7 +79,7 @@ def describe(counts: Mapping[str, Counts]) -> str:
     if len(rows) > 1:
         rows.append(_row("total", list(counts.values())))
     notes = [f"{one_line(name)} {note}" for name, c in counts.items() for note in _notes(c)]
-    return "\n".join([table(HEADER, rows), "", *notes])
+    return "\n".join([table(HEADER, rows), "", *notes]).rstrip()
 
 
 def _row(name: str, parts: Sequence[Counts]) -> tuple[object, ...]:
@@ -118,8 +119,8 @@ def _time_left(parts: Sequence[Counts]) -> str:
 
 def _notes(c: Counts) -> list[str]:
     early = {ending: number for ending, number in c.endings.items() if ending != "complete"}
-    found = {"rejected": c.reasons, "ended early": early, "tokens discarded": getattr(c, "tokens_discarded", {})}
+    found = {"rejected": c.reasons, "ended early": early, "tokens discarded": c.tokens_discarded}
     notes = [f"{label}: {one_line(counted(numbers))}" for label, numbers in found.items() if numbers]
-    if retokenized := getattr(c, "retokenized", 0):
-        notes.append(f"retokenized: {retokenized:,} rows, whose ids were made from another tool's text")
+    if c.retokenized:
+        notes.append(f"retokenized: {c.retokenized:,} rows, whose ids were made from another tool's text")
     return notes

@@ -1,0 +1,196 @@
+"""What the whole configured job will need, from the conversations that have been generated so far.
+
+A plan is in random order, so the conversations that have begun are a fair sample of their dataset. Those that have
+ended are not, because short replies end first. The sample therefore includes the unfinished ones.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from pipeline.config import Dataset, Generation
+from pipeline.counts import Counts
+from pipeline.estimates import Estimate, mean_length, mean_of_unknown_spread
+from pipeline.prompts.plan import LINES, Plan, planned_ids, read_plan
+from pipeline.store.inventory import Inventory
+from pipeline.store.layout import Folder
+from pipeline.store.settings import read_settings
+from pipeline.store.speed import Speed, read_speed
+from pipeline.store.unfinished import read_unfinished
+
+LEAST_SAMPLE = 5  # ended conversations; a dataset with fewer gets no forecast
+BYTES_PER_TOKEN = 10  # of a shard, until there is one to measure
+MOST_IN_FLIGHT = 8192  # how far past the settled conversations the plan is searched for begun ones
+
+
+@dataclass(frozen=True)
+class Needs:
+    """For all conversations of one dataset or of all, those already stored included."""
+
+    conversations: int
+    sampled: int  # conversations that have ended
+    unfinished: int  # and those that have begun, whose lengths are guessed
+    tokens: Estimate  # output tokens that are stored, which are the loss tokens
+    loss_share: float
+    hours: Estimate | None
+    hours_left: Estimate | None
+    disk_bytes: Estimate
+
+
+@dataclass(frozen=True)
+class Forecast:
+    datasets: dict[str, Needs]
+    total: Needs | None
+    not_sampled: list[str]  # datasets that the total leaves out
+    tokens_per_second: float | None  # what the hours assume
+
+
+@dataclass(frozen=True)
+class _Size:
+    """One dataset's forecast, before it is put in hours and shares."""
+
+    conversations: int
+    sampled: int
+    unfinished: int
+    tokens: Estimate
+    stored_tokens: int
+    overhead: float  # tokens generated for each one stored
+    disk_bytes: Estimate
+
+
+def forecast(
+    out: Path, inventories: Mapping[str, Inventory], counts: Mapping[str, Counts], configured: Mapping[str, Dataset]
+) -> Forecast:
+    """`configured` may be empty. Where it names a dataset, its `count` and `samples` stand in for the last run's."""
+    speed = read_speed(out)
+    # A run of an earlier release noted no speed. It took one dataset at a time, so each had the whole server.
+    rate = speed.tokens_per_second if speed else max((c.tokens_per_second or 0 for c in counts.values()), default=0)
+    sizes = {}
+    for name, inventory in inventories.items():
+        if size := _size_of(Folder(out, name), inventory, counts[name], configured.get(name), speed):
+            sizes[name] = size
+    all_tokens = sum(size.tokens.expected for size in sizes.values())
+    return Forecast(
+        datasets={name: _needs([size], all_tokens, rate) for name, size in sizes.items()},
+        total=_needs(list(sizes.values()), all_tokens, rate) if sizes else None,
+        not_sampled=[name for name in {**inventories, **configured} if name not in sizes],
+        tokens_per_second=rate or None,
+    )
+
+
+def _needs(sizes: Sequence[_Size], all_tokens: float, rate: float) -> Needs:
+    tokens = Estimate.total(size.tokens for size in sizes)
+    generated = Estimate.total(size.tokens.times(size.overhead) for size in sizes)
+    to_generate = Estimate.total(size.tokens.plus(-size.stored_tokens).times(size.overhead) for size in sizes)
+    return Needs(
+        conversations=sum(size.conversations for size in sizes),
+        sampled=sum(size.sampled for size in sizes),
+        unfinished=sum(size.unfinished for size in sizes),
+        tokens=tokens,
+        loss_share=tokens.expected / all_tokens if all_tokens else 0,
+        hours=generated.times(1 / rate / 3600) if rate else None,
+        hours_left=to_generate.times(1 / rate / 3600) if rate else None,
+        disk_bytes=Estimate.total(size.disk_bytes for size in sizes),
+    )
+
+
+def _size_of(
+    folder: Folder, inventory: Inventory, counts: Counts, dataset: Dataset | None, speed: Speed | None
+) -> _Size | None:
+    conversations = max(_whole_job(read_plan(folder.path), dataset), counts.planned)
+    to_come = conversations - counts.done - counts.rejected
+    if to_come and counts.done < LEAST_SAMPLE:
+        return None
+    tokens, unfinished = Estimate(0, 0, 0), []
+    if to_come:
+        ended = _ended_lengths(inventory)
+        unfinished = _unfinished_lengths(folder, inventory, ended, speed) if counts.pending else []
+        kept_share = 1 - counts.rejected / (counts.done + counts.rejected + len(unfinished))
+        tokens = _mean_tokens(folder, counts, list(ended.values()), unfinished).times(to_come * kept_share)
+    tokens = tokens.plus(counts.completion_tokens)
+    stored = max(counts.completion_tokens, 1)
+    return _Size(
+        conversations=conversations,
+        sampled=counts.done,
+        unfinished=len(unfinished),
+        tokens=tokens,
+        stored_tokens=counts.completion_tokens,
+        overhead=1 + sum(counts.tokens_discarded.values()) / (stored + sum(unfinished)),
+        disk_bytes=_disk_bytes(folder, inventory, counts, tokens, conversations),
+    )
+
+
+def _whole_job(plan: Plan | None, dataset: Dataset | None) -> int:
+    """The conversations that a run with no --limit makes."""
+    if not plan:
+        return 0
+    count, samples = (dataset.count, dataset.samples) if dataset else (plan.count, plan.samples)
+    usable = plan.census["rows"] - plan.census["duplicates"] - sum(plan.census["skipped"].values())
+    available = plan.size if plan.whole_source else max(plan.size, usable)
+    return min(available, count or available) * samples
+
+
+def _ended_lengths(inventory: Inventory) -> dict[str, int]:
+    """Output tokens by conversation. Shards of format 1 do not record them."""
+    lengths: dict[str, int] = {}
+    for tally in inventory.tallies:
+        lengths.update(zip(tally.prompt_ids, tally.conversation_tokens, strict=False))
+    return lengths
+
+
+def _unfinished_lengths(folder: Folder, inventory: Inventory, ended: dict[str, int], speed: Speed | None) -> list[int]:
+    """The least that each begun conversation is known to have."""
+    lengths = {key: sum(turn["completion_tokens"] for turn in turns) for key, turns in inventory.unfinished.items()}
+    replies = {key: reply for key, reply in read_unfinished(folder).items() if not inventory.settled(key)}
+    for key, reply in replies.items():
+        lengths[key] = lengths.get(key, 0) + len(reply.output_ids)
+    if not replies and speed and speed.world_size == 1:
+        for key, least in _overtaken(folder, inventory, ended).items():
+            lengths[key] = max(lengths.get(key, 0), least)
+    return list(lengths.values())
+
+
+def _overtaken(folder: Folder, inventory: Inventory, ended: dict[str, int]) -> dict[str, int]:
+    """For whole replies, which leave no trace until they end.
+
+    One run starts conversations in the plan's order. So a pending one is longer than any later one that has ended.
+    """
+    begun = list(islice(planned_ids(folder.path), len(inventory.done) + len(inventory.rejected) + MOST_IN_FLIGHT))
+    least, found = 0, {}
+    for key in reversed(begun):
+        least = max(least, ended.get(key, 0))
+        if least and not inventory.settled(key):
+            found[key] = least
+    return found
+
+
+def _mean_tokens(folder: Folder, counts: Counts, ended: list[int], unfinished: list[int]) -> Estimate:
+    if len(ended) < counts.done / 2:
+        return mean_of_unknown_spread(counts.completion_tokens / counts.done, counts.done)
+    turns = math.ceil(counts.rows / counts.done)
+    return mean_length(ended, unfinished, longest=max(turns * _max_tokens(folder), *ended))
+
+
+def _max_tokens(folder: Folder) -> int:
+    settings = read_settings(folder.out)
+    used = settings.datasets.get(folder.name, {}).get("generations", []) if settings else []
+    return max((generation["max_tokens"] for generation in used), default=Generation().max_tokens)
+
+
+def _disk_bytes(folder: Folder, inventory: Inventory, counts: Counts, tokens: Estimate, conversations: int) -> Estimate:
+    """Shards hold the prompts' ids as well as the output's. The plan is there already."""
+    prompt_tokens = counts.prompt_tokens * conversations / max(counts.done + counts.rejected, 1)
+    plan_bytes = _file_size(folder.path / LINES)
+    sealed = inventory.tallies[:-1] if inventory.unsealed else inventory.tallies
+    sealed_tokens = sum(tally.prompt_tokens + tally.completion_tokens for tally in sealed)
+    per_token = sum(map(_file_size, folder.sealed())) / sealed_tokens if sealed_tokens else BYTES_PER_TOKEN
+    return tokens.plus(prompt_tokens).times(per_token).plus(plan_bytes)
+
+
+def _file_size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:  # it was quarantined just now, or the dataset has no plan
+        return 0

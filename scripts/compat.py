@@ -11,60 +11,71 @@ from pathlib import Path
 from lab import environments, real
 from lab.commands import pipeline, stored_rows
 
-PROMPTS = 60
-REFERENCE = "0.5.23"
+ROUTED = "0.5.23"  # the version that is also tried behind the routers
+WHOLE, STREAMED = ("--stream", "off"), ("--stream", "on")
 Ids = dict[str, list[int]]
 
 
-def ways() -> Iterator[tuple[str, str, str]]:
-    """A name, a URL and --ids-from. The first for each version is the one that the others must match."""
-    for version in environments.SGLANG:
-        with real.sglang(*real.PARSERS, version=version) as url:
-            yield f"SGLang {version}", url, "auto"
-            if version != "0.5.9":
-                yield f"SGLang {version}", url, "generate"
-            for package, (release, _) in real.ROUTERS.items() if version == REFERENCE else ():
-                with real.router(package, url) as front:
-                    yield f"SGLang {version} behind {package} {release}", front, "auto"
-    with (
-        real.sglang(*real.PARSERS, "--return-input-ids", "--return-output-ids") as url,
-        real.router("sglang-router", url) as front,
-    ):
-        yield f"SGLang {REFERENCE} with the id flags, behind sglang-router", front, "auto"
+def ways(version: str) -> Iterator[tuple[str, str, tuple[str, ...]]]:
+    """A name, a URL and flags for each way to the ids. The others must match the first."""
+    with real.sglang(*real.PARSERS, version=version) as url:
+        yield "", url, WHOLE
+        yield "", url, STREAMED
+        if version != "0.5.9":  # its chat endpoint gives no ids
+            yield "", url, (*STREAMED, "--ids-from", "chat")
+            yield "", url, (*WHOLE, "--ids-from", "generate")
+        for package, (release, _) in real.ROUTERS.items() if version == ROUTED else ():
+            with real.router(package, url) as front:
+                yield f" behind {package} {release}", front, WHOLE
+                yield f" behind {package} {release}", front, STREAMED
+    if version == ROUTED:
+        with (
+            real.sglang(*real.PARSERS, "--return-input-ids", "--return-output-ids") as url,
+            real.router("sglang-router", url) as front,
+        ):
+            yield " with the id flags, behind sglang-router", front, STREAMED
 
 
-def generate(config: Path, out: Path, url: str, ids_from: str) -> tuple[str, Ids, int]:
+def generate(config: Path, out: Path, url: str, flags: tuple[str, ...]) -> tuple[str, Ids, int]:
     """The route that the probe chose, the ids by row, and how many rows call a tool."""
-    server = ("--config", config, "--base-url", url, "--ids-from", ids_from)
-    route = re.findall(r"token ids +from (\S+)", pipeline("doctor", *server))[0]
+    server = ("--config", config, "--base-url", url, *flags)
+    route = re.findall(r"token ids +from ([/\w]+)", pipeline("doctor", *server))[0]
     pipeline("run", *server, "--out", out, "--concurrency", 1)  # a batch changes the rounding, and so the tokens
     pipeline("validate", "--out", out)
     rows = stored_rows(out)
-    return (
-        route,
-        {key: row["input_ids"].tolist() for key, row in rows.items()},
-        sum(bool(r["tool_calls"]) for r in rows.values()),
-    )
+    ids = {key: row["input_ids"].tolist() for key, row in rows.items()}
+    return route, ids, sum(bool(row["tool_calls"]) for row in rows.values())
+
+
+def all_ways_agree(version: str, config: Path) -> bool:
+    reference: Ids | None = None
+    agree = True
+    for number, (name, url, flags) in enumerate(ways(version)):
+        route, ids, calls = generate(config, config.parent / f"{version}-{number}", url, flags)
+        line = f"SGLang {version}{name}, {' '.join(flags)}, ids from {route}: {len(ids)} rows, {calls} with tool calls"
+        if reference is None:
+            reference = ids
+        else:
+            same = sum(ids.get(key) == wanted for key, wanted in reference.items())
+            line += f"; {same} of {len(reference)} have the same ids"
+            agree &= ids == reference
+        print(line, flush=True)
+    return agree
 
 
 def main() -> int:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--versions", nargs="+", choices=environments.SGLANG, default=list(environments.SGLANG))
+    parser.add_argument("--prompts", type=int, default=20, help="conversations with tools, up to 300 (default: 20)")
+    flags = parser.parse_args()
     environments.enter_product("tokenizer")
-    source = {"source": str(environments.ROOT / "data/glaive_demo.jsonl"), "count": PROMPTS}
-    references: dict[str, Ids] = {}
-    failed = False
+    source = {"source": str(environments.ROOT / "data/glaive_demo.jsonl"), "count": flags.prompts}
+    generation = {"temperature": 0, "max_tokens": 96, "attempts": 1}
     with tempfile.TemporaryDirectory() as temporary:
         config = Path(temporary, "config.yaml")
-        generation = {"temperature": 0, "max_tokens": 96, "attempts": 1}
         config.write_text(json.dumps({"generation": generation, "datasets": {"B1_glaive": source}}))
-        for number, (name, url, ids_from) in enumerate(ways()):
-            route, ids, calls = generate(config, Path(temporary, str(number)), url, ids_from)
-            reference = references.setdefault(name.split()[1], ids)
-            same = sum(ids.get(key) == wanted for key, wanted in reference.items())
-            failed |= ids != reference
-            match = "" if reference is ids else f"; {same} of {len(reference)} have the ids of chat"
-            print(f"{name}, ids from {route}: {len(ids)} rows, {calls} with tool calls{match}", flush=True)
-    return int(failed)
+        agreements = [all_ways_agree(version, config) for version in flags.versions]
+    return int(not all(agreements))
 
 
 if __name__ == "__main__":

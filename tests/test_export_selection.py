@@ -151,6 +151,7 @@ def test_mix_counts_the_tokens_that_are_left_after_the_cut(stored):
         (["chat=nan"], "is not a share"),
         (["chat=-0.5"], "is not a share"),
         (["chat=0.2", "chat=0.3"], "twice"),
+        (["chat=70"], "as 0.3 or 30%"),
         (["chat=0.8", "other=0.8"], "add up to 160%"),
         (["chat=0.2", "tools=0.2", "other=0.2"], "add up to 60%"),
         (["tools=0.5", "other=0.5", "--max-length", 40], "tools, which has no rows"),

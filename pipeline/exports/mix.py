@@ -25,11 +25,11 @@ def parse(pairs: Sequence[str], datasets: Collection[str]) -> dict[str, float]:
         written[name] = share.strip()
     shares = {name: _number(name, share) for name, share in written.items()}
     total = sum(shares.values())
-    in_parts = total > 0 and all(share.isdecimal() for share in written.values())
+    in_parts = len(written) > 1 and total > 0 and all(share.isdecimal() for share in written.values())
     if in_parts or abs(total - 1) <= ROUNDING:
         return {name: shares.get(name, 0) / total for name in datasets}
     if total > 1:
-        raise UsageError(f"The shares of --mix add up to {total:.0%}. Make them add up to 100%.")
+        raise UsageError(f"The shares of --mix add up to {total:.0%}. Write each as 0.3 or 30%, 100% at most in all.")
     if len(shares) == len(datasets):
         raise UsageError(f"The shares of --mix add up to {total:.0%}, and no other dataset is there to take the rest.")
     return shares

@@ -1,0 +1,100 @@
+"""For tests of the store alone: rows made by hand, and a copy of OUT at every moment at which a kill could come."""
+
+import asyncio
+import hashlib
+import json
+import os
+import shutil
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.records import Completion, Reject, Row, Share, Unfinished
+from pipeline.store.settings import Settings, write_settings
+from pipeline.store.writer import Writer
+
+PROMPT = np.arange(100, 110, dtype=np.int32)
+
+
+def name(number):
+    return hashlib.sha256(str(number).encode()).hexdigest()[:24]
+
+
+def ids(length):
+    """A longer reply continues a shorter one."""
+    return np.arange(1000, 1000 + length, dtype=np.int32)
+
+
+def row(number, turn=0, ending="complete", length=8, server="http://a", created_ms=1000, **more):
+    finish = "length" if ending == "truncated" else "stop"
+    completion = Completion(PROMPT, ids(length), len(PROMPT), length, "Okay.", "Five.", None, finish, None, True, None)
+    return Row("d", name(number), turn, "[]", completion, ending, "m", server, created_ms, **more)
+
+
+def reply(number, length, turn=0, server="http://a"):
+    return Unfinished(name(number), turn, PROMPT, ids(length), "digest", server)
+
+
+def reject(number, turn=0, **more):
+    return Reject(name(number), turn, "loop", "", "", None, None, None, "http://a", 1000, **more)
+
+
+def write(folder, steps, share=None, shard_rows=1000):
+    """Run `await steps(writer)` between opening and closing a writer."""
+
+    async def whole():
+        writer = await Writer.open(folder, share or Share())
+        writer.shard_rows = shard_rows
+        await steps(writer)
+        await writer.close()
+
+    if not (folder.out / "settings.json").exists():
+        folder.out.mkdir(exist_ok=True)
+        write_settings(folder.out, Settings(["required"], ["m"], [{"model": "m", "model_path": None, "template": []}]))
+    asyncio.run(whole())
+
+
+def store(folder, rows, **options):
+    async def add(writer):
+        for one in rows:
+            await writer.add(one)
+
+    write(folder, add, **options)
+
+
+def viewed(directory):
+    """The rows that a trainer finds through this folder's state.json."""
+    state = directory / "state.json"
+    names = [entry["filename"] for entry in json.loads(state.read_text())["_data_files"]] if state.exists() else []
+    return [row for one in names for row in pa.ipc.open_stream((directory / one).read_bytes()).read_all().to_pylist()]
+
+
+@contextmanager
+def kills(out, monkeypatch, progress=lambda: None):
+    """Collects `(copy of OUT, progress())` before each write, rename, delete and sync, and halfway through a write."""
+    copies, one_at_a_time = [], threading.RLock()
+
+    def take_copy():
+        seen = progress()
+        copies.append((shutil.copytree(out, out.parent / f"{out.name}-killed-{len(copies)}"), seen))
+
+    def guarded(call):
+        real = getattr(os, call)
+
+        def copy_first(*arguments, **options):
+            with one_at_a_time:
+                take_copy()
+                if call == "write":  # the caller writes the rest with its next call
+                    return real(arguments[0], arguments[1][: max(len(arguments[1]) // 2, 400)])
+                return None if call == "fsync" else real(*arguments, **options)
+
+        return copy_first
+
+    with monkeypatch.context() as patch:
+        for call in ("write", "replace", "rename", "unlink", "fsync"):
+            patch.setattr(os, call, guarded(call))
+        yield copies
+    take_copy()
+    assert len(copies) > 5

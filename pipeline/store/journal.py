@@ -26,8 +26,11 @@ SYNC_GAP = 0.05  # seconds between fsyncs. A worker that waits for one holds no 
 
 
 def _line(record: Record, is_edit: bool) -> bytes:
+    body = {"id": record["id"], **record}  # `is_torn` knows our lines by this first key
+    if is_edit:
+        body["edit"] = True
     # The line break comes first, so that a record written after a torn one still has a line to itself.
-    return b"\n" + orjson.dumps({**record, "edit": True} if is_edit else record, option=orjson.OPT_SERIALIZE_NUMPY)
+    return b"\n" + orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 class Journal:
@@ -87,8 +90,9 @@ def _parse(line: bytes) -> tuple[Record, bool] | None:
     return (record, is_edit) if is_intact else None
 
 
-def is_torn(line: bytes, start: bytes) -> bool:
-    """Whether this is a file's last line, and was cut short. Whole lines of that file begin with `start`."""
+def is_torn(line: bytes) -> bool:
+    """Whether this is a file's last line, begins as ours do, and was cut short."""
+    start = b'{"id":"'
     return line[: len(start)] == start[: len(line)] and not line.endswith((b"\n", b"}"))
 
 
@@ -140,7 +144,7 @@ def _intact_lines(path: Path, unreadable: dict[Path, int]) -> Iterator[tuple[Rec
             parsed = _parse(line)
             if parsed and parsed[0]["dataset"] == dataset:
                 yield parsed
-            elif line.strip() and not is_torn(line, b'{"id":"'):
+            elif line.strip() and not is_torn(line):
                 unreadable[path] = unreadable.get(path, 0) + 1
 
 

@@ -22,6 +22,7 @@ FORMAT_VERSION = 2
 SETTINGS = "settings.json"
 STATE = "state.json"
 INFO = "dataset_info.json"
+MARKER = ".dataset"
 REASON_SUFFIX = ".reason.json"
 
 _OUR_NAME = re.compile(r"\.?\d{8}T\d{6}_\w+-")  # see `unique_name`
@@ -107,6 +108,7 @@ class Folder:
     def create(self) -> None:
         for directory in (self.shards, self.journals):
             directory.mkdir(parents=True, exist_ok=True)
+        (self.path / MARKER).open("ab").close()
         files.sync_directory(self.path)
         files.sync_directory(self.out)
 
@@ -164,11 +166,15 @@ class Folder:
             files.sync_directory(self.quarantine)
             files.sync_directory(path.parent)
 
-    def is_dataset(self) -> bool:
-        """Whether the pipeline has planned or written here."""
-        if (self.path / ".plan.lock").exists() or files.read_checked(self.path / "plan.json"):
+    def is_ours(self) -> bool:
+        """Whether the pipeline made this folder. Format 1 left no marker, and a copy may lack the hidden files."""
+        if (self.path / MARKER).exists() or (self.path / ".plan.lock").exists():
             return True
-        return any(map(_OUR_NAME.match, _names_in(self.journals) + _names_in(self.shards)))
+        has_our_files = any(map(_OUR_NAME.match, _names_in(self.journals) + _names_in(self.shards)))
+        return has_our_files or files.read_checked(self.path / "plan.json") is not None
+
+    def is_in_use(self) -> bool:
+        return (self.path / "plan.json").exists() or bool(self.writer_locks()) or self.has_rows()
 
     def made_as(self) -> str:
         """The dataset that the rows here belong to. It is not `name` where the folder was copied or renamed."""
@@ -193,7 +199,7 @@ class Folder:
 
 def _dataset_folders(out: Path) -> list[Folder]:
     folders = (Folder(out, name) for name in sorted(_names_in(out)) if not name.startswith("."))
-    return [folder for folder in folders if folder.path.is_dir() and folder.is_dataset()]
+    return [folder for folder in folders if folder.path.is_dir() and folder.is_ours() and folder.is_in_use()]
 
 
 def all_folders(out: Path) -> list[Folder]:
@@ -228,7 +234,7 @@ def claim_out(out: Path, names: Sequence[str] = ()) -> None:
     # Beside our rows these files are ours, whatever they hold. If they are damaged, they are kept as *.bak.
     if not any(folder.has_rows() for folder in _dataset_folders(out)):
         for path in (out / SETTINGS, out / STATE, out / INFO):
-            if os.path.lexists(path) and not is_ours(path):
+            if os.path.lexists(path) and not is_our_json(path):
                 raise _foreign(path)
     _check_folder_names(out, names)
     for name in names:
@@ -238,7 +244,7 @@ def claim_out(out: Path, names: Sequence[str] = ()) -> None:
 
 def check_writable(folder: Folder) -> None:
     """Refuse a dataset's folder that holds another dataset, or another program's files under our names."""
-    if folder.is_dataset():
+    if folder.is_ours():
         if folder.made_as() != folder.name:
             raise _misnamed(folder)
         return
@@ -252,7 +258,7 @@ def check_writable(folder: Folder) -> None:
             raise _foreign(path)
 
 
-def is_ours(path: Path) -> bool:
+def is_our_json(path: Path) -> bool:
     """Whether this settings.json, state.json or dataset_info.json is as the pipeline writes it."""
     if path.name == SETTINGS:
         return "identities" in (files.read_checked(path) or {})
@@ -273,7 +279,7 @@ def listed_files(state: Path) -> list[str]:
 
 def back_up_unless_ours(path: Path) -> None:
     """Call this before replacing or deleting a settings.json, state.json or dataset_info.json."""
-    if path.exists() and not is_ours(path):
+    if path.exists() and not is_our_json(path):
         path.rename(path.with_name(f"{path.name}.{unique_name()}.bak"))
 
 

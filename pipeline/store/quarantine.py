@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 
 def mend(folder: Folder, shard_rows: int) -> list[Verdict]:
     """What `run` does first: check checksums, quarantine the damaged and recover from any crash."""
+    folder.create()
     with changing(folder.out):
         finish_sealing(folder)
     inspector = Inspector(folder)

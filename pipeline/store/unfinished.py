@@ -76,7 +76,7 @@ def read_log(path: Path) -> LogContents:
         for line in file:
             body = files.parse_checked(line)
             if body is None:
-                contents.unreadable += bool(line.strip()) and not is_torn(line, b'{"id":"')
+                contents.unreadable += bool(line.strip()) and not is_torn(line)
                 continue
             name = body["id"]
             if body.get("dropped"):

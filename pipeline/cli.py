@@ -45,10 +45,28 @@ class Parser(argparse.ArgumentParser):
             "--ids-from",
             choices=("auto", "chat", "generate"),
             default="auto",
-            help="the endpoint that gives the token ids (default: chat where it can, else /generate)",
+            help="the endpoint that gives the token ids (default: the best that the server offers)",
         )
+        add(
+            "--stream",
+            choices=("auto", "on", "off"),
+            help="watch replies as they grow (default: auto, where ids allow)",
+        )
+        add("--silence", type=positive, metavar="SECONDS", help="how long a server may send nothing (default: 120)")
         add("--tokenizer", metavar="NAME", help="a Hub id or folder, for /generate (default: the server's)")
         add("--trust-remote-code", action="store_true", help="let the tokenizer run its own code, as Kimi's must")
+
+    def add_sampling(self) -> None:
+        add = self.add_argument_group("sampling (default: the config's)").add_argument
+        add("--max-tokens", type=whole(1), metavar="N", help="per reply")
+        add("--temperature", type=number(0), metavar="T", help="0 is greedy")
+        add("--reasoning", choices=("required", "none"), help="none turns thinking off")
+
+
+def sampling_flags(flags: argparse.Namespace) -> dict[str, object]:
+    """The generation keys that `Parser.add_sampling` was given."""
+    given = {key: getattr(flags, key) for key in ("max_tokens", "temperature", "reasoning")}
+    return {key: value for key, value in given.items() if value is not None}
 
 
 def path(text: str) -> Path:
@@ -64,14 +82,33 @@ def whole(least: int) -> Callable[[str], int]:
     return parse
 
 
-def seconds(text: str) -> float:
+def _float(text: str) -> float:
     try:
-        value = float(text)
+        return float(text)
     except ValueError:
-        value = math.nan
-    if not value >= 0:
+        return math.nan
+
+
+def seconds(text: str) -> float:
+    if not _float(text) >= 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
-    return value
+    return float(text)
+
+
+def positive(text: str) -> float:
+    if not 0 < _float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0, such as 1.5")
+    return float(text)
+
+
+def number(least: float, most: float = sys.float_info.max) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not least <= _float(text) <= most:
+            wanted = f"of {least:g} or more" if most == sys.float_info.max else f"from {least:g} to {most:g}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number {wanted}, such as 0.5")
+        return float(text)
+
+    return parse
 
 
 def say(text: str = "") -> None:

@@ -7,32 +7,51 @@ from typing import TYPE_CHECKING
 
 from pipeline import cli
 from pipeline.errors import NoServerError
+from pipeline.text import one_line
 
 if TYPE_CHECKING:
-    from pipeline.server.probe import Diagnosis
+    from pipeline.server.probe.diagnosis import Diagnosis
+    from pipeline.server.request import Route
 
 
 def _parser() -> cli.Parser:
     parser = cli.Parser("doctor", __doc__, "--base-url http://127.0.0.1:30000")
     parser.add_datasets()
     parser.add_server()
+    parser.add_sampling()
     parser.add_argument("--wait", type=cli.seconds, default=0, metavar="SECONDS", help="for a server that is starting")
     return parser
 
 
+def _watching(route: "Route") -> str:
+    if not route.streams:
+        return (
+            "no, they come whole. A hang is seen late, a loop runs to max_tokens, a proxy's idle timeout cuts long "
+            "replies, and a stop loses those in flight. SGLang 0.5.23 and later can stream with ids."
+        )
+    if route.continues:
+        return "yes, and an interrupted reply is continued"
+    return "yes, but an interrupted reply starts again. SGLang's own URL allows continuing it, and costs it less CPU."
+
+
 def _report(diagnosis: "Diagnosis", tools: bool) -> str:
-    if diagnosis.findings or not diagnosis.client:
+    if not diagnosis.fit:
         return str(diagnosis)
-    facts, client = diagnosis.facts, diagnosis.client
+    facts, client = diagnosis.facts, diagnosis.fit.client
     lines = {
         "model": client.model + (f" ({facts.model_path})" if facts.model_path not in (None, client.model) else ""),
         "server": f"{facts.engine} {facts.version}" if facts.version else "does not say",
         "context": f"{client.context:,} tokens" if client.context else "does not say",
         "reasoning": "as the config asks" + (f" (parser {facts.reasoning_parser})" if facts.reasoning_parser else ""),
-        "tool calls": " ".join(diagnosis.warnings) or ("parsed" if tools else "not needed"),
+        "tool calls": ("not seen" if diagnosis.warnings and not facts.tool_parser else "parsed")
+        if tools
+        else "not needed",
         "token ids": f"from {client.route.name}",
+        "streamed": _watching(client.route),
     }
-    return "\n".join([f"{diagnosis.url} is fit for this job.", *(f"  {key:12}{text}" for key, text in lines.items())])
+    table = [f"  {key:12}{one_line(text)}" for key, text in lines.items()]
+    warnings = [f"It {warning}" for warning in diagnosis.warnings]
+    return "\n".join([f"{diagnosis.url} is fit for this job.", *table, *warnings])
 
 
 def _doctor(flags: Namespace) -> int:
@@ -41,15 +60,16 @@ def _doctor(flags: Namespace) -> int:
 
     from pipeline.config import load_config
     from pipeline.prompts.loading import may_declare_tools
-    from pipeline.server.checkup import check_all
-    from pipeline.server.needs import Needs
+    from pipeline.server.probe.diagnosis import examine_all
+    from pipeline.server.probe.requirements import Requirements
 
-    config = load_config(flags.config)
+    config = load_config(flags.config, cli.sampling_flags(flags))
     datasets = config.select(flags.dataset) if config.datasets or flags.dataset else []
-    needs = Needs.of([d.generation for d in datasets] or [config.generation], flags, config.server.timeout)
-    needs = replace(needs, tools=any(map(may_declare_tools, datasets)))
-    diagnoses = asyncio.run(check_all(config.urls(flags.base_url), needs, flags.wait))
-    print("\n\n".join(_report(diagnosis, needs.tools) for diagnosis in diagnoses))
+    generations = [each for dataset in datasets for each in dataset.generations] or [config.generation]
+    tools = any(map(may_declare_tools, datasets))
+    requirements = replace(Requirements.of(generations, flags, config.server), tools=tools)
+    diagnoses = asyncio.run(examine_all(config.urls(flags.base_url), requirements, flags.wait))
+    cli.say("\n\n".join(_report(diagnosis, tools) for diagnosis in diagnoses))
     return NoServerError.exit_code if any(diagnosis.findings for diagnosis in diagnoses) else 0
 
 

@@ -23,26 +23,35 @@ def _parser() -> cli.Parser:
     parser.add_datasets()
     parser.add_out()
     parser.add_server()
+    parser.add_sampling()
     add = parser.add_argument_group("prompts").add_argument
     add("--input", metavar="FILE", help="a file, folder or glob in place of a configured dataset, named after its stem")
-    add("--column", metavar="NAME", help="the column of --input that holds the prompt (default: recognised)")
-    add("--turns", choices=("all", "first", "random"), help="which turns of --input to generate (default: all)")
+    add("--column", metavar="NAME", help="the column of --input that holds the prompt; a.b is a nested one")
+    add("--template", metavar="TEXT", help='the prompt from several columns of --input: "{passage}\\n\\n{question}"')
+    add("--turns", choices=("all", "first", "last", "random"), help="which turns of --input to generate (default: all)")
+    add("--exclude", nargs="+", action="extend", type=cli.path, metavar="FILE", help="prompts not to train on")
+    add("--samples", type=cli.whole(1), metavar="N", help="conversations for each prompt (default: 1)")
     add("--limit", type=cli.whole(1), metavar="N", help="prompts per dataset")
-    add("--retry-rejected", action="store_true", help="try the rejected prompts again")
+    add("--retry-rejected", action="store_true", help="try the rejected prompts and the failed later turns again")
+    add("--redo", choices=("truncated",), help="continue the replies that ran out of tokens, under a higher limit")
     add("--dry-run", action="store_true", help="show the counts and a sample request; needs no server, writes nothing")
     add("--plan-only", action="store_true", help="freeze the plan and stop; needs no server")
-    add = parser.add_argument_group("generation").add_argument
+    add = parser.add_argument_group("running").add_argument
     add("--concurrency", type=_concurrency, metavar="N|auto", help="requests in flight per server (default: auto)")
-    add("--max-tokens", type=cli.whole(1), metavar="N", help="per reply (default: the config's)")
     add("--shard-rows", type=cli.whole(1), metavar="N", help="default: a twentieth of the dataset, from 16 to 1,000")
+    add("--wait", type=cli.seconds, metavar="SECONDS", help="for an unfit server (default: 0; 1800 once generating)")
+    add("--accept-changes", action="store_true", help="add to OUT although the model or the thinking mode differs")
+    add("--on-event", metavar="COMMAND", help="run when the job pauses, stalls or ends, with JSON on its stdin")
+    add = parser.add_argument_group("stopping").add_argument
+    add("--max-hours", type=cli.positive, metavar="H", help="end cleanly within this time")
+    add("--token-budget", type=cli.whole(1), metavar="N", help="end cleanly after this many output tokens")
+    add("--grace", type=cli.seconds, default=30, metavar="SECONDS", help="for replies in flight (default: 30)")
     add(
-        "--wait", type=cli.seconds, metavar="SECONDS", help="for an unfit server (default: 0, and 1800 once generating)"
-    )
-    add(
-        "--grace", type=cli.seconds, default=30, metavar="SECONDS", help="for replies in flight on a stop (default: 30)"
-    )
-    add(
-        "--accept-changes", action="store_true", help="add to OUT although the model, template or thinking mode differs"
+        "--max-reject-rate",
+        type=cli.number(0, 1),
+        default=0.25,
+        metavar="SHARE",
+        help="stop when more of a dataset's recent prompts fail (default: 0.25; 1 turns it off)",
     )
     add = parser.add_argument_group("several writers on one OUT").add_argument
     add("--rank", type=cli.whole(0), metavar="N", help="this writer's number, from 0")
@@ -52,31 +61,40 @@ def _parser() -> cli.Parser:
 
 
 def _datasets(config: "Config", flags: Namespace) -> list["Dataset"]:
+    if flags.input is not None:
+        datasets = [_input_dataset(config, flags)]
+    elif flags.column or flags.template or flags.turns:
+        raise UsageError(
+            "--column, --template and --turns go with --input. For a configured dataset, set them in the config."
+        )
+    else:
+        datasets = config.select(flags.dataset)
+    excluded = tuple(str(path.absolute()) for path in flags.exclude or ())
+    return [
+        dataset.model_copy(update={"exclude": dataset.exclude + excluded, "samples": flags.samples or dataset.samples})
+        for dataset in datasets
+    ]
+
+
+def _input_dataset(config: "Config", flags: Namespace) -> "Dataset":
     from pipeline.config import checked_name
 
-    if flags.input is None:
-        if flags.column or flags.turns:
-            raise UsageError("--column and --turns go with --input. For a configured dataset, set them in the config.")
-        datasets = config.select(flags.dataset)
-    else:
-        if len(flags.dataset or ()) > 1:
-            raise UsageError("--input is one dataset. Give --dataset one name for it, or none.")
-        given = config.for_input(flags.input)
-        name = checked_name(flags.dataset[0]) if flags.dataset else given.name
-        changes = {"name": name, "base": given.base, "source": given.source}
-        changes |= {key: value for key in ("column", "turns") if (value := getattr(flags, key))}
-        datasets = [(config.datasets.get(name, given) if flags.dataset else given).model_copy(update=changes)]
-    if not flags.max_tokens:
-        return datasets
-    limit = {"max_tokens": flags.max_tokens}
-    return [d.model_copy(update={"generation": d.generation.model_copy(update=limit)}) for d in datasets]
+    if len(flags.dataset or ()) > 1:
+        raise UsageError("--input is one dataset. Give --dataset one name for it, or none.")
+    given = config.for_input(flags.input)
+    name = checked_name(flags.dataset[0]) if flags.dataset else given.name
+    dataset = config.datasets.get(name, given) if flags.dataset else given
+    changes = {"name": name, "base": given.base, "source": given.source, "turns": flags.turns or dataset.turns}
+    if flags.column or flags.template:
+        changes.update(column=flags.column, template=flags.template)
+    return dataset.model_copy(update={**changes, "data_files": ()})
 
 
-def _job(flags: Namespace) -> "Job":
+def _job(flags: Namespace, started: float) -> "Job":
     from pipeline.config import load_config
     from pipeline.generate.job import Job
     from pipeline.records import Share
-    from pipeline.server.needs import Needs
+    from pipeline.server.probe.requirements import Requirements
 
     if flags.ray and flags.rank is not None:
         raise UsageError("With --ray, Ray runs every rank. Leave --rank out.")
@@ -88,19 +106,25 @@ def _job(flags: Namespace) -> "Job":
         )
     if flags.out.exists() and not flags.out.is_dir():
         raise UsageError(f"--out {flags.out} is a file. Name a folder.")
-    config = load_config(flags.config)
+    config = load_config(flags.config, cli.sampling_flags(flags))
     datasets = _datasets(config, flags)
-    passed = ("out", "limit", "concurrency", "shard_rows", "wait", "grace", "retry_rejected", "accept_changes")
+    passed = (
+        *("out", "limit", "concurrency", "shard_rows", "wait", "grace", "retry_rejected", "accept_changes"),
+        *("max_reject_rate", "on_event", "token_budget"),
+    )
     return Job(
         datasets=tuple(datasets),
         urls=config.urls(flags.base_url),
-        needs=Needs.of([dataset.generation for dataset in datasets], flags, config.server.timeout),
+        requirements=Requirements.of([each for d in datasets for each in d.generations], flags, config.server),
+        redo_truncated=flags.redo == "truncated",
+        deadline=flags.max_hours and started + 3600 * flags.max_hours,
         share=Share() if flags.rank is None else Share(flags.rank, flags.world_size),
         **{name: getattr(flags, name) for name in passed},
     )
 
 
 def _run(flags: Namespace) -> int:
+    started = time.time()
     import asyncio
 
     from pipeline.counts import count
@@ -109,22 +133,22 @@ def _run(flags: Namespace) -> int:
     from pipeline.reporting import summary
     from pipeline.store.layout import Folder
 
-    job, work, started = _job(flags), Work(), time.monotonic()
+    job, work = _job(flags, started), Work()
     if flags.dry_run:
         for line in preview.preview(job):
-            print(line, flush=True)
+            cli.say(line)
         return 0
     ended = False
     try:
         if flags.ray and not flags.plan_only:
-            asyncio.run(on_ray.run_on_ray(job, work, flags.world_size))
+            asyncio.run(on_ray.run_on_ray(job, work, flags.world_size, cli.start_logging))
         else:
             asyncio.run(runner.run_job(job, work, flags.plan_only))
         ended = True
     finally:
-        if ended or work.rows or work.finished:
+        if ended or work.received or work.finished:
             counts = {dataset.name: count(Folder(job.out, dataset.name)) for dataset in job.datasets}
-            print(summary.summarise(job, work, counts, time.monotonic() - started), flush=True)
+            cli.say(summary.summarise(job, work, counts, time.time() - started))
     if barren := [name for name, c in counts.items() if c.rejected and not c.done and not c.pending]:
         raise PipelineError(f"Every prompt of {', '.join(barren)} was rejected. Its rejects.jsonl says why.")
     return 0

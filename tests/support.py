@@ -4,9 +4,11 @@ import contextlib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,6 +52,15 @@ def until(condition, seconds=120):
         time.sleep(0.01)
 
 
+@contextlib.contextmanager
+def meanwhile(action):
+    """Run `action` beside the block. If it fails, or what it waits for never happens, the test fails."""
+    with ThreadPoolExecutor(1) as thread:
+        done = thread.submit(action)
+        yield
+        done.result()
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
@@ -85,6 +96,21 @@ def last_text(body):
 def asked(server):
     """The job's own requests, without the probe's."""
     return [last_text(body) for body in server.bodies if last_text(body).startswith("Question")]
+
+
+def number_of(body):
+    """Of a request for one of `questions` or `dialogues`. None for the probe's."""
+    found = re.match(r"Question (\d+)", last_text(body))
+    return found and int(found[1])
+
+
+def on_prompts(chosen, *faults):
+    """A `faults_of` for the job's prompts whose number `chosen` accepts. The probe's questions get no fault."""
+    return lambda body: faults if number_of(body) is not None and chosen(number_of(body)) else ()
+
+
+def output_ids(project):
+    return {row["id"]: row["input_ids"][row["prompt_tokens"] :] for row in project.rows()}
 
 
 def flip(path, position, bit=1):

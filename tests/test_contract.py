@@ -79,7 +79,7 @@ def test_a_truncated_reply_is_kept_with_no_stop_token(served):
 def test_a_loop_is_tried_again_then_rejected(served):
     project, _ = served
     result = project.prompts([{"prompt": "Think forever."}, {"prompt": "Say cat."}]).run("--max-tokens", 250)
-    assert "retried      2 (loop 2)" in result.out
+    assert "retried      1 (loop 1)" in result.out
     (reject,) = project.rejects()
     assert (reject["reason"], reject["last_message"]) == ("loop", "Think forever.")
     assert " wait wait wait" in reject["reasoning"]
@@ -131,8 +131,8 @@ def test_a_dataset_opens_without_torch(served):
 def test_a_server_that_loses_the_reasoning_is_refused_within_8_requests(
     tmp_path, monkeypatch, kind, flags, fault, seen
 ):
-    sent, answer = [], Connection._answer
-    monkeypatch.setattr(Connection, "_answer", lambda *arguments: sent.append(1) or answer(*arguments))
+    sent, answer = [], Connection._as_failures
+    monkeypatch.setattr(Connection, "_as_failures", lambda *arguments: sent.append(1) or answer(*arguments))
     with real.sglang(*flags) if kind == "real" else StandIn(faults={fault, "no_tool_parser"}) as server:
         project = Project(tmp_path, getattr(server, "url", server))
         result = project.prompts([{**row, "tools": weather()["tools"]} for row in questions(1000)]).run(code=3)

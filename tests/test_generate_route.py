@@ -28,8 +28,9 @@ def stored(folder, url, *flags, **generation):
 
 @pytest.mark.parametrize("reasoning", ["required", "none"])
 def test_at_temperature_0_generate_and_chat_store_the_same_rows(tmp_path, sglang, reasoning):
-    _, chat = stored(tmp_path / "chat", sglang, reasoning=reasoning)
-    said, generated = stored(tmp_path / "generate", sglang, "--ids-from", "generate", reasoning=reasoning)
+    _, chat = stored(tmp_path / "chat", sglang, "--stream", "off", reasoning=reasoning)
+    flags = ("--ids-from", "generate", "--tokenizer", real.toy_model())
+    said, generated = stored(tmp_path / "generate", sglang, *flags, reasoning=reasoning)
     assert "token ids from /generate" in said
     assert generated == chat
     assert sum(bool(row[SAME.index("tool_calls")]) for row in chat.values()) == 2
@@ -39,7 +40,7 @@ def test_behind_sglang_router_the_probe_chooses_generate(tmp_path, sglang):
     with real.router("sglang-router", sglang) as url:
         said, routed = stored(tmp_path / "routed", url)
     assert "token ids from /generate" in said
-    assert routed == stored(tmp_path / "chat", sglang)[1]
+    assert routed == stored(tmp_path / "chat", sglang, "--stream", "off")[1]
 
 
 def doctor(sglang, tokenizer, *flags):
@@ -52,6 +53,17 @@ def test_a_tokenizer_that_renders_differently_is_refused(tmp_path, sglang):
     result = doctor(sglang, copy)
     assert (result.code, "Pass --tokenizer with the tokenizer and the chat template" in result.out) == (3, True)
     assert "cannot be loaded here" in doctor(sglang, tmp_path / "missing").out
+
+
+def test_a_tokenizer_that_gives_other_ids_of_the_same_length_is_refused(tmp_path, sglang):
+    copy = shutil.copytree(real.toy_model(), tmp_path / "copy")
+    tokenizer = json.loads((copy / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["?"], vocabulary["."] = vocabulary["."], vocabulary["?"]
+    (copy / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert "as other ids than the server" in doctor(sglang, copy).out
+    with real.router("sglang-router", sglang) as url:  # its chat gives only counts
+        assert "reads the server's token ids as other text" in doctor(url, copy).out
 
 
 def test_a_tokenizers_own_code_runs_only_with_the_flag(tmp_path, sglang):

@@ -32,8 +32,22 @@ def test_doctor_names_the_problem(server, faults, said):
 def test_doctor_lists_every_change_at_once_with_the_flags_of_the_model(server):
     server.faults, server.model_path = {"no_parser", "no_tool_parser", "no_ids"}, "Qwen/Qwen3-32B"
     said = doctor(server.url).out
-    assert "Restart SGLang with: --reasoning-parser qwen3 --tool-call-parser qwen25" in said
+    assert "Restart SGLang with: --reasoning-parser qwen3 --tool-call-parser qwen\n" in said
     assert "returns no token ids" in said
+
+
+def test_a_model_that_does_not_reason_is_offered_reasoning_none_and_no_parser(server):
+    server.faults, server.model_path = {"thinking_off", "no_parser"}, "HuggingFaceTB/SmolLM2-135M-Instruct"
+    said = doctor(server.url).out
+    assert ("pass --reasoning none" in said, "--reasoning-parser" in said) == (True, False)
+    assert command("doctor", "--base-url", server.url, "--reasoning", "none").code == 0
+
+
+def test_escape_codes_from_a_server_reach_the_terminal_as_text(project, server):
+    server.model = "\x1b[2J\x1b]0;title\x07"
+    said = doctor(server.url).text + project.prompts(questions(1)).run("--model", "other", code=3).text
+    said += project.run().text
+    assert ("\x1b" in said, "\x07" in said, said.count("\\x1b[2J")) == (False, False, 3)
 
 
 def test_no_server_and_a_wrong_path_are_told_apart(server, dead_url):

@@ -137,6 +137,14 @@ def test_a_disk_that_is_nearly_full_stops_new_work_and_keeps_what_is_in_flight(t
         assert 0 < len(project.rows()) == len(asked(server)) < 2000
 
 
+def test_the_disk_guard_counts_long_prompts_that_are_in_flight(project, server, monkeypatch):
+    """There is room for their replies, and not for the prompts' own tokens."""
+    server.faults_of = lambda body: {"hold"} if len(last_text(body)) > 1000 else ()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: type("Usage", (), {"free": 4 * 20_000 * 5}))
+    project.configure(max_tokens=100).prompts([{"prompt": f"{number} " + "long " * 4000} for number in range(4)])
+    assert "nearly full" in project.run("--grace", 0, "--max-hours", 0.01, code=1).err
+
+
 def test_another_url_limit_concurrency_or_max_tokens_carries_on(project, server):
     project.prompts(questions(10)).run("--limit", 4)
     assert (project.status()["planned"], project.status()["done"]) == (4, 4)

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import pty
@@ -11,7 +12,8 @@ import pytest
 
 from lab.standin.engine import Hardware
 from lab.standin.server import StandIn
-from pipeline.generate import meter
+from pipeline.__main__ import COMMANDS
+from pipeline.generate import progress as meter
 from support import Project, asked, command, dialogues, last_text, questions, weather
 
 
@@ -55,12 +57,15 @@ def test_the_summary_says_what_happened_and_what_to_run_next(project, server):
         ("miscount", "token_mismatch", 3),
         ("abort", "aborted", 8),
         ("500", "server_error", 8),
-        ("400", "bad_request", 1),
+        ("400", "bad_request", 3),
+        ("bad_id", "bad_token_id", 3),
+        ("huge_id", "bad_token_id", 3),
     ],
 )
 def test_a_prompt_that_always_fails_is_rejected_after_a_bounded_number_of_requests(
-    project, server, fault, reason, requests
+    project, server, monkeypatch, fault, reason, requests
 ):
+    monkeypatch.setattr("pipeline.generate.attempts._BACK_OFF", lambda state: 0)
     server.faults_of = only("Question 1", fault)
     project.prompts(questions(4)).run()
     assert asked(server).count("Question 1") == requests
@@ -78,7 +83,9 @@ def test_a_retry_avoids_the_prefix_cache_and_a_deterministic_repeat(project, ser
 
 def test_a_long_run_of_bad_prompts_does_not_stall_the_job(project, server):
     server.faults_of = lambda body: {"skips_thinking"} if last_text(body).startswith("Bad") else ()
-    project.prompts([*({"prompt": f"Bad {n}"} for n in range(200)), *questions(10)]).run("--wait", 0)
+    project.prompts([*({"prompt": f"Bad {n}"} for n in range(200)), *questions(10)]).run(
+        "--wait", 0, "--max-reject-rate", 1
+    )
     assert (project.status()["rejected"], project.status()["done"]) == (200, 10)
 
 
@@ -211,7 +218,7 @@ def test_on_a_terminal_progress_is_a_bar(project):
     assert b"| 0/5 prompts, 0 tokens/s, 0 rejected" in shown
 
 
-@pytest.mark.parametrize("name", ["run", "validate", "doctor", "status", "export", "report"])
+@pytest.mark.parametrize("name", COMMANDS)
 def test_help_has_an_example_and_imports_nothing_heavy(name):
     shown = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", f"pipeline.{name}", "--help"], capture_output=True, text=True
@@ -219,3 +226,9 @@ def test_help_has_an_example_and_imports_nothing_heavy(name):
     assert f"example:\n  python -m pipeline.{name}" in shown.stdout
     assert not any(heavy in shown.stderr for heavy in ("numpy", "openai", "pyarrow", "pydantic"))
     assert name in command("--help").out
+
+
+@pytest.mark.parametrize("words", [["pipeline"], ["pipeline.run"]])
+def test_version_is_the_packages(words):
+    shown = subprocess.run([sys.executable, "-m", *words, "--version"], capture_output=True, text=True, check=True)
+    assert shown.stdout == f"eagle3-pipeline {importlib.metadata.version('eagle3-pipeline')}\n"

@@ -11,16 +11,15 @@ from aiohttp.test_utils import TestServer as Loopback
 
 from pipeline.config import Generation
 from pipeline.records import Failure, Reason
-from pipeline.server import lengths
-from pipeline.server.advice import Problem
-from pipeline.server.chat import ChatRoute
-from pipeline.server.client import Client
+from pipeline.server.chat import ChatRoute, parse_chat
+from pipeline.server.client import Client, refit
 from pipeline.server.connection import Connection
-from pipeline.server.native import NativeRoute
-from pipeline.server.needs import Needs
+from pipeline.server.native import LocalTokenizer, NativeRoute
 from pipeline.server.pool.concurrency import Load
-from pipeline.server.probe import examine
-from pipeline.server.request import Request
+from pipeline.server.probe.advice import Problem
+from pipeline.server.probe.diagnosis import examine
+from pipeline.server.probe.requirements import Requirements
+from pipeline.server.request import Progress, Request
 from pipeline.server.splitting import Splitter, split_calls, split_reasoning
 
 REQUEST = Request([{"role": "user", "content": "What is 2 plus 3?"}], None, Generation(), 64)
@@ -36,6 +35,8 @@ def replay(use, *names):
 
     async def handle(request):
         found = recordings.get(request.path, {"body": "", "status": 404})
+        if "event-stream" in found.get("content_type", ""):
+            return web.Response(text=found["body"], content_type="text/event-stream")
         return web.json_response(found["body"], status=found["status"])
 
     async def main():
@@ -54,11 +55,15 @@ def replay(use, *names):
 
 
 def complete(name):
-    return replay(lambda connection: Client(ChatRoute(connection, "m"), "m").complete(REQUEST), name)
+    def use(connection):
+        route = ChatRoute(connection, "m", is_vllm="vllm" in name, streams="/stream_" in name)
+        return Client(route, "m").complete(REQUEST, Progress())
+
+    return replay(use, name)
 
 
 def send(name):
-    return replay(lambda connection: ChatRoute(connection, "m").send(REQUEST, 30), name)
+    return replay(lambda connection: ChatRoute(connection, "m").send(REQUEST, Progress()), name)
 
 
 WITH_IDS = [
@@ -80,8 +85,10 @@ def test_each_dialect_gives_its_ids_and_passes_the_probe(name):
     )
     assert c.reasoning.startswith("Okay. I add")
     assert c.content.startswith("The answer is")
-    diagnosis = replay(lambda c: examine(c, Needs([Generation()], False)), name, f"{name.partition('/')[0]}/v1_models")
-    assert (diagnosis.findings, diagnosis.client.route.name) == ([], "chat")
+    diagnosis = replay(
+        lambda c: examine(c, Requirements([Generation()], False)), name, f"{name.partition('/')[0]}/v1_models"
+    )
+    assert (diagnosis.findings, diagnosis.fit.client.route.name) == ((), "chat")
 
 
 @pytest.mark.parametrize(
@@ -98,7 +105,7 @@ def test_each_dialect_gives_its_ids_and_passes_the_probe(name):
     ],
 )
 def test_the_probe_tells_the_problem_from_replies_alone(name, problem):
-    needs = Needs([Generation()], problem == Problem.NO_TOOL_PARSER, ids_from="chat")
+    needs = Requirements([Generation()], problem == Problem.NO_TOOL_PARSER, ids_from="chat")
     diagnosis = replay(lambda c: examine(c, needs), name, f"{name.partition('/')[0]}/v1_models")
     assert diagnosis.findings[0].problem == problem
 
@@ -110,6 +117,10 @@ def test_the_probe_tells_the_problem_from_replies_alone(name, problem):
         ("sglang-0.5.23/chat_aborted_while_queued", Reason.ABORTED),
         ("sglang-0.5.23/chat_eos_in_think", Reason.EMPTY_ANSWER),
         ("sglang-0.5.23/queue_full", Reason.BUSY),
+        ("sglang-0.5.23/stream_queue_full", Reason.BUSY),
+        ("sglang-0.5.23/stream_aborted", Reason.ABORTED),
+        ("sglang-0.5.23/stream_err_prompt_too_long", Reason.PROMPT_TOO_LONG),
+        ("sglang-router-0.3.2/stream_sglext_ids", Reason.NO_TOKEN_IDS),
         ("sglang-0.5.23/err_bad_role", Reason.BAD_REQUEST),
         ("sglang-0.5.23/err_prompt_too_long", Reason.PROMPT_TOO_LONG),
         ("sglang-0.5.23/chat_prompt_507_no_max_tokens", Reason.PROMPT_TOO_LONG),
@@ -141,9 +152,37 @@ def test_a_good_reply_is_kept_untrimmed(name):
     assert complete(name).reasoning == recording(name)["body"]["choices"][0]["message"]["reasoning_content"]
 
 
-def test_sglang_0_5_17_names_the_output_ids_token_ids():
-    from pipeline.server.chat import parse_chat
+@pytest.mark.parametrize(
+    ("streamed", "whole"),
+    [
+        ("sglang-0.5.23/stream_sglext_ids", "sglang-0.5.23/chat_return_token_ids"),
+        ("sglang-1.0.1/stream_sglext_ids", "sglang-1.0.1/chat_return_token_ids"),
+        ("smg-1.13.0/stream_sglext_ids", "smg-1.13.0/chat_return_token_ids"),
+        ("vllm-0.32.0/stream_return_token_ids", "vllm-0.32.0/chat_thinking_true"),
+    ],
+)
+def test_each_dialects_stream_gives_the_same_row_as_its_whole_reply(streamed, whole):
+    one, other = (
+        (c.prompt_ids.tolist(), c.output_ids.tolist(), c.reasoning, c.content, c.stop_token)
+        for c in map(complete, (streamed, whole))
+    )
+    assert one == other
 
+
+def test_vllm_gets_the_reasoning_of_the_history_under_both_names():
+    sent = []
+
+    async def post(path, body, *_):
+        sent.extend(body["messages"])
+        return recording("vllm-0.32.0/chat_thinking_true")["body"]
+
+    history = [{"role": "assistant", "content": "", "reasoning_content": "I need the tool."}]
+    route = ChatRoute(SimpleNamespace(post=post), "m", is_vllm=True)
+    asyncio.run(route.send(Request(history, None, Generation(), 64), Progress()))
+    assert sent[0]["reasoning"] == sent[0]["reasoning_content"] == "I need the tool."
+
+
+def test_sglang_0_5_17_names_the_output_ids_token_ids():
     body = recording("sglang-0.5.23/chat_return_token_ids")["body"]
     body["choices"][0]["token_ids"] = ids = body["choices"][0].pop("response_token_ids")
     assert parse_chat(body, REQUEST).output_ids.tolist() == ids
@@ -160,18 +199,18 @@ def test_sglang_0_5_17_names_the_output_ids_token_ids():
     ],
 )
 def test_max_tokens_is_fitted_from_each_wording(name, asked, fitted):
-    assert lengths.refit(send(name), asked) == fitted
+    assert refit(send(name), asked) == fitted
 
 
 @pytest.mark.parametrize("server", ["sglang-0.5.23", "sglang-0.5.9", "sglang-router-0.3.2"])
 def test_generate_keeps_the_ids_that_went_in_and_came_out(server):
     recorded = recording(f"{server}/generate_input_ids")
     ids = recorded["request"]["body"]["input_ids"]
-    renderer = SimpleNamespace(render=lambda _: (ids, "<think>"), sampling_defaults={})
+    renderer = SimpleNamespace(render=lambda _: (ids, "<think>"))
 
     def use(connection):
-        route = NativeRoute(connection, "m", renderer, Splitter(connection, "kimi_k2", "kimi_k2"))
-        return Client(route, "m").complete(REQUEST)
+        route = NativeRoute(connection, "m", LocalTokenizer(renderer), Splitter(connection, None, None), {}, False)
+        return Client(route, "m").complete(REQUEST, Progress())
 
     c = replay(use, f"{server}/generate_input_ids")
     assert (c.prompt_ids.tolist(), c.output_ids.tolist()) == (ids, recorded["body"]["output_ids"])

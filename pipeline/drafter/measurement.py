@@ -20,8 +20,8 @@ from pipeline.drafter.questions import Question
 from pipeline.errors import NoServerError, PipelineError
 from pipeline.generate.conversation import Conversation
 from pipeline.records import Completion, Failure, Reason
-from pipeline.server import advice
 from pipeline.server.connection import Connection
+from pipeline.server.probe import advice
 from pipeline.server.request import Request
 from pipeline.server.speculation import Answer, CountingClient, Reply, ServerInfo, drafter_flags, read_info
 from pipeline.text import counted

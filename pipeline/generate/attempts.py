@@ -1,93 +1,215 @@
-"""One turn, asked until it is good or its prompt is to blame. This is the only retry layer.
+"""One turn, asked until it is good or its failures have an owner. This is the only layer that retries.
 
-A failure is charged to the prompt only if its server passes a probe afterwards.
+A prompt is blamed only when its tries are used up and each server that failed it has since answered another prompt of
+the job. Failures on a server that was then paused are forgotten. An interrupted reply is continued, not asked again.
 """
 
-import asyncio
-from collections import Counter
-from dataclasses import replace
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
-from pipeline.generate.job import Work
-from pipeline.records import Completion, Failure, Reason
-from pipeline.server.member import Member
-from pipeline.server.pool.dispatch import Pool, Reply
+from pipeline.records import Completion, Failure, Reason, Unfinished
+from pipeline.server.native import STREAM_INTERVAL
+from pipeline.server.pool.dispatch import Pool
+from pipeline.server.pool.server import Flight, Server, TakenBack, until
 from pipeline.server.request import Request
 
-STRIKES = 8  # for faults that are more often a server's: one worker behind a router may be the broken one
-CRASHES = 8  # outages during one turn, after which the prompt is suspected of causing them
-_OF_THE_PROMPT = (Reason.PROMPT_TOO_LONG, Reason.TRUNCATED)
-_MOSTLY_OF_A_SERVER = (
-    *(Reason.UNREACHABLE, Reason.SERVER_ERROR, Reason.ABORTED, Reason.NO_TOKEN_IDS, Reason.UNSPLIT_REASONING),
-)
+SERVER_TRIES = 8  # one worker behind a router may be the broken one
+BAD_REQUEST_TRIES = 3  # servers send a stray 400 now and then
+GREEDY_TRIES = 2  # at temperature 0, the second try only shows that the first was no accident
+BUSY_TRIES = 100  # while other requests are being served
+TRIAL_GROWTH = 128  # a suspect's first trial is one token long, and each further one this many times longer
+_BACK_OFF = wait_exponential(multiplier=0.05, max=2)
+
+
+class Owner(Enum):
+    """Whose fault a kind of failure usually is."""
+
+    PROMPT = auto()  # no retry can help
+    SAMPLE = auto()  # another sample may be good
+    EITHER = auto()  # the server's, unless only this prompt gets it
+    SERVER = auto()  # never the prompt's, so the turn stays pending
+
+
+_OWNERS = {
+    **dict.fromkeys((Reason.PROMPT_TOO_LONG, Reason.TRUNCATED), Owner.PROMPT),
+    **dict.fromkeys((Reason.SERVER_ERROR, Reason.ABORTED), Owner.EITHER),
+    **dict.fromkeys((Reason.UNREACHABLE, Reason.BUSY, Reason.SILENT, Reason.OTHER_MODEL), Owner.SERVER),
+    **dict.fromkeys((Reason.NO_TOKEN_IDS, Reason.UNSPLIT_REASONING), Owner.SERVER),
+}
+# After these, the tokens so far are as good as any others.
+_INTERRUPTIONS = (Reason.UNREACHABLE, Reason.SILENT, Reason.SERVER_ERROR, Reason.ABORTED, Reason.BUSY)
+
+
+def owner_of(failure: Failure) -> Owner:
+    if failure.reason == Reason.SERVER_ERROR and failure.status not in (0, 500):  # a gateway's, or a wrong key
+        return Owner.SERVER
+    return _OWNERS.get(failure.reason, Owner.SAMPLE)
 
 
 class TurnFailed(Exception):
-    def __init__(self, failure: Failure, server: str) -> None:
+    """The turn has no tries left. If `is_final`, the prompt is to blame. Otherwise it stays pending."""
+
+    def __init__(self, failure: Failure, flight: Flight, is_final: bool) -> None:
         self.failure = failure
-        self.server = server
+        self.flight = flight
+        self.is_final = is_final
 
 
-class SetAside(Exception):
-    """The server went down each time that it had this prompt. The prompt stays pending."""
+@dataclass(frozen=True)
+class Reporter:
+    """Where a turn reports what happens to it."""
 
-
-class _Again(Exception):
-    def __init__(self, pause: float = 0) -> None:
-        self.pause = pause
-
-
-def _pause(state: RetryCallState) -> float:
-    return getattr(state.outcome and state.outcome.exception(), "pause", 0)
+    on_failure: Callable[[Failure, Flight, bool], None]  # the last says whether it is the turn's first
+    on_discard: Callable[[str, int], None]
+    on_start_changed: Callable[["Attempts"], Awaitable[None]]
 
 
 class Attempts:
-    def __init__(self, pool: Pool, request: Request, home: Member | None, work: Work) -> None:
+    def __init__(
+        self, pool: Pool, request: Request, conversation_id: str, turn: int, reporter: Reporter, is_last_chance: bool
+    ) -> None:
+        """Unless `is_last_chance`, a turn that fails while many others do is set aside, and not blamed."""
+        self.conversation_id = conversation_id
+        self._turn = turn
         self._pool = pool
         self._request = request
+        self._reporter = reporter
+        self._is_last_chance = is_last_chance
+        self._home: Server | None = None
+        self._flight: Flight | None = None  # the request that is out
+        self._strikes: list[tuple[Failure, Flight]] = []
+        self._tried: set[Server] = set()
+        self._refusals = 0
+        self._crashes = 0  # of servers that had this turn and made no headway with it
+        self._is_suspect = False
+        self._trials = 0  # that it has passed
+
+    def unfinished(self) -> Unfinished | None:
+        """The reply so far, as far as it is known to be sound and from the job's model."""
+        flight = self._flight
+        if not flight or not flight.is_confirmed or not flight.fit.client.route.continues:
+            return self._request.start
+        progress, client = flight.progress, flight.fit.client
+        if len(progress.output_ids) <= flight.request.tokens_done or progress.check():
+            return self._request.start
+        if flight.has_other_weights(progress.weight_version):
+            return self._request.start
+        made_by = client.signature(self._request.generation.sampling)
+        ids = (progress.prompt_ids, progress.output_ids)
+        return Unfinished(self.conversation_id, self._turn, *ids, made_by, flight.server.url)
+
+    async def until_good(self, home: Server | None) -> tuple[Completion, Flight]:
+        """`home` is the server that has the conversation's prefix in its cache."""
         self._home = home
-        self._work = work
-        self._charged: Counter[str] = Counter()
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(Failure), stop=self._has_no_tries_left, wait=self._pause, reraise=True
+        )
+        while True:
+            try:
+                return await retrying(self._attempt)
+            except Failure:
+                await self._blame()
 
-    async def until_good(self) -> tuple[Completion, Reply]:
-        try:  # nearly every turn is good at once, and need not pay for setting up the retries
-            return await self._attempt()
-        except _Again as again:
-            await asyncio.sleep(again.pause)
-        return await AsyncRetrying(retry=retry_if_exception_type(_Again), wait=_pause)(self._attempt)
+    async def _attempt(self) -> tuple[Completion, Flight]:
+        if self._tried:
+            # Until some prompt has worked, a new prompt says more about the server than the same one again.
+            await until(lambda: self._pool.has_known_good or self._pool.is_idle or self._pool.is_stopped)
+            await self._try_alone_if_suspect()
+            self._home = self._pool.elsewhere(self._tried)
+        self._flight = flight = await self._pool.board(self._request, self._home)
+        try:
+            completion = await self._pool.complete(flight, is_first_failure_here=flight.server not in self._tried)
+            if completion.finish_reason == "length" and self._request.generation.on_truncation == "drop":
+                raise Failure(Reason.TRUNCATED, "the reply ran out of tokens, and on_truncation is drop", completion)
+        except Failure as failure:
+            await self._after_failure(failure, flight)
+            raise
+        self._reporter.on_discard("not_continued", self._request.tokens_done - flight.request.tokens_done)
+        return completion, flight
 
-    async def _attempt(self) -> tuple[Completion, Reply]:
-        reply = await self._pool.complete(self._request, self._home)
-        failure = reply.outcome
-        if isinstance(failure, Completion):
-            if failure.finish_reason != "length" or self._request.generation.on_truncation == "keep":
-                return failure, reply
-            failure = Failure(Reason.TRUNCATED, "the reply ran out of tokens, and on_truncation is drop", failure)
-        pause = await self._charge(failure, reply.member)
-        self._work.retried[failure.reason] += 1
-        self._home = None
-        if failure.completion:
-            self._request = replace(self._request, attempt=self._request.attempt + 1)
-        raise _Again(pause)
+    async def _after_failure(self, failure: Failure, flight: Flight) -> None:
+        before = self._request
+        is_interrupted = failure.reason in _INTERRUPTIONS or not flight.progress.tokens
+        self._request = replace(before, start=self.unfinished() if is_interrupted else None)
+        self._flight = None
+        gained = self._request.tokens_done - before.tokens_done
+        is_taken_back = isinstance(failure, TakenBack)
+        self._reporter.on_discard("stopped" if is_taken_back else failure.reason, flight.progress.tokens - gained)
+        if self._request.start is not before.start or flight.progress.tokens:
+            await self._reporter.on_start_changed(self)
+        if is_taken_back:
+            return
+        self._reporter.on_failure(failure, flight, not self._tried)
+        self._tried.add(flight.server)
+        if failure.reason != Reason.BUSY and gained < STREAM_INTERVAL:
+            self._request = replace(self._request, retry_key=secrets.token_hex(8))
+        if failure.reason == Reason.BUSY and self._pool.in_flight and self._refusals < BUSY_TRIES:
+            self._refusals += 1
+        elif gained < STREAM_INTERVAL:
+            self._strikes.append((failure, flight))
+        if flight.server_crashed and gained < STREAM_INTERVAL:
+            self._crashes += 1
+            # Whole replies show no headway, so one crash would make suspects of all of them.
+            self._is_suspect = flight.fit.client.route.streams or self._crashes > 1
 
-    async def _charge(self, failure: Failure, member: Member) -> float:
-        """Raises if the turn is over. Otherwise, how long to pause."""
-        if failure.reason in _OF_THE_PROMPT:
-            raise TurnFailed(failure, member.url)
-        if failure.reason == Reason.BUSY:
-            if not member.in_flight:  # it is not we who fill it
-                await member.was_well(failure.reason)
-            return 0.1
-        if not await member.was_well(failure.reason):
-            self._charged["crashes"] += failure.reason in (Reason.UNREACHABLE, Reason.SERVER_ERROR)
-            if self._charged["crashes"] >= CRASHES:
-                raise SetAside
+    def _has_no_tries_left(self, _: RetryCallState) -> bool:
+        self._strikes = [
+            (failure, flight)
+            for failure, flight in self._strikes
+            if owner_of(failure) == Owner.PROMPT or not flight.server_was_at_fault
+        ]
+        if not self._strikes:
+            return False
+        last = self._strikes[-1][0]
+        return sum(owner_of(failure) == owner_of(last) for failure, _ in self._strikes) >= self._tries_for(last)
+
+    def _tries_for(self, failure: Failure) -> int:
+        generation, owner = self._request.generation, owner_of(failure)
+        if owner == Owner.PROMPT:
+            return 1
+        if owner != Owner.SAMPLE:
+            return max(SERVER_TRIES, generation.attempts)
+        if failure.reason == Reason.BAD_REQUEST:
+            return BAD_REQUEST_TRIES
+        return generation.attempts if generation.temperature else min(generation.attempts, GREEDY_TRIES)
+
+    def _pause(self, state: RetryCallState) -> float:
+        failure = state.outcome and state.outcome.exception()
+        if not isinstance(failure, Failure) or isinstance(failure, TakenBack) or owner_of(failure) == Owner.SAMPLE:
             return 0
-        kind, allowed = "attempts", self._request.generation.attempts
-        if failure.reason in _MOSTLY_OF_A_SERVER:
-            kind, allowed = "strikes", max(STRIKES, allowed)
-        self._charged[kind] += 1
-        if self._charged[kind] >= allowed or failure.reason == Reason.BAD_REQUEST:
-            raise TurnFailed(failure, member.url)
-        return min(0.05 * 2 ** self._charged[kind], 2) if kind == "strikes" else 0
+        return max(_BACK_OFF(state), failure.retry_after)
+
+    async def _blame(self) -> None:
+        """The tries are used up. Raises, unless a server turns out to have been at fault."""
+        failure, last = self._strikes[-1]
+        if owner_of(failure) in (Owner.PROMPT, Owner.SERVER):
+            raise TurnFailed(failure, last, is_final=owner_of(failure) == Owner.PROMPT)
+        latest = {flight.server: flight for _, flight in self._strikes}
+        for server, flight in latest.items():
+            if not await self._pool.has_witness(flight, flight.outages):
+                self._strikes = [strike for strike in self._strikes if strike[1].server is not server]
+                return
+        is_doubtful = all(server.health.is_unsteady for server in latest)
+        raise TurnFailed(failure, last, is_final=self._is_last_chance or not is_doubtful)
+
+    async def _try_alone_if_suspect(self) -> None:
+        """After a crash, ask for the start of the reply on an empty server. If that crashes too, this prompt did it."""
+        while self._is_suspect:
+            tokens = self._request.tokens_done + TRIAL_GROWTH**self._trials
+            flight = await self._pool.try_alone(
+                replace(self._request, max_tokens=min(tokens, self._request.max_tokens))
+            )
+            if not flight.server_crashed:
+                self._is_suspect = False
+                self._trials += 1
+                return
+            failure = Failure(Reason.CRASHES_SERVER, "the server went down each time it had this prompt, also alone")
+            await until(lambda: self._pool.has_known_good or self._pool.is_idle or self._pool.is_stopped)
+            if not self._pool.has_known_good:
+                raise TurnFailed(failure, flight, is_final=False)
+            if await self._pool.has_witness(flight, flight.outages + 1):
+                raise TurnFailed(failure, flight, is_final=True)

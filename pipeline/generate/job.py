@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.config import Dataset
 from pipeline.records import Share
-from pipeline.server.needs import Needs
+from pipeline.server.probe.requirements import Requirements
 
 
 @dataclass(frozen=True)
@@ -15,14 +15,19 @@ class Job:
     datasets: tuple[Dataset, ...]
     out: Path
     urls: tuple[str, ...]
-    needs: Needs
+    requirements: Requirements
     limit: int | None = None
     concurrency: int | None = None  # None tunes itself
     shard_rows: int | None = None
     wait: float | None = None
     grace: float = 30
     retry_rejected: bool = False
+    redo_truncated: bool = False
     accept_changes: bool = False
+    max_reject_rate: float = 0.25
+    on_event: str | None = None
+    deadline: float | None = None  # Unix time by which the run has ended
+    token_budget: int | None = None
     share: Share = field(default_factory=Share)
 
 
@@ -30,15 +35,16 @@ class Job:
 class Work:
     """This run's own figures. What OUT holds is never taken from here."""
 
-    total: int = 0  # prompts that were pending
+    total: int = 0  # conversations that were pending
     kept: int = 0
     rows: int = 0
-    tokens: int = 0
+    tokens: int = 0  # in those rows
+    received: int = 0  # output tokens that the servers sent, kept or not
     truncated: int = 0
-    set_aside: int = 0
     retried: Counter[str] = field(default_factory=Counter)
     rejected: Counter[str] = field(default_factory=Counter)
     endings: Counter[str] = field(default_factory=Counter)
+    discarded: Counter[str] = field(default_factory=Counter)  # tokens, by reason
 
     @property
     def finished(self) -> int:

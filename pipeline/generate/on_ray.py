@@ -3,14 +3,14 @@
 import asyncio
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from pipeline.cli import start_logging
 from pipeline.counts import count
 from pipeline.errors import Interrupted, PipelineError, UsageError
 from pipeline.generate.job import Job, Work
-from pipeline.generate.meter import Meter
+from pipeline.generate.progress import Meter
 from pipeline.generate.runner import run_job
 from pipeline.generate.stopping import Stopper
 from pipeline.records import Share
@@ -22,18 +22,17 @@ POLL = 2
 log = logging.getLogger(__name__)
 
 
-async def run_on_ray(job: Job, work: Work, world_size: int | None) -> None:
+async def run_on_ray(job: Job, work: Work, world_size: int | None, start_logging: Callable[[], None]) -> None:
     ray = _connect()
     try:
         job = replace(job, out=job.out.absolute())
         await run_job(job, work, plan_only=True)  # here, where the sources are
         ranks = world_size or sum(node["Alive"] and node["Resources"].get("CPU", 0) > 0 for node in ray.nodes())
         remote = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_rank)
-        job = replace(job, retry_rejected=False)
+        budget = job.token_budget and max(job.token_budget // ranks, 1)
+        jobs = [replace(job, retry_rejected=False, token_budget=budget, share=Share(n, ranks)) for n in range(ranks)]
         # The key is an argument, since Ray writes a runtime_env to its logs.
-        tasks = [
-            remote.remote(replace(job, share=Share(n, ranks)), api_key()) for n in range(ranks if work.total else 0)
-        ]
+        tasks = [remote.remote(each, api_key(), start_logging) for each in jobs] if work.total else []
         stopper = Stopper(job.grace)
         with stopper.on_signals():
             await _follow(ray, job, tasks, stopper)
@@ -57,7 +56,7 @@ def _connect() -> Any:
     return ray
 
 
-def _rank(job: Job, key: str) -> tuple[Work, BaseException | None]:
+def _rank(job: Job, key: str, start_logging: Callable[[], None]) -> tuple[Work, BaseException | None]:
     os.environ["OPENAI_API_KEY"] = key
     start_logging()
     logging.getLogger("pipeline").setLevel(logging.WARNING)  # the driver has the one progress bar

@@ -125,7 +125,7 @@ def _sample_request(job: Job, dataset: Dataset, line: bytes) -> str:
     prompt = decode(line)
     generation = dataset.generation_for(prompt.id)
     request = Request(prompt.exchanges[0].messages, prompt.tools, generation, generation.max_tokens)
-    body = json.loads(orjson.dumps(chat_body(job.needs.model or "(the server's)", request)))
+    body = json.loads(orjson.dumps(chat_body(job.requirements.model or "(the server's)", request)))
     return json.dumps(_shortened(body), ensure_ascii=False)
 
 

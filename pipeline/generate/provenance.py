@@ -1,21 +1,24 @@
 """Keep one model, chat template and thinking mode to an OUT, and record what made its data."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
 from pipeline.config import Dataset
 from pipeline.errors import UsageError
 from pipeline.generate.job import Job
 from pipeline.records import Failure
-from pipeline.server.advice import Finding, Problem, of_failure
-from pipeline.server.identity import Identity, differences
-from pipeline.server.probe import Diagnosis
+from pipeline.server.probe.advice import Finding, Problem, of_failure
+from pipeline.server.probe.diagnosis import Diagnosis
+from pipeline.server.probe.identity import Identity, differences
 from pipeline.store.inventory import sealed_tallies
 from pipeline.store.layout import Folder, all_folders, changing
 from pipeline.store.settings import SETTINGS, Settings, read_settings, write_settings
 
 CURE = "That data must not mix: use another --out. If it is the same model all the same, pass --accept-changes."
+log = logging.getLogger(__name__)
 
 
 class Provenance:
@@ -38,14 +41,16 @@ class Provenance:
         for dataset in self._job.datasets:
             recorded = settings.datasets.get(dataset.name, {}).get("generations")
             own = [used["reasoning"] for used in recorded] if recorded and Folder(out, dataset.name).has_rows() else []
-            if dataset.generation.reasoning not in (modes := own or settings.reasoning):
+            modes = own or settings.reasoning
+            if new := next((each.reasoning for each in dataset.generations if each.reasoning not in modes), None):
                 raise UsageError(
                     f"{out} was generated with `reasoning: {modes[0]}`, and {dataset.name} now asks for "
-                    f"`reasoning: {dataset.generation.reasoning}`. That data must not mix: use another --out, or pass "
+                    f"`reasoning: {new}`. That data must not mix by accident: use another --out, or pass "
                     "--accept-changes."
                 )
 
     async def admit(self, diagnosis: Diagnosis) -> Finding | None:
+        """Why this server, which has passed the probe, may not add to OUT."""
         async with self._turn:
             try:
                 found = await self._compare(diagnosis)
@@ -54,38 +59,47 @@ class Provenance:
         if not found:
             self._admitted.add(diagnosis.url)
             return None
-        seen = (
-            f"does not serve what {', '.join(sorted(self._admitted - {diagnosis.url})) or self._job.out} has: {found}."
-        )
+        holder = ", ".join(sorted(self._admitted - {diagnosis.url})) or self._job.out
+        seen = f"does not serve what {holder} has: {found}."
         if not self.started:
             raise UsageError(f"{diagnosis.url} {seen}\n{CURE}")
         return Finding(Problem.OTHER_MODEL, seen, CURE)
 
     async def record(self, dataset: Dataset) -> None:
-        """For the data set card."""
+        """Note the dataset's source and settings for the card, and say how they differ from the last run's."""
+        current = {
+            "generation": dataset.generation.model_dump(mode="json"),
+            "variants": [variant.model_dump(mode="json") for variant in dataset.variants],
+        }
 
         def change(settings: Settings) -> None:
-            used = settings.datasets.get(dataset.name, {}).get("generations", [])
-            generation = dataset.generation.model_dump(mode="json")
+            about = settings.datasets.get(dataset.name, {})
+            used = list(about.get("generations", []))
+            if used and (changed := _changes(about.get("last") or {"generation": used[-1], "variants": []}, current)):
+                log.warning("%s: Since the last run, %s", dataset.name, changed)
+            for generation in (each.model_dump(mode="json") for each in dataset.generations):
+                if generation not in used:
+                    used.append(generation)
             source = dataset.model_dump(include={"source", "subset", "split", "revision", "licence", "turns"})
-            settings.datasets[dataset.name] = {**source, "generations": used + [generation] * (generation not in used)}
+            settings.datasets[dataset.name] = {**about, **source, "generations": used, "last": current}
 
         await asyncio.to_thread(self._update, change)
 
     async def _compare(self, diagnosis: Diagnosis) -> str:
-        """What differs from everything that OUT has accepted; nothing, where the server may be used."""
-        identity, client = diagnosis.identity, diagnosis.client
-        assert identity and client
-        known = (await asyncio.to_thread(self._update, lambda settings: self._found(settings, identity))).identities
-        found = [await differences(Identity(**other), identity, client) for other in known]
+        """How the server differs from every model that OUT has accepted. Empty if it may be used."""
+        assert diagnosis.fit
+        identity, route = diagnosis.fit.identity, diagnosis.fit.client.route
+        known = (await asyncio.to_thread(self._update, lambda settings: self._start(settings, identity))).identities
+        found = [await differences(Identity(**other), identity, route) for other in known]
         if not all(found):
+            await asyncio.to_thread(self._update, lambda settings: _complete(settings, found.index([]), identity))
             return ""
         if self._job.accept_changes and diagnosis.url not in self._admitted:
             await asyncio.to_thread(self._update, lambda settings: _accept(settings, identity))
             return ""
         return "; ".join(found[0])
 
-    def _found(self, settings: Settings, identity: Identity) -> None:
+    def _start(self, settings: Settings, identity: Identity) -> None:
         """The first server to pass its probe decides what OUT holds."""
         if not settings.identities:
             folders = [folder for folder in all_folders(self._job.out) if folder.has_rows()]
@@ -97,7 +111,7 @@ class Provenance:
             settings.models = sorted({m for folder in folders for t in sealed_tallies(folder) for m in t.models})
             _accept(settings, identity)
         if not settings.reasoning or self._job.accept_changes:
-            modes = [dataset.generation.reasoning for dataset in self._job.datasets]
+            modes = [each.reasoning for dataset in self._job.datasets for each in dataset.generations]
             settings.reasoning = list(dict.fromkeys([*settings.reasoning, *modes]))
 
     def _update(self, change: Callable[[Settings], None]) -> Settings:
@@ -113,3 +127,35 @@ class Provenance:
 def _accept(settings: Settings, identity: Identity) -> None:
     settings.identities.append(asdict(identity))
     settings.models = sorted({*settings.models, identity.model})
+
+
+def _complete(settings: Settings, index: int, identity: Identity) -> None:
+    """An identity from format 1 has no weight version. It takes the first one seen, so that a later change shows."""
+    for known in settings.identities[index : index + 1]:
+        known["weight_version"] = known.get("weight_version") or identity.weight_version
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
+    """The settings that differ, and what follows from that. Empty if none do."""
+    old, new = before["generation"], now["generation"]
+    changed = [key for key in new if old.get(key, new[key]) != new[key]]
+    said = [f"{key} has changed from {old[key]} to {new[key]}" for key in changed]
+    if _own_settings(before) != _own_settings(now):
+        said.append("the variants have changed")
+    if not said:
+        return ""
+    then = "Stored rows stay as they are, and each row records its own sampling."
+    if set(changed) & {"temperature", "top_p", "extra_body"}:
+        then += " Unfinished replies start again."
+    if new["max_tokens"] > old.get("max_tokens", new["max_tokens"]):
+        then += " To continue the truncated replies, add --redo truncated."
+    return f"{'; '.join(said)}. {then}"
+
+
+def _own_settings(recorded: dict[str, Any]) -> list[tuple[float, dict[str, Any]]]:
+    """Each variant's share, and the settings in which it differs from its dataset."""
+    base = recorded["generation"]
+    return [
+        (variant["share"], {key: value for key, value in variant["generation"].items() if base.get(key) != value})
+        for variant in recorded["variants"]
+    ]

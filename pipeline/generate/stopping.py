@@ -1,4 +1,4 @@
-"""Why a run ends early: a signal, or an error. The first reason stands."""
+"""Why a run ends early: a signal, an error, or a spent budget."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pipeline.errors import INTERRUPTED, Interrupted
+from pipeline.generate.budget import BudgetSpent
 
 log = logging.getLogger(__name__)
 
@@ -21,26 +22,33 @@ class Stopper:
         self._signalled = False
 
     def stop(self, reason: BaseException) -> None:
-        self.reason = self.reason or reason
+        if self.reason is None or isinstance(self.reason, BudgetSpent):  # an error outranks a clean end
+            self.reason = reason
         self.asked.set()
 
     def watch(self, task: "asyncio.Task[None]") -> None:
-        """As a task's done callback."""
+        """A task's done callback: an error in the task stops the run."""
         if not task.cancelled() and (error := task.exception()):
             self.stop(error)
 
     @contextmanager
     def on_signals(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {n: signal.signal(n, lambda *_: self._on_signal(loop)) for n in numbers}
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it, and so do we then
+            numbers.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
+        before = {n: signal.signal(n, lambda number, _: self._on_signal(number, loop)) for n in numbers}
         try:
             yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def _on_signal(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _on_signal(self, number: int, loop: asyncio.AbstractEventLoop) -> None:
+        if self._signalled and number == signal.SIGHUP:  # a closing terminal may send it twice
+            return
         if self._signalled:
             os.write(2, b"\nStopped. Every finished generation is stored. Run the same command again to go on.\n")
             os._exit(INTERRUPTED)

@@ -1,79 +1,162 @@
 """One generation from one server: fitted to its context, counted, and held to the rules."""
 
+import asyncio
+import hashlib
+import json
+import re
 import secrets
 from dataclasses import dataclass, replace
 
 from pipeline import rules
-from pipeline.records import Completion, Failure, Reason
-from pipeline.server import lengths
-from pipeline.server.request import Request, Route
+from pipeline.records import Completion, Failure, Reason, TokenIds
+from pipeline.server.request import Progress, Request, Route
 
 LEAST_DEADLINE = 600
 SLOWEST = 2  # tokens per second, for one request on a full server
+LEAST_ROOM = 16  # tokens. SGLang keeps a few for itself, and --allow-auto-truncate cuts a prompt to just below that.
+# Servers word a refusal for length in several ways, and give no code for it.
+_CONTEXT = re.compile(r"(?:supports at most|maximum context length (?:of|is)|max_model_len\W*)\s*(\d+)")
+_PROMPT = re.compile(r"(\d+) tokens from the input|(\d+) input tokens|(\d+) in the messages")
+_HOPELESS = re.compile(r"is longer than the m\w+|exceeds the maximum allowed length|prompt is too long")
 
 
-@dataclass
+@dataclass(frozen=True)
+class SpecialTokens:
+    """Ids that the probe has found. None where the model has no such single token."""
+
+    stop: int | None = None
+    reasoning_end: int | None = None
+    calls_begin: int | None = None
+
+
+@dataclass(frozen=True)
 class Client:
-    """What the probe has learnt of a server, and the way to ask it."""
-
     route: Route
     model: str
     timeout: float | None = None
     context: int | None = None
     deterministic: bool = False
-    stop_token: int | None = None
-    reasoning_end: int | None = None  # the id of the closing tag
-    calls_begin: int | None = None  # the id with which Kimi may end its reasoning instead
+    weights: str = ""  # their path and version, as far as the server says
+    special: SpecialTokens = SpecialTokens()
 
-    async def complete(self, request: Request) -> Completion:
-        if request.attempt:
-            # A deterministic server would repeat itself, and a poisoned prefix cache would repeat its garbage.
-            seed = secrets.randbits(31) if self.deterministic else None
-            request = replace(request, seed=seed, cache_salt=secrets.token_hex(8))
-        completion = self._annotated(await self.send(request))
-        if self.context and completion.prompt_tokens > self.context - lengths.LEAST_ROOM:
+    def signature(self, sampling: str) -> str:
+        """The `made_by` of this client's unfinished replies."""
+        return made_by(self.model, sampling) + _digest(self.weights)
+
+    def adapt(self, request: Request) -> Request:
+        """Drop a `start` that this server may not continue, and keep a deterministic server from repeating itself."""
+        if start := request.start:
+            signature = self.signature(request.generation.sampling)
+            may_continue = self.route.continues and signature.startswith(start.made_by)
+            # A start must leave room for a token, also if max_tokens was lowered since.
+            start = replace(start, output_ids=start.output_ids[: request.max_tokens - 1])
+            request = replace(request, start=start if may_continue else None)
+        if request.retry_key and self.deterministic:
+            request = replace(request, seed=secrets.randbits(31))
+        return request
+
+    async def complete(self, request: Request, progress: Progress) -> Completion:
+        """A reply that passes the rules."""
+        completion = self._annotated(await self.send(request, progress))
+        if self.context and completion.prompt_tokens > self.context - LEAST_ROOM:
             detail = f"the prompt fills the context of {self.context} tokens, and the server may have cut it"
             raise Failure(Reason.PROMPT_TOO_LONG, detail)
         if reason := rules.check(completion):
             raise Failure(reason, rules.MEANINGS[reason], completion)
         return completion
 
-    async def send(self, request: Request, deadline: float | None = None) -> Completion:
+    async def send(self, request: Request, progress: Progress) -> Completion:
+        """Any reply. `max_tokens` is lowered until the server takes the request."""
         if self.context and request.max_tokens > self.context:
             request = replace(request, max_tokens=self.context)
         while True:
-            allowed = self.timeout or deadline or LEAST_DEADLINE + request.max_tokens / SLOWEST
             try:
-                return await self.route.send(request, allowed)
+                return await self._send_once(request, progress)
             except Failure as failure:
-                if failure.reason != Reason.BAD_REQUEST:
+                if failure.reason != Reason.BAD_REQUEST or progress.tokens:
                     raise
-                self.context = lengths.context_in(failure) or self.context
-                request = replace(request, max_tokens=lengths.refit(failure, request.max_tokens))
+                request = _shortened(request, failure)
 
-    async def prompt_of(self, request: Request, deadline: float) -> Completion:
-        """How the server renders `request`, at the cost of one token."""
-        return await self.send(replace(request, max_tokens=1), deadline)
+    async def _send_once(self, request: Request, progress: Progress) -> Completion:
+        deadline = self.timeout
+        if deadline is None and not self.route.streams:  # the pool watches a stream for silence instead
+            deadline = LEAST_DEADLINE + request.max_tokens / SLOWEST
+        try:
+            async with asyncio.timeout(deadline):
+                completion = await self.route.send(request, progress)
+        except TimeoutError:
+            raise Failure(Reason.TIMEOUT, f"no reply in {deadline:g} s") from None
+        if (uncounted := completion.completion_tokens - request.tokens_done - progress.tokens) > 0:
+            progress.count(uncounted)
+        return completion
 
-    def _annotated(self, c: Completion) -> Completion:
-        stop_token = c.stop_token
-        if stop_token is None and c.finish_reason != "length" and _position(c, self.stop_token) is not None:
-            stop_token = self.stop_token  # servers name none after a tool call
-        return replace(c, stop_token=stop_token, reasoning_tokens=self._reasoning_tokens(c))
+    def _annotated(self, completion: Completion) -> Completion:
+        ids, stop_token = completion.output_ids, completion.stop_token
+        has_stopped = completion.finish_reason != "length"
+        if stop_token is None and has_stopped and _position(ids, self.special.stop) is not None:
+            stop_token = self.special.stop  # servers name none after a tool call
+        reasoning_tokens = self._reasoning_tokens(completion)
+        return replace(
+            completion,
+            stop_token=stop_token,
+            reasoning_tokens=reasoning_tokens,
+            ids_show_call=_position(ids[reasoning_tokens or 0 :], self.special.calls_begin) is not None,
+        )
 
-    def _reasoning_tokens(self, c: Completion) -> int | None:
-        """Up to and with the closing tag."""
-        if not c.thinking:
+    def _reasoning_tokens(self, completion: Completion) -> int | None:
+        """Up to and with the closing tag. Kimi may instead end its reasoning by opening a tool call."""
+        if not completion.thinking:
             return 0
-        if (end := _position(c, self.reasoning_end)) is not None:
+        if (end := _position(completion.output_ids, self.special.reasoning_end)) is not None:
             return end + 1
-        if not c.content and not c.tool_calls:
-            return len(c.output_ids)
-        return _position(c, self.calls_begin)
+        if not completion.content and not completion.tool_calls:
+            return len(completion.output_ids)
+        return _position(completion.output_ids, self.special.calls_begin)
 
 
-def _position(completion: Completion, token: int | None) -> int | None:
-    if token is None or not len(completion.output_ids):
+def made_by(model: str, sampling: str | None) -> str:
+    """The start of a client's signature, as far as a stored row shows it. Rows of format 1 have no sampling."""
+    if sampling is None:
+        return _digest(model)
+    # max_tokens only says where to stop, and does not change which tokens are drawn.
+    settings = {key: value for key, value in json.loads(sampling).items() if key != "max_tokens"}
+    return _digest(model) + _digest(json.dumps(settings, sort_keys=True))
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
+
+
+def _position(ids: TokenIds, token: int | None) -> int | None:
+    if token is None or not len(ids):
         return None
-    first = int((completion.output_ids == token).argmax())
-    return first if completion.output_ids[first] == token else None
+    first = int((ids == token).argmax())
+    return first if ids[first] == token else None
+
+
+def _shortened(request: Request, failure: Failure) -> Request:
+    """A request that the server may take after refusing this one. Raises where the refusal is not about length."""
+    done = request.tokens_done
+    try:
+        return replace(request, max_tokens=done + refit(failure, request.max_tokens - done))
+    except Failure as refusal:
+        if refusal.reason != Reason.PROMPT_TOO_LONG or not request.start or not done:
+            raise
+        # The reply so far nearly fills the context. Step back, so that the server has room to end it.
+        earlier = request.start.output_ids[: -4 * LEAST_ROOM]
+        return replace(request, start=replace(request.start, output_ids=earlier))
+
+
+def refit(failure: Failure, asked: int) -> int:
+    """A smaller `max_tokens` to send again with. Raises where none can help."""
+    if failure.status == 413 or _HOPELESS.search(failure.detail):
+        raise Failure(Reason.PROMPT_TOO_LONG, failure.detail)
+    if not (context := _CONTEXT.search(failure.detail)):
+        raise failure
+    prompt_tokens = int(found[found.lastindex or 0]) if (found := _PROMPT.search(failure.detail)) else 0
+    room = int(context[1]) - prompt_tokens
+    if room >= asked or "at least" in failure.detail:  # vLLM stops counting, and SGLang may reserve more than it says
+        room = min(room, asked // 2)
+    if room < LEAST_ROOM:
+        raise Failure(Reason.PROMPT_TOO_LONG, failure.detail)
+    return room

@@ -1,22 +1,19 @@
-"""JSON over HTTP to one server, through the openai client. What can go wrong becomes a Failure.
-
-`client.post` with orjson on aiohttp costs about a quarter of the CPU of `chat.completions.create`, which validates
-every token id.
-"""
+"""JSON and event streams over HTTP to one server, through the openai client. What goes wrong becomes a Failure."""
 
 import asyncio
-import errno
 import os
 import resource
-import socket
-from contextlib import suppress
-from functools import cache
-from typing import Any
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, TypeVar
 
 import aiohttp
 import httpx2
 import openai
 import orjson
+import pydantic
 
 from pipeline.errors import UsageError
 from pipeline.records import Failure, Reason
@@ -24,11 +21,15 @@ from pipeline.records import Failure, Reason
 CONNECT_TIMEOUT = 10
 INFO_TIMEOUT = 10
 KEEP_ALIVE = 3  # under SGLang's 5 s, so that no request is sent on a connection that is being closed
+MOST_CONNECTIONS = 100_000  # the client needs a number. The pool sets the real limit.
 SPARE_FILES = 128
+LONGEST_RETRY_AFTER = 300
 _REASONS = {
     **dict.fromkeys((400, 413, 422), Reason.BAD_REQUEST),
     **dict.fromkeys((429, 503), Reason.BUSY),
 }
+
+Shape = TypeVar("Shape", bound=pydantic.BaseModel)
 
 
 def api_key() -> str:
@@ -44,108 +45,126 @@ def allow_connections(wanted: int) -> int:
     needed = wanted + SPARE_FILES
     if soft == resource.RLIM_INFINITY or soft >= needed:
         return wanted
+    allowed = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
     with suppress(ValueError, OSError):
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (needed if hard == resource.RLIM_INFINITY else min(needed, hard), hard)
-        )
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
     return max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_FILES, 1)
 
 
-def _socket(address: tuple[Any, ...]) -> socket.socket:
-    """A long generation is silent, and NATs drop silent connections."""
-    sock = socket.socket(*address[:3])
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (("TCP_KEEPIDLE", 60), ("TCP_KEEPINTVL", 15), ("TCP_KEEPCNT", 8)):
-        if hasattr(socket, name):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return sock
-
-
-@cache
-def _parsed(url: str) -> httpx2.URL:
-    return httpx2.URL(url)
-
-
-class _Http(httpx2.AsyncClient):
-    """Sends with aiohttp, and skips what httpx does for cookies, redirects and authentication.
-
-    openai's own aiohttp client offers no socket options, and turns "no limit" into 100 connections.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(transport=httpx2.AsyncBaseTransport(), trust_env=False)
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE, socket_factory=_socket),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"Content-Type": "application/json"},
-        )
-
-    def build_request(self, method: str, url: httpx2.URL | str, **given: Any) -> httpx2.Request:
-        return httpx2.Request(method, _parsed(str(url)), headers=given["headers"], content=given.get("content"))
-
-    async def send(self, request: httpx2.Request, **_: Any) -> httpx2.Response:
-        headers = {"Authorization": request.headers["Authorization"]}
-        sending = self._session.request(request.method, str(request.url), headers=headers, data=request.content or None)
-        try:
-            async with sending as reply:
-                return httpx2.Response(reply.status, content=await reply.read(), request=request)
-        except (aiohttp.ClientError, OSError) as error:
-            cause = "Connection refused" if getattr(error, "errno", None) == errno.ECONNREFUSED else str(error)
-            raise httpx2.ConnectError(cause or type(error).__name__) from None
-
-    async def aclose(self) -> None:
-        await self._session.close()
-
-
-class _Client(openai.AsyncOpenAI):
-    @property
-    def default_headers(self) -> dict[str, str | openai.Omit]:
-        """None of the dozen that describe this machine: none is sent, and each costs time."""
-        return {}
+def parse(shape: type[Shape], reply: Any, what: str) -> Shape:
+    """Only a reply of the wrong shape is the server's failure. An error in our own code is never caught as one."""
+    try:
+        return shape.model_validate(reply)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "its body"
+        raise Failure(Reason.SERVER_ERROR, f"the reply is not {what} ({where}: {first['msg']})") from None
 
 
 class Connection:
     def __init__(self, url: str) -> None:
         self.url = url
         self._key = api_key()
-        self._client = _Client(
+        limits = httpx2.Limits(max_connections=MOST_CONNECTIONS, keepalive_expiry=KEEP_ALIVE)
+        self._client = openai.AsyncOpenAI(
             base_url=url,
             api_key=self._key or "none",
-            max_retries=0,
-            timeout=None,
-            http_client=_Http(),
-        )
-
-    async def post(self, path: str, body: dict[str, Any], deadline: float) -> Any:
-        return await self._answer(
-            self._client.post(self.url + path, content=orjson.dumps(body), cast_to=httpx2.Response), deadline
+            max_retries=0,  # generate/attempts.py is the only layer that retries
+            timeout=httpx2.Timeout(None, connect=CONNECT_TIMEOUT),
+            http_client=openai.DefaultAioHttpClient(limits=limits, trust_env=False, follow_redirects=False),
         )
 
     async def get(self, path: str) -> Any:
-        return await self._answer(self._client.get(self.url + path, cast_to=httpx2.Response), INFO_TIMEOUT)
+        with self._as_failures(INFO_TIMEOUT):
+            async with asyncio.timeout(INFO_TIMEOUT):
+                response = await self._client.get(path, cast_to=httpx2.Response)
+        return _json(response)
+
+    async def post(
+        self, path: str, body: dict[str, Any], deadline: float | None, headers: Mapping[str, str] | None = None
+    ) -> Any:
+        content, options = _encoded(body), _options(headers)
+        with self._as_failures(deadline):
+            async with asyncio.timeout(deadline):
+                response = await self._client.post(path, content=content, cast_to=httpx2.Response, options=options)
+        return _json(response)
+
+    async def stream(
+        self, path: str, body: dict[str, Any], on_event: Callable[[Any], None], headers: Mapping[str, str]
+    ) -> None:
+        """Pass each event to `on_event`. If that raises, the connection closes, which ends the generation."""
+        content, options = _encoded(body), _options(headers)
+        with self._as_failures(None):
+            events = await self._client.post(
+                path,
+                content=content,
+                cast_to=object,
+                options=options,
+                stream=True,
+                stream_cls=openai.AsyncStream[object],
+            )
+        async with events:
+            with suppress(StopAsyncIteration):
+                while True:
+                    # No variable keeps the event: its list of ids takes ten times the memory of an array.
+                    on_event(await self._next_event(events))
 
     async def close(self) -> None:
         await self._client.close()
 
-    async def _answer(self, sending: Any, deadline: float) -> Any:
+    def refusal(self, status: int, body: Any, retry_after: float = 0) -> Failure:
+        """An error that the server reports, as an HTTP status or inside a stream."""
+        detail = f"HTTP {status}: {self._redacted(_message(body))}"
+        return Failure(_REASONS.get(status, Reason.SERVER_ERROR), detail, status=status, retry_after=retry_after)
+
+    async def _next_event(self, events: openai.AsyncStream[object]) -> Any:
         try:
-            async with asyncio.timeout(deadline):
-                return orjson.loads((await sending).content)
+            with self._as_failures(None):
+                return await anext(events)
+        except ValueError:
+            raise Failure(Reason.SERVER_ERROR, "an event of the stream is not JSON") from None
+
+    @contextmanager
+    def _as_failures(self, deadline: float | None) -> Iterator[None]:
+        try:
+            yield
         except TimeoutError:
-            raise Failure(Reason.TIMEOUT, f"no reply in {deadline:g} s") from None
-        except openai.APIConnectionError as error:
-            raise Failure(Reason.UNREACHABLE, self._redacted(str(error.__cause__ or error))) from None
+            raise Failure(Reason.TIMEOUT, f"no reply in {deadline or 0:g} s") from None
+        except (openai.APIConnectionError, aiohttp.ClientError) as error:
+            raise Failure(Reason.UNREACHABLE, self._redacted(_root_cause(error))) from None
         except openai.APIStatusError as error:
-            status = error.status_code
-            detail = f"HTTP {status}: {self._redacted(_message(error.body))}"
-            raise Failure(_REASONS.get(status, Reason.SERVER_ERROR), detail, status=status) from None
-        except orjson.JSONDecodeError:
-            raise Failure(Reason.SERVER_ERROR, "the reply is not JSON") from None
+            retry_after = _seconds(error.response.headers.get("Retry-After", "0"))
+            raise self.refusal(error.status_code, error.body, retry_after) from None
+        except openai.APIError as error:  # an error event inside HTTP 200
+            code = str(error.body.get("code")) if isinstance(error.body, dict) else ""
+            raise self.refusal(int(code) if code.isdecimal() else 500, error.body) from None
 
     def _redacted(self, text: str) -> str:
         text = text.replace(self._key, "[key]") if self._key else text
         return " ".join(text.encode(errors="replace").decode().split())[:500]
+
+
+def _encoded(body: dict[str, Any]) -> bytes:
+    return orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _options(headers: Mapping[str, str] | None) -> openai.RequestOptions:
+    return {"headers": {"Content-Type": "application/json", **(headers or {})}}
+
+
+def _json(response: httpx2.Response) -> Any:
+    try:
+        return orjson.loads(response.content)
+    except orjson.JSONDecodeError:
+        raise Failure(Reason.SERVER_ERROR, "the reply is not JSON") from None
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    if isinstance(error, ConnectionError) and error.errno:
+        return os.strerror(error.errno)
+    return str(error) or type(error).__name__
 
 
 def _message(body: Any) -> str:
@@ -153,3 +172,16 @@ def _message(body: Any) -> str:
     while isinstance(body, dict) and (key := next((k for k in ("error", "message", "detail") if body.get(k)), None)):
         body = body[key]
     return str(body or "(no message)")
+
+
+def _seconds(retry_after: str) -> float:
+    """The Retry-After header holds seconds or a date."""
+    try:
+        seconds = (
+            int(retry_after)
+            if retry_after.isdecimal()
+            else parsedate_to_datetime(retry_after).timestamp() - time.time()
+        )
+    except ValueError:
+        return 0
+    return min(max(seconds, 0), LONGEST_RETRY_AFTER)

@@ -1,82 +1,227 @@
-"""/generate, for servers whose chat endpoint gives no token ids: ids go in and ids come out."""
+"""SGLang's native /generate: ids go in and ids come out, so a reply can be watched cheaply and continued.
+
+The prompt is rendered by the server's /tokenize. Servers that lack it need a local copy of the tokenizer.
+"""
 
 import asyncio
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from pipeline.records import Completion, Failure, Reason
-from pipeline.server.chat import MALFORMED, calls_json, finish_of, token_ids
-from pipeline.server.connection import Connection
+import numpy as np
+from pydantic import BaseModel
+
+from pipeline.records import Completion, Failure, Reason, TokenIds
+from pipeline.server.chat import ToolCall, calls_json, chat_body, finish_of
+from pipeline.server.connection import Connection, parse
 from pipeline.server.rendering import Renderer
-from pipeline.server.request import Request
+from pipeline.server.request import NO_IDS, Progress, Request, token_ids
 from pipeline.server.splitting import KIMI_CALLS, OPEN, Splitter, split_reasoning
 
+STREAM_INTERVAL = 64  # tokens in a chunk. A chunk for each token costs the server ten times the CPU.
+ENDING_TOKENS = 6  # of a prompt, enough to show whether it opens the think block
 _SAMPLING = (
     *("custom_params", "frequency_penalty", "ignore_eos", "logit_bias", "min_p", "no_stop_trim", "presence_penalty"),
     *("repetition_penalty", "skip_special_tokens", "stop", "stop_regex", "stop_token_ids", "top_k"),
 )
 _RENAMED = {"min_tokens": "min_new_tokens", "seed": "sampling_seed"}
-UNDERSTOOD = {*_SAMPLING, *_RENAMED, "chat_template_kwargs", "reasoning_effort"}  # the keys of extra_body
+_RENDERED = ("model", "messages", "tools", "chat_template_kwargs", "reasoning_effort")
+UNDERSTOOD = {*_SAMPLING, *_RENAMED, *_RENDERED}  # the keys of extra_body that /generate can carry
 
 
-class NativeRoute:
-    name = "/generate"
+class _Tokens(BaseModel):
+    tokens: list[int]
 
-    def __init__(self, connection: Connection, model: str, renderer: Renderer, splitter: Splitter) -> None:
-        self._connection = connection
-        self._model = model
-        self._renderer = renderer
-        self._splitter = splitter
 
-    async def send(self, request: Request, deadline: float) -> Completion:
+class _Text(BaseModel):
+    text: str
+
+
+class _Finish(BaseModel):
+    type: str
+    matched: int | str | None = None
+    status_code: int | None = None
+    message: str | None = None
+
+
+class _Meta(BaseModel):
+    finish_reason: _Finish | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    weight_version: str | None = None
+
+
+class _Result(BaseModel):
+    text: str = ""
+    output_ids: list[int] | None = None
+    meta_info: _Meta
+
+
+class Tokenizer(Protocol):
+    async def render(self, request: Request) -> tuple[TokenIds, str]:
+        """The prompt's ids, and the end of its text."""
+
+    async def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str: ...
+
+
+@dataclass(frozen=True)
+class ServerTokenizer:
+    connection: Connection
+    model: str
+    _endings: dict[tuple[int, ...], str] = field(default_factory=dict)  # a template ends its prompts in few ways
+
+    async def render(self, request: Request) -> tuple[TokenIds, str]:
+        body = {key: value for key, value in chat_body(self.model, request).items() if key in _RENDERED}
+        ids = parse(_Tokens, await self.connection.post("/tokenize", body, None), "a list of tokens").tokens
+        last = tuple(ids[-ENDING_TOKENS:])
+        if last not in self._endings:
+            self._endings[last] = await self.decode(last, skip_special_tokens=False)
+        return token_ids(ids), self._endings[last]
+
+    async def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        body = {"model": self.model, "tokens": ids, "skip_special_tokens": skip_special_tokens}
+        return parse(_Text, await self.connection.post("/detokenize", body, None), "a text").text
+
+
+@dataclass(frozen=True)
+class LocalTokenizer:
+    renderer: Renderer
+
+    async def render(self, request: Request) -> tuple[TokenIds, str]:
         try:
-            prompt_ids, ending = await asyncio.to_thread(self._renderer.render, request)
+            ids, ending = await asyncio.to_thread(self.renderer.render, request)
         except Exception as error:  # a template may raise anything
             raise Failure(Reason.BAD_REQUEST, f"the chat template refuses it: {error!s:.300}") from None
-        body = {"model": self._model, "input_ids": prompt_ids, "sampling_params": self._sampling(request, ending)}
-        salted = {"extra_key": request.cache_salt} if request.cache_salt else {}
-        reply = await self._connection.post("/generate", {**body, **salted}, deadline)
-        try:
-            return await self._completion(reply, request, prompt_ids, OPEN if ending.rstrip().endswith(OPEN) else "")
-        except MALFORMED:
-            raise Failure(Reason.SERVER_ERROR, "the reply is not a /generate result") from None
+        return token_ids(ids), ending
+
+    async def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        return await asyncio.to_thread(self.renderer.decode, ids, skip_special_tokens)
+
+
+@dataclass(frozen=True)
+class NativeRoute:
+    connection: Connection
+    model: str
+    tokenizer: Tokenizer
+    splitter: Splitter
+    sampling_defaults: Mapping[str, Any]  # chat takes these from the model's generation_config.json; /generate does not
+    streams: bool
+    name = "/generate"
+    continues = True
+
+    async def render(self, request: Request) -> TokenIds:
+        return (await self.tokenizer.render(request))[0]
+
+    async def send(self, request: Request, progress: Progress) -> Completion:
+        prompt_ids, ending = await self.tokenizer.render(request)
+        sampling = self._sampling(request, ending)
+        earlier = NO_IDS
+        if request.start:  # its own prompt, since a template may hold today's date
+            prompt_ids, earlier = request.start.prompt_ids, request.start.output_ids
+            progress.text = await self.tokenizer.decode(earlier.tolist(), sampling["skip_special_tokens"])
+        progress.prompt_ids, progress.output_ids = prompt_ids, earlier
+        reply = await self._generate(np.concatenate([prompt_ids, earlier]), sampling, request, progress)
+        assert reply.meta.finish_reason
+        finish_reason, stop_token = finish_of(reply.meta.finish_reason.type, reply.meta.finish_reason.matched)
+        output_ids, text = np.concatenate([earlier, reply.ids]), reply.text
+        if len(earlier):
+            text = await self._whole_text(output_ids, reply.meta.finish_reason, sampling)
+        if ending.rstrip().endswith(OPEN):
+            text = OPEN + text
+        reasoning, content, calls = await self._split(text, request)
+        return Completion(
+            prompt_ids=prompt_ids,
+            output_ids=output_ids,
+            prompt_tokens=reply.meta.prompt_tokens - len(earlier),
+            completion_tokens=reply.meta.completion_tokens + len(earlier),
+            reasoning=reasoning,
+            content=content,
+            tool_calls=calls_json(calls),
+            finish_reason="tool_calls" if calls and finish_reason == "stop" else finish_reason,
+            stop_token=stop_token,
+            thinking=request.generation.thinking,
+            tools=request.tools,
+            weight_version=reply.meta.weight_version,
+        )
 
     def _sampling(self, request: Request, ending: str) -> dict[str, Any]:
         extra = request.generation.extra_body
         return {
-            **self._renderer.sampling_defaults,
+            **self.sampling_defaults,
             # Tool calls, and gpt-oss's channels, are marked by special tokens.
             "skip_special_tokens": request.tools is None and not ending.endswith("<|start|>assistant"),
             **{_RENAMED.get(key, key): extra[key] for key in (*_SAMPLING, *_RENAMED) if key in extra},
             **({} if request.seed is None else {"sampling_seed": request.seed}),
             "temperature": request.generation.temperature,
             "top_p": request.generation.top_p,
-            "max_new_tokens": request.max_tokens,
+            "max_new_tokens": request.max_tokens - request.tokens_done,
         }
 
-    async def _completion(self, reply: Any, request: Request, prompt_ids: list[int], opened: str) -> Completion:
-        meta, text = reply["meta_info"], opened + reply["text"]  # the prompt holds the opening tag
-        finish_reason, stop_token = finish_of(meta["finish_reason"]["type"], meta["finish_reason"].get("matched"))
-        reasoning, content = (
-            await self._splitter.reasoning(text) if request.generation.thinking else split_reasoning(text)
-        )
-        calls: list[tuple[str, str]] = []
-        if request.tools:
-            content, calls = await self._splitter.calls(content, request.tools)
-        before = sum(len(message.get("tool_calls", ())) for message in request.messages)
-        named = [
-            (f"functions.{name}:{number}" if KIMI_CALLS in text else f"call_{number:024}", name, arguments)
-            for number, (name, arguments) in enumerate(calls, before)
+    async def _generate(
+        self, input_ids: TokenIds, sampling: dict[str, Any], request: Request, progress: Progress
+    ) -> "_Reply":
+        body: dict[str, Any] = {"model": self.model, "input_ids": input_ids, "sampling_params": sampling}
+        if request.retry_key:
+            body["extra_key"] = request.retry_key
+        reply = _Reply(progress)
+        if self.streams:
+            body.update(stream=True, sampling_params={**sampling, "stream_interval": STREAM_INTERVAL})
+            await self.connection.stream("/generate", body, reply.add, request.headers)
+        else:
+            reply.add(await self.connection.post("/generate", body, None, request.headers))
+        finish = reply.meta.finish_reason
+        if finish is None:
+            raise Failure(Reason.UNREACHABLE, "the stream ended before the reply did")
+        if finish.status_code:  # a stream reports a full queue or a refused request in this way
+            raise self.connection.refusal(finish.status_code, finish.message)
+        return reply
+
+    async def _whole_text(self, ids: TokenIds, finish: _Finish, sampling: dict[str, Any]) -> str:
+        """The parts of a continued reply are decoded together, since a character may be split between them."""
+        matched = None if sampling.get("no_stop_trim") or finish.type != "stop" else finish.matched
+        shown = ids[:-1] if isinstance(matched, int) else ids
+        text = await self.tokenizer.decode(shown.tolist(), sampling["skip_special_tokens"])
+        return text.partition(matched)[0] if isinstance(matched, str) and matched else text
+
+    async def _split(self, text: str, request: Request) -> tuple[str, str, list[ToolCall]]:
+        if request.generation.thinking:
+            reasoning, content = await self.splitter.reasoning(text)
+        else:
+            reasoning, content = split_reasoning(text)
+        if not request.tools:
+            return reasoning, content, []
+        content, calls = await self.splitter.calls(content, request.tools)
+        # Kimi's template shows a call's id, so it must be the one that the chat endpoint would give.
+        earlier_calls = sum(len(message.get("tool_calls", ())) for message in request.messages)
+        numbered = [
+            ToolCall(f"functions.{name}:{number}" if KIMI_CALLS in text else f"call_{number:024}", name, arguments)
+            for number, (name, arguments) in enumerate(calls, earlier_calls)
         ]
-        return Completion(
-            prompt_ids=token_ids(prompt_ids),
-            output_ids=token_ids(reply.get("output_ids")),
-            prompt_tokens=int(meta.get("prompt_tokens", 0)),
-            completion_tokens=int(meta.get("completion_tokens", 0)),
-            reasoning=reasoning,
-            content=content,
-            tool_calls=calls_json(named),
-            finish_reason="tool_calls" if calls and finish_reason == "stop" else finish_reason,
-            stop_token=stop_token,
-            thinking=request.generation.thinking,
-            tools=request.tools,
-        )
+        return reasoning, content, numbered
+
+
+class _Reply:
+    """What one request to /generate has returned so far."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self.text = ""
+        self.ids = NO_IDS
+        self.meta = _Meta()
+
+    def add(self, event: Any) -> None:
+        result = parse(_Result, event, "a /generate result")
+        self.meta, text, ids = result.meta_info, result.text, result.output_ids or []
+        # A chunk repeats all that came before, unless the server has --incremental-streaming-output. The
+        # ids themselves decide which it is, so that the server's count remains an independent check.
+        known = self.ids[-STREAM_INTERVAL:].tolist()
+        if known and ids[len(self.ids) - len(known) : len(self.ids)] == known:
+            text, ids = text[len(self.text) :], ids[len(self.ids) :]
+        new_ids = token_ids(ids)
+        self.text += text
+        self.ids = np.concatenate([self.ids, new_ids])
+        self._progress.weight_version = self.meta.weight_version
+        if self.meta.finish_reason is None:
+            self._progress.add(text, new_ids, len(new_ids))
+        elif len(new_ids):  # the last chunk stays out of the progress: nothing may be continued past a stop token
+            self._progress.count(len(new_ids))

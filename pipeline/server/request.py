@@ -1,11 +1,18 @@
-"""What is asked of a server, whichever endpoint carries it."""
+"""What is asked of a server, and the reply while it grows, whichever endpoint carries them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
+
+from pipeline import rules
 from pipeline.config import Generation
-from pipeline.records import Completion, Message
+from pipeline.records import Completion, Failure, Message, Reason, TokenIds, Unfinished
+
+CHECK_EVERY = 256  # tokens between two checks of a growing reply
+NO_IDS: TokenIds = np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,10 +20,10 @@ class Request:
     messages: Sequence[Message]
     tools: str | None
     generation: Generation
-    max_tokens: int
-    attempt: int = 0
+    max_tokens: int  # for the whole reply, with what `start` holds
+    start: Unfinished | None = None  # the part of the reply that exists already
+    retry_key: str | None = None  # new for each retry; it avoids the prefix cache and a router's choice of worker
     seed: int | None = None
-    cache_salt: str | None = None
 
     @property
     def template_kwargs(self) -> dict[str, Any]:
@@ -24,8 +31,74 @@ class Request:
         given: Any = self.generation.extra_body.get("chat_template_kwargs", {})
         return {**given, "thinking": self.generation.thinking, "enable_thinking": self.generation.thinking}
 
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"X-SMG-Routing-Key": self.retry_key} if self.retry_key else {}
+
+    @property
+    def tokens_done(self) -> int:
+        return len(self.start.output_ids) if self.start else 0
+
+
+@dataclass(eq=False)
+class Progress:
+    """A reply as far as it has come. The route adds to it, and it holds the growing reply to the rules."""
+
+    thinking: bool = True
+    on_tokens: Callable[[int], None] = lambda count: None
+    prompt_ids: TokenIds = field(default_factory=lambda: NO_IDS)
+    output_ids: TokenIds = field(default_factory=lambda: NO_IDS)  # empty on a stream that gives its ids at the end
+    text: str = ""
+    tokens: int = 0  # generated for this request, so without those that it continues
+    weight_version: str | None = None
+    begun_at: float | None = None
+    heard_at: float = field(default_factory=time.monotonic)
+    _checked_tokens: int = 0
+    _checked_text: int = 0
+
+    def add(self, text: str, ids: TokenIds, tokens: int) -> None:
+        """Raises once the reply breaks a rule."""
+        self.text += text
+        if len(ids):
+            self.output_ids = np.concatenate([self.output_ids, ids])
+        self.count(tokens)
+        if self.tokens - self._checked_tokens >= CHECK_EVERY and (reason := self.check()):
+            raise Failure(reason, rules.MEANINGS[reason])
+
+    def count(self, tokens: int) -> None:
+        self.heard_at = time.monotonic()
+        self.begun_at = self.begun_at or self.heard_at
+        self.tokens += tokens
+        self.on_tokens(tokens)
+
+    def check(self) -> Reason | None:
+        reason = rules.check_growing(self.text, self.output_ids, self._checked_text, thinking=self.thinking)
+        if reason is None:
+            self._checked_tokens, self._checked_text = self.tokens, len(self.text)
+        return reason
+
 
 class Route(Protocol):
-    name: str
+    """One way to a server's exact token ids."""
 
-    async def send(self, request: Request, deadline: float) -> Completion: ...
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def streams(self) -> bool: ...
+
+    @property
+    def continues(self) -> bool:
+        """Whether it can go on from `Request.start`."""
+
+    async def send(self, request: Request, progress: Progress) -> Completion: ...
+
+    async def render(self, request: Request) -> TokenIds:
+        """The prompt's ids, at the cost of one token at most."""
+
+
+def token_ids(values: Sequence[int] | None) -> TokenIds:
+    try:
+        return np.array(values or (), np.int32)
+    except OverflowError:
+        raise Failure(Reason.BAD_TOKEN_ID, rules.MEANINGS[Reason.BAD_TOKEN_ID]) from None

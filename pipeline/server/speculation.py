@@ -8,11 +8,12 @@ from typing import Any
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from pipeline.records import Completion, Failure, Reason
-from pipeline.server import lengths
-from pipeline.server.chat import MALFORMED, chat_body, parse_chat
+from pipeline.server.chat import chat_body, parse_chat
+from pipeline.server.client import refit
 from pipeline.server.connection import Connection
 from pipeline.server.request import Request
 
+MALFORMED = (AttributeError, IndexError, KeyError, TypeError, ValueError)
 DRAFT_STEPS = 3  # speculators trains for this many unless told
 LEAST_DEADLINE = 600  # seconds
 SLOWEST = 2  # tokens per second, for one request on a full server
@@ -92,7 +93,7 @@ class CountingClient:
             except Failure as failure:
                 if failure.reason != Reason.BAD_REQUEST:
                     raise
-                request = replace(request, max_tokens=lengths.refit(failure, request.max_tokens))
+                request = replace(request, max_tokens=refit(failure, request.max_tokens))
 
     @retry(retry=retry_if_exception(_is_passing), stop=stop_after_attempt(3), wait=wait_exponential(0.25), reraise=True)
     async def _chat(self, request: Request) -> Reply:

@@ -3,16 +3,16 @@
 import json
 import re
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
 
 import orjson
+from pydantic import BaseModel, JsonValue
 
-from pipeline.records import Failure
-from pipeline.server.connection import Connection
+from pipeline.server.chat import json_text
+from pipeline.server.connection import Connection, parse
 
 OPEN, CLOSE = "<think>", "</think>"
 KIMI_CALLS = "<|tool_calls_section_begin|>"
-DEADLINE = 60
 _KIMI_CALL = re.compile(
     r"<\|tool_call_begin\|>\s*(?:functions\.)?(\S+?):\d+\s*<\|tool_call_argument_begin\|>\s*(.*?)\s*<\|tool_call_end\|>",
     re.S,
@@ -43,31 +43,41 @@ def split_calls(content: str) -> tuple[str, Calls]:
     return content, []
 
 
-class Splitter:
-    """A finished generation is never lost to a failed split: what the server does not answer is split here."""
+class _Separated(BaseModel):
+    reasoning_text: str | None = None
+    text: str | None = None
 
-    def __init__(self, connection: Connection, reasoning_parser: str | None, tool_parser: str | None) -> None:
-        self._connection = connection
-        self._parsers = {"reasoning_parser": reasoning_parser, "tool_call_parser": tool_parser}
+
+class _ParsedCall(BaseModel):
+    name: str
+    parameters: JsonValue
+
+
+class _Parsed(BaseModel):
+    normal_text: str | None = None
+    calls: list[_ParsedCall]
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Asks the server's parsers by name. Where a name is None, as behind a router, the text is split here."""
+
+    connection: Connection
+    reasoning_parser: str | None
+    tool_parser: str | None
 
     async def reasoning(self, text: str) -> tuple[str, str]:
-        if reply := await self._ask("/separate_reasoning", "reasoning_parser", {"text": text}):
-            return reply.get("reasoning_text") or "", reply.get("text") or ""
-        return split_reasoning(text)
+        if not self.reasoning_parser:
+            return split_reasoning(text)
+        body = {"text": text, "reasoning_parser": self.reasoning_parser}
+        reply = parse(_Separated, await self.connection.post("/separate_reasoning", body, None), "a split text")
+        return reply.reasoning_text or "", reply.text or ""
 
     async def calls(self, content: str, tools: str) -> tuple[str, Calls]:
-        body = {"text": content, "tools": orjson.Fragment(tools)}
-        if reply := await self._ask("/parse_function_call", "tool_call_parser", body):
-            calls = [(call["name"], call["parameters"]) for call in reply["calls"]]
-            return (reply.get("normal_text") or "") if calls else content, calls
-        return split_calls(content)
-
-    async def _ask(self, path: str, parser: str, body: dict[str, Any]) -> Any:
-        if not self._parsers[parser]:
-            return None
-        try:
-            return await self._connection.post(path, {**body, parser: self._parsers[parser]}, DEADLINE)
-        except Failure as failure:
-            if failure.status in (404, 405):
-                self._parsers[parser] = None
-            return None
+        if not self.tool_parser:
+            return split_calls(content)
+        body = {"text": content, "tools": orjson.Fragment(tools), "tool_call_parser": self.tool_parser}
+        reply = parse(_Parsed, await self.connection.post("/parse_function_call", body, None), "a list of calls")
+        if not reply.calls:
+            return content, []
+        return reply.normal_text or "", [(call.name, json_text(call.parameters)) for call in reply.calls]

@@ -222,6 +222,3 @@ class _RefusalCap:
             self._seconds = min(2 * self._seconds, LONGEST_CAP) if is_repeat and self._seconds else 1
             self._until = now + self._seconds
         self.level = max(in_flight, 1)
-
-
-Window = Concurrency

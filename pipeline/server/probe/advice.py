@@ -1,23 +1,34 @@
 """What to tell the user about an unfit server: what was seen, and the flags for their model."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from pipeline.records import Failure, Reason
+from pipeline import rules
+from pipeline.records import Completion, Failure, Reason
 
 # A pattern for the model's name or path, then SGLang's reasoning parser and tool parser. The first match wins.
 FAMILIES = (
+    (r"kimi-?k3", "kimi_k3", "kimi_k3"),
     (r"kimi", "kimi_k2", "kimi_k2"),
     (r"qwen-?3[._]5|qwen3-coder", "qwen3", "qwen3_coder"),
-    (r"qwen", "qwen3", "qwen25"),
+    (r"qwen|qwq", "qwen3", "qwen"),
     (r"deepseek.*r1", "deepseek-r1", "deepseekv3"),
     (r"deepseek.*v3[._]1", "deepseek-v3", "deepseekv31"),
     (r"deepseek.*v3[._]?2", "deepseek-v3", "deepseekv32"),
+    (r"deepseek.*v4[._]1", "deepseek-v4", "deepseekv41"),
     (r"deepseek.*v4", "deepseek-v4", "deepseekv4"),
-    (r"glm-?4[._]7", "glm45", "glm47"),
-    (r"glm", "glm45", "glm45"),
+    (r"glm-?(4[._]7|5)", "glm45", "glm47"),
+    (r"glm", "glm45", "glm"),
     (r"gpt.oss", "gpt-oss", "gpt-oss"),
+)
+KIMI_PARSERS = ("kimi_k2", "kimi_k2")
+_NEVER_REASONS = re.compile(r"qwen-?[12]|qwen3.*(coder|instruct)|kimi-k2-instruct")
+PASS_TOKENIZER = "Pass --tokenizer with the tokenizer and the chat template that the server has."
+UNKNOWN_DEFAULTS = (
+    "has a model whose generation_config.json cannot be read here, so its top_k, min_p and repetition_penalty are not "
+    "applied. If it sets any, pass --tokenizer with the model's Hub id or folder, or put them in extra_body."
 )
 
 
@@ -33,6 +44,8 @@ class Problem(StrEnum):
     THINKING_OFF = "thinking_off"
     THINKING_ON = "thinking_on"
     NO_TOKEN_IDS = "no_token_ids"
+    NO_STREAM = "no_stream"
+    FAILS_THE_JOB = "fails_the_job"
     NO_TOOL_PARSER = "no_tool_parser"
     OTHER_MODEL = "other_model"
 
@@ -57,6 +70,11 @@ class Facts:
     model_path: str | None = None
     tokenizer: str | None = None
     deterministic: bool = False
+    samples_as_model_says: bool = False  # chat takes its defaults from the model's generation_config.json
+
+    @property
+    def is_known_to_reason(self) -> bool:
+        return self.family is not None and not _NEVER_REASONS.search(self.names.lower())
 
     @property
     def family(self) -> tuple[str, str] | None:
@@ -65,7 +83,7 @@ class Facts:
 
     @property
     def parsers(self) -> tuple[str, str]:
-        return self.family or FAMILIES[0][1:]
+        return self.family or KIMI_PARSERS
 
 
 def of_failure(failure: Failure) -> Finding:
@@ -78,6 +96,9 @@ def of_failure(failure: Failure) -> Finding:
     if failure.reason in (Reason.UNREACHABLE, Reason.TIMEOUT):
         cure = "Start the server, or check --base-url. To wait for it, pass --wait SECONDS."
         return Finding(Problem.NO_SERVER, f"does not answer ({failure.detail}).", cure)
+    if failure.reason == Reason.SILENT:
+        cure = "It hangs, or its queue is long. Read its log, and restart it. For a slow server, raise --silence."
+        return Finding(Problem.NO_SERVER, f"is silent ({failure.detail}).", cure)
     if failure.reason == Reason.BUSY:
         return Finding(Problem.BUSY, f"is busy or still starting ({failure.detail}).", "Pass --wait SECONDS to wait.")
     if failure.reason in (Reason.BAD_REQUEST, Reason.PROMPT_TOO_LONG):
@@ -89,25 +110,33 @@ def of_failure(failure: Failure) -> Finding:
     )
 
 
-def of_reasoning(reason: Reason, facts: Facts, has_tag: bool, parser_is_on: bool) -> Finding:
-    """`reason` is the rule that the probe's replies broke."""
+def of_real_replies(failure: Failure, evidence: str) -> Finding:
+    """For a server that passes the probe, and fails the job's own prompts."""
+    seen = f"passes the probe, but {evidence}: {failure.detail} ({failure.reason})."
+    return Finding(Problem.FAILS_THE_JOB, seen, "Read its log, and restart it.")
+
+
+def of_reasoning(reason: Reason, reply: Completion, facts: Facts) -> Finding:
+    """`reason` is the rule that the probe's `reply` broke."""
+    flags = f"--reasoning-parser {facts.parsers[0]}"
     if reason == Reason.UNEXPECTED_REASONING:
         cure = "This model or a proxy ignores the switch. Set `reasoning: required`."
         return Finding(Problem.THINKING_ON, "reasons although the request turned thinking off.", cure)
     if reason == Reason.EMPTY_REASONING:
         seen = "answers without thinking, although the request asked for it in chat_template_kwargs."
         cure = (
-            "Suspect a proxy that drops chat_template_kwargs, or a --chat-template with no thinking switch. For a "
-            "model that does not reason, set `reasoning: none`."
+            "If this model does not reason, pass --reasoning none, or set `reasoning: none`. If it does, suspect a "
+            "proxy that drops chat_template_kwargs, or a --chat-template with no thinking switch."
         )
-        lacks_parser = facts.model_path and not facts.reasoning_parser
-        return Finding(
-            Problem.THINKING_OFF, seen, cure, f"--reasoning-parser {facts.parsers[0]}" if lacks_parser else ""
-        )
-    flags = f"--reasoning-parser {facts.parsers[0]}"
-    seen = 'the reply has "</think>" in content' if has_tag else "the reply has all its text in content"
-    seen = "the reply has no answer" if reason == Reason.EMPTY_ANSWER else f"{seen} and no reasoning_content"
-    if facts.reasoning_parser or parser_is_on or reason == Reason.EMPTY_ANSWER:
+        lacks_parser = facts.is_known_to_reason and facts.model_path and not facts.reasoning_parser
+        return Finding(Problem.THINKING_OFF, seen, cure, flags if lacks_parser else "")
+    if reason == Reason.EMPTY_ANSWER:
+        seen = "the reply has no answer"
+    elif rules.has_reasoning_end(reply.content):
+        seen = 'the reply has "</think>" in content and no reasoning_content'
+    else:
+        seen = "the reply has all its text in content and no reasoning_content"
+    if facts.reasoning_parser or reply.claims_reasoning or reason == Reason.EMPTY_ANSWER:
         name = f" ({facts.reasoning_parser})" if facts.reasoning_parser else ""
         return Finding(Problem.WRONG_REASONING_PARSER, f"has the wrong reasoning parser{name}: {seen}.", flags=flags)
     return Finding(Problem.NO_REASONING_PARSER, f"has no reasoning parser: {seen}.", flags=flags)
@@ -124,7 +153,7 @@ def of_missing_ids(cure: str) -> Finding:
     return Finding(Problem.NO_TOKEN_IDS, "returns no token ids from its chat endpoint.", f"{cure} {other}")
 
 
-def describe(url: str, findings: list[Finding], facts: Facts) -> str:
+def describe(url: str, findings: Sequence[Finding], facts: Facts) -> str:
     lines = [line for finding in findings for line in (f"{url} {finding.seen}", finding.cure) if line]
     if flags := " ".join(finding.flags for finding in findings if finding.flags):
         lines.append(f"Restart {facts.engine} with: {flags}")

@@ -1,0 +1,187 @@
+"""Is this server fit for the job? Replies decide, and everything that needs a restart is found in one go.
+
+A server that lacks its reasoning parser is known within eight requests: three for information, up to three questions,
+and up to two that offer a tool.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.records import Failure
+from pipeline.server.chat import ChatRoute
+from pipeline.server.client import Client
+from pipeline.server.connection import Connection
+from pipeline.server.probe import advice, identity
+from pipeline.server.probe.advice import Facts, Finding, Problem
+from pipeline.server.probe.identity import Fingerprint, Identity, ListedModel
+from pipeline.server.probe.questions import Asker
+from pipeline.server.probe.requirements import Requirements
+from pipeline.server.probe.routes import RouteFinder
+
+SLOW_SECONDS = 5  # after which the probe says what it is waiting for
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What the probe knows of a server that passed."""
+
+    client: Client
+    identity: Identity
+    fingerprint: Fingerprint
+    has_info: bool  # whether /get_model_info answers
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    url: str
+    facts: Facts
+    findings: tuple[Finding, ...] = ()
+    warnings: tuple[str, ...] = ()
+    fit: Fit | None = None  # only where there are no findings
+
+    def has(self, problem: Problem) -> bool:
+        return any(finding.problem == problem for finding in self.findings)
+
+    def with_finding(self, finding: Finding) -> "Diagnosis":
+        return replace(self, findings=(*self.findings, finding), fit=None)
+
+    def __str__(self) -> str:
+        return advice.describe(self.url, self.findings, self.facts)
+
+
+async def examine(connection: Connection, requirements: Requirements, is_quiet: bool = False) -> Diagnosis:
+    probe = _Probe(Asker(connection, requirements))
+    notice = asyncio.create_task(probe.say_what_it_waits_for(is_quiet))
+    try:
+        fit = await probe.run()
+    except Failure as failure:
+        probe.findings.append(advice.of_failure(failure))
+        fit = None
+    finally:
+        notice.cancel()
+    return Diagnosis(connection.url, probe.facts, tuple(probe.findings), tuple(probe.warnings), fit)
+
+
+class _Probe:
+    def __init__(self, asker: Asker) -> None:
+        self._asker = asker
+        self._awaited = "its list of models"
+        self.facts = Facts()
+        self.findings: list[Finding] = []
+        self.warnings: list[str] = []
+
+    async def say_what_it_waits_for(self, is_quiet: bool) -> None:
+        await asyncio.sleep(SLOW_SECONDS)
+        while not is_quiet:
+            log.info("Checking %s: waiting for %s.", self._asker.connection.url, self._awaited)
+            await asyncio.sleep(6 * SLOW_SECONDS)
+
+    async def run(self) -> Fit | None:
+        connection, wanted = self._asker.connection, self._asker.requirements
+        served = await identity.list_models(connection, wanted.model)
+        model = wanted.model or next(iter(served))
+        if model not in served:
+            seen = f"serves {', '.join(served)}, not {model}."
+            self.findings.append(Finding(Problem.WRONG_MODEL, seen, "Leave --model out, or check --base-url."))
+            return None
+        server_info = await identity.read_info(connection, "/get_server_info")
+        model_info = await identity.read_info(connection, "/get_model_info")
+        fingerprint = Fingerprint.of(served[model], model_info)
+        self.facts = facts = _facts(served[model], {**server_info, **model_info})
+        chat = Client(
+            ChatRoute(connection, model, is_vllm=facts.engine == "vLLM"),
+            model,
+            timeout=wanted.timeout,
+            context=served[model].max_model_len,
+            deterministic=facts.deterministic,
+            weights=f"{facts.model_path} {fingerprint.weight_version}",
+        )
+        finder = await self._check_parsers(chat)
+        self._awaited = "a reply with token ids"
+        choice = await (finder.foresee() if self.findings else finder.choose())
+        if isinstance(choice, Finding):
+            self.findings.append(choice)
+        if choice is None or isinstance(choice, Finding):
+            return None
+        self.warnings += choice.warnings
+        self._awaited = "its chat template's token ids"
+        route = choice.client.route
+        template = await self._asker.wait_for(identity.render_template(route))
+        special = await self._asker.wait_for(identity.find_special_tokens(route, template, choice.stop_token))
+        found = Identity(model, facts.model_path, template, fingerprint.weight_version)
+        return Fit(replace(choice.client, special=special), found, fingerprint, has_info=bool(model_info))
+
+    async def _check_parsers(self, chat: Client) -> RouteFinder:
+        """Through the chat endpoint, since only there does a server apply its parsers by itself."""
+        wanted, facts = self._asker.requirements, self.facts
+        self._awaited = "the answer to a short question"
+        for generation in wanted.generations:
+            answer = await self._asker.ask(chat, generation)
+            if answer.fault:
+                self.findings.append(advice.of_reasoning(answer.fault, answer.reply, facts))
+                break
+        if wanted.tools:
+            self._awaited = "a tool call"
+            parses = await self._asker.parses_calls(chat)
+            # A server that must be restarted anyway is taken at its word, so that one restart mends everything.
+            says_it_has_none = self.findings and facts.model_path and not facts.tool_parser
+            if parses is False or (parses is None and says_it_has_none):
+                self.findings.append(advice.of_tools(facts))
+            elif parses is None and not facts.tool_parser:
+                self.warnings.append(f"called no tool, so check that it has --tool-call-parser {facts.parsers[1]}.")
+        return RouteFinder(self._asker, facts, chat, answer.reply)
+
+
+def _facts(listed: ListedModel, info: dict[str, Any]) -> Facts:
+    """/get_server_info holds the API key in clear, so only these fields are taken from it."""
+    path = Fingerprint.of(listed, info).model_path
+    return Facts(
+        names=f"{listed.id} {path} {info.get('model_type')}",
+        engine="vLLM" if listed.owned_by == "vllm" else "SGLang",
+        version=info.get("version"),
+        reasoning_parser=info.get("reasoning_parser"),
+        tool_parser=info.get("tool_call_parser"),
+        model_path=path,
+        tokenizer=info.get("tokenizer_path") or path,
+        deterministic=bool(info.get("enable_deterministic_inference")),
+        samples_as_model_says=info.get("sampling_defaults") == "model",
+    )
+
+
+async def examine_all(urls: Sequence[str], requirements: Requirements, wait: float) -> list[Diagnosis]:
+    """Probe several servers once, outside any run, and compare their models."""
+    async with AsyncExitStack() as exits:
+        connections = [Connection(url) for url in urls]
+        for connection in connections:
+            exits.push_async_callback(connection.close)
+        diagnoses = await asyncio.gather(*(_once_up(connection, requirements, wait) for connection in connections))
+        first = next((diagnosis for diagnosis in diagnoses if diagnosis.fit), None)
+        return [await _compared(diagnosis, first or diagnosis) for diagnosis in diagnoses]
+
+
+async def _compared(diagnosis: Diagnosis, first: Diagnosis) -> Diagnosis:
+    if not diagnosis.fit or not first.fit:
+        return diagnosis
+    try:
+        found = await identity.differences(first.fit.identity, diagnosis.fit.identity, diagnosis.fit.client.route)
+    except Failure as failure:
+        return diagnosis.with_finding(advice.of_failure(failure))
+    if not found:
+        return diagnosis
+    seen = f"does not serve what {first.url} has: {'; '.join(found)}."
+    return diagnosis.with_finding(Finding(Problem.OTHER_MODEL, seen, "All must serve the same model."))
+
+
+async def _once_up(connection: Connection, requirements: Requirements, wait: float) -> Diagnosis:
+    deadline = time.monotonic() + wait
+    while True:
+        diagnosis = await examine(connection, requirements)
+        if time.monotonic() >= deadline or not (diagnosis.has(Problem.NO_SERVER) or diagnosis.has(Problem.BUSY)):
+            return diagnosis
+        await asyncio.sleep(1)

@@ -146,7 +146,8 @@ def _unfinished_lengths(folder: Folder, inventory: Inventory, ended: dict[str, i
     replies = {key: reply for key, reply in read_unfinished(folder).items() if not inventory.settled(key)}
     for key, reply in replies.items():
         lengths[key] = lengths.get(key, 0) + len(reply.output_ids)
-    if not replies and speed and speed.world_size == 1:
+    is_in_plan_order = speed and speed.world_size == 1 and not folder.quarantine.exists()
+    if is_in_plan_order and not replies:
         for key, least in _overtaken(folder, inventory, ended).items():
             lengths[key] = max(lengths.get(key, 0), least)
     return list(lengths.values())
@@ -155,14 +156,16 @@ def _unfinished_lengths(folder: Folder, inventory: Inventory, ended: dict[str, i
 def _overtaken(folder: Folder, inventory: Inventory, ended: dict[str, int]) -> dict[str, int]:
     """For whole replies, which leave no trace until they end.
 
-    One run starts conversations in the plan's order. So a pending one is longer than any later one that has ended.
+    A single rank starts conversations in the plan's order. So a pending one is longer than any later one that ended.
     """
     begun = list(islice(planned_ids(folder.path), len(inventory.done) + len(inventory.rejected) + MOST_IN_FLIGHT))
-    least, found = 0, {}
+    longest_later: dict[str, int] = {}  # for each sample, since `samples` may have been raised later
+    found = {}
     for key in reversed(begun):
-        least = max(least, ended.get(key, 0))
-        if least and not inventory.settled(key):
-            found[key] = least
+        sample = key.partition(".")[2]
+        longest_later[sample] = max(longest_later.get(sample, 0), ended.get(key, 0))
+        if longest_later[sample] and not inventory.settled(key):
+            found[key] = longest_later[sample]
     return found
 
 

@@ -106,8 +106,8 @@ def _reasoning_share(parts: Sequence[Counts]) -> str:
 
 
 def _speed(parts: Sequence[Counts]) -> float:
-    """Datasets are generated side by side, so their speeds add up. One that is finished keeps its last speed."""
-    at_work = [c for c in parts if c.pending] or parts
+    """Datasets are generated side by side, so their speeds add up. Those that are finished no longer count."""
+    at_work = [c for c in parts if c.pending or len(parts) == 1]
     return sum(c.tokens_per_second or 0 for c in at_work)
 
 

@@ -47,6 +47,10 @@ def size_below(size: int) -> int:
     return SIZES[max(bisect_left(SIZES, size) - 1, 0)]
 
 
+def _backed_off(size: int) -> int:
+    return size_below(round(BACK_OFF * size) + 1)
+
+
 class Search:
     """What each size is expected to give, and which to try next."""
 
@@ -77,13 +81,13 @@ class Search:
         best = self._smallest_of_the_best()
         if self._is_probing:
             self._end_probe(has_won=best == size)
-        if best < size and throughput < COLLAPSE * self.best_below(size):
-            best = min(best, size_below(round(BACK_OFF * size) + 1))
-        if best != size:
-            self._rested = 0
-            return min(best, size_above(size))  # what is known of larger sizes may be old, so go up step by step
-        self._rested += 1
-        return self._start_probe(size) if self._rested > self._rest else size
+        if best == size:
+            return self._rest_or_probe(size)
+        self._rested = 0
+        if best > size:
+            return size_above(size)  # what is known of larger sizes may be old, so go up step by step
+        has_collapsed = throughput < COLLAPSE * self.best_below(size)
+        return min(best, _backed_off(size)) if has_collapsed else best
 
     def _forget_outdated(self, size: int, throughput: float) -> None:
         """If a step up has paid, no smaller size is better. Any that seems so was measured on a faster server."""
@@ -113,7 +117,10 @@ class Search:
         most = max(size * speed for size, speed in self._speeds.items())
         return min(size for size, speed in self._speeds.items() if size * speed * PROBE_GAIN >= most)
 
-    def _start_probe(self, size: int) -> int:
+    def _rest_or_probe(self, size: int) -> int:
+        self._rested += 1
+        if self._rested <= self._rest:
+            return size
         self._is_probing = True
         self._rested = 0
         return size_above(size) if self._probes_up or size == 1 else size_below(size)
@@ -208,7 +215,7 @@ class StreamRounds:
             return size
         self._totals.append((self._totals[-1][0] + seconds, self._totals[-1][1] + tokens))
         has_long_queue = in_flight - decoding > max(decoding / 2, 4)
-        larger = size if has_long_queue else size_above(size_above(size))
+        larger = size if has_long_queue else size_above(size_above(size))  # slow start's next step: a quarter more
         throughput = self._result(size, larger, now, decoding)
         if throughput is None:
             return size
@@ -216,7 +223,7 @@ class StreamRounds:
         return self._search.next_size(size, throughput, larger)
 
     def _result(self, size: int, larger: int, now: float, decoding: int) -> float | None:
-        """The round's throughput once it is over."""
+        """The round's throughput once it is over. Two slow checks in a row end it early."""
         if self._is_check_due(decoding):
             recent = self._throughput_since(self._checked)
             self._checked = len(self._totals) - 1

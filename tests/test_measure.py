@@ -279,6 +279,11 @@ def test_the_interval_holds_the_true_value_95_times_in_100(prompts):
     assert 915 <= sum(low <= 2.5 <= high for low, high in intervals) <= 975
 
 
+def test_the_interval_stays_within_what_a_pass_can_give():
+    assert acceptance([Tally("a", 10, 0), Tally("b", 10, 30)], most=4).interval == (1, 4)
+    assert acceptance([Tally("a", 10, 0), Tally("a", 10, 30)]).interval is None
+
+
 def test_two_drafters_are_compared_prompt_by_prompt():
     first = simulated(Random(0), 20, 1.5)
     second = [Tally(t.prompt, t.verify_passes, t.accepted_drafts - 0.01 * t.verify_passes) for t in first]

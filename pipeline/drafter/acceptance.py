@@ -7,7 +7,7 @@ The unit is the prompt, since the passes of one conversation are far from indepe
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from math import sqrt
+from math import inf, sqrt
 from statistics import pvariance
 
 _T_QUANTILES = (12.706, 4.303, 3.182, 2.776, 2.571)  # at 97.5%, for 1 to 5 degrees of freedom
@@ -30,10 +30,11 @@ class Acceptance:
     verify_passes: int
 
 
-def acceptance(tallies: Sequence[Tally]) -> Acceptance:
+def acceptance(tallies: Sequence[Tally], most: int | None = None) -> Acceptance:
+    """The interval stays between 1 and `most`, the tokens that one pass verifies."""
     length = 1 + _rate(tallies)
     margin = _margin(list(_shifts(tallies).values()))
-    interval = None if margin is None else (max(length - margin, 1.0), length + margin)
+    interval = None if margin is None else (max(length - margin, 1.0), min(length + margin, most or inf))
     return Acceptance(length, interval, len(tallies), round(sum(tally.verify_passes for tally in tallies)))
 
 

@@ -58,19 +58,19 @@ def summarise(measurement: Measurement) -> Results:
     verified = [(trial, reply) for trial, reply in _kept(measurement.trials) if reply.counters.verify_passes]
     if not verified:
         raise PipelineError("Nothing to measure: no reply was longer than one token. Raise --max-tokens.")
+    most = measurement.info.steps + 1 if measurement.info.steps else None
     tallies = [_tally(trial, reply.counters) for trial, reply in verified]
     datasets = (trial.question.dataset for trial, _ in verified)
     lengths = (_length_group(reply.completion.prompt_tokens) for _, reply in verified)
-    by_length = _grouped(zip(lengths, tallies, strict=True))
-    steps = measurement.info.steps
+    by_length = _grouped(zip(lengths, tallies, strict=True), most)
     return Results(
-        overall=acceptance(tallies),
-        datasets=_grouped(zip(datasets, tallies, strict=True)),
+        overall=acceptance(tallies, most),
+        datasets=_grouped(zip(datasets, tallies, strict=True), most),
         prompt_lengths={name: by_length[name] for name in PROMPT_LENGTHS.values() if name in by_length},
-        parts=_grouped(part for trial, reply in verified for part in _parts(trial, reply)),
+        parts=_grouped((part for trial, reply in verified for part in _parts(trial, reply)), most),
         left_out=dict(Counter(str(trial.left_out) for trial in measurement.trials if trial.left_out)),
         model=measurement.info.model,
-        draft_tokens=steps + 1 if steps else None,
+        draft_tokens=most,
         tokens_per_second=_speed(measurement.trials),
         baseline_tokens_per_second=_speed(measurement.baseline) if measurement.baseline else None,
     )
@@ -103,11 +103,11 @@ def _length_group(prompt_tokens: int) -> str:
     return next(name for limit, name in PROMPT_LENGTHS.items() if prompt_tokens < limit)
 
 
-def _grouped(named: Iterable[tuple[str, Tally]]) -> dict[str, Acceptance]:
+def _grouped(named: Iterable[tuple[str, Tally]], most: int | None) -> dict[str, Acceptance]:
     groups: dict[str, list[Tally]] = defaultdict(list)
     for name, tally in named:
         groups[name].append(tally)
-    return {name: acceptance(tallies) for name, tallies in groups.items()}
+    return {name: acceptance(tallies, most) for name, tallies in groups.items()}
 
 
 def _parts(trial: Trial, reply: Reply) -> Iterator[tuple[str, Tally]]:

@@ -36,6 +36,13 @@ class Parser(argparse.ArgumentParser):
     def add_datasets(self) -> None:
         self.add_argument("--dataset", nargs="+", action="extend", metavar="NAME", help="default: all")
 
+    def add_audit(self) -> None:
+        add = self.add_argument_group("another tool's rows").add_argument
+        add("--write-bad", type=path, metavar="FILE", help="write the prompts of the bad rows, for `run --input`")
+        add("--lines", action="store_true", help="give the line of every bad row (default: ten for each reason)")
+        add("--reasoning", choices=("required", "none"), help="none: the rows were made with thinking off")
+        add("--turns", choices=("first", "last"), help="which turn of a conversation the model wrote (default: all)")
+
     def add_server(self) -> None:
         self.add_argument("--config", type=path, metavar="FILE", help="default: ./datasets.yaml, else the packaged one")
         add = self.add_argument_group("server (the API key comes from OPENAI_API_KEY)").add_argument

@@ -37,6 +37,7 @@ def _parser() -> cli.Parser:
     add("--server", metavar="URL", help="the rows from this server")
     add("--since", type=_time_ms, metavar="TIME", help="the rows from this time on: ISO 8601, local unless it says")
     add("--until", type=_time_ms, metavar="TIME", help="the rows up to this time")
+    parser.add_audit()
     return parser
 
 
@@ -59,7 +60,6 @@ def _selector(flags: Namespace) -> "Selector | None":
 
 def _print_problems(verdicts: Sequence["Verdict"], names: Sequence[str]) -> None:
     from pipeline import rules
-    from pipeline.rescue import audit
     from pipeline.store import verify
 
     rows = [
@@ -68,26 +68,9 @@ def _print_problems(verdicts: Sequence["Verdict"], names: Sequence[str]) -> None
         for reason, number in v.problems.items()
     ]
     if rows:
-        print(table(("dataset", "file", "reason", "count", "bad rows"), rows), end="\n\n")
-        meanings = {str(k): text for source in (rules, verify, audit) for k, text in source.MEANINGS.items()}
-        print(
-            "\n".join(f"{reason}: {meanings[reason]}" for reason in dict.fromkeys(row[2] for row in rows)), end="\n\n"
-        )
-
-
-def _advise_on_files(verdicts: Sequence["Verdict"]) -> None:
-    for verdict in verdicts:
-        print(f"{verdict.path}: {verdict.bad_rows:,} of {verdict.rows:,} rows are bad.")
-        lacking = verdict.problems["unsplit_reasoning"] + verdict.problems["empty_reasoning"]
-        if verdict.problems["unsplit_reasoning"] or 2 * lacking > verdict.rows:
-            cause = (
-                "was missing or wrong" if verdict.problems["unsplit_reasoning"] else "was missing, or thinking was off"
-            )
-            print(
-                f"{lacking:,} rows have no reasoning: the server's reasoning parser {cause}.\n"
-                "To regenerate, restart SGLang with --reasoning-parser kimi_k2 (for Kimi-K2.5), then run:\n"
-                "  python -m pipeline.run --input PROMPTS    # or --dataset NAME"
-            )
+        cli.say(table(("dataset", "file", "reason", "count", "bad rows"), rows) + "\n")
+        meanings = {str(k): text for source in (rules, verify) for k, text in source.MEANINGS.items()}
+        cli.say("\n".join(f"{reason}: {meanings[reason]}" for reason in dict.fromkeys(row[2] for row in rows)) + "\n")
 
 
 def _advise_on_out(flags: Namespace, folders: Sequence["Folder"], verdicts: Sequence["Verdict"]) -> None:
@@ -95,52 +78,73 @@ def _advise_on_out(flags: Namespace, folders: Sequence["Folder"], verdicts: Sequ
 
     shards = [verdict for verdict in verdicts if verdict.path.parent.name == "shards"]
     rows, bad = sum(v.rows for v in shards), sum(v.bad_rows for v in shards)
-    print(f"Checked {rows:,} rows in {len(shards):,} shards: {bad:,} bad.")
+    cli.say(f"Checked {rows:,} rows in {len(shards):,} shards: {bad:,} bad.")
     for name, counts in ((folder.name, count(folder)) for folder in folders):
         if counts.unsealed:
-            print(f"{name}: {counts.unsealed:,} conversations are still in a journal, and the run seals them.")
+            cli.say(f"{name}: {counts.unsealed:,} conversations are still in a journal, and the run seals them.")
         if counts.pending:
-            print(f"{name}: {counts.pending:,} prompts are pending.")
+            cli.say(f"{name}: {counts.pending:,} prompts are pending.")
     if not any(verdict.problems for verdict in verdicts):
-        print("All good." if rows else "There is nothing to check yet.")
+        cli.say("All good." if rows else "There is nothing to check yet.")
     elif flags.quarantine:
-        print(
+        cli.say(
             "The bad files are in each dataset's quarantine folder. Run `pipeline.run` again to regenerate their rows."
         )
     else:
-        print("Nothing was changed. To move the bad files aside, add --quarantine; then run `pipeline.run` again.")
+        cli.say("Nothing was changed. To move the bad files aside, add --quarantine; then run `pipeline.run` again.")
 
 
-def _validate(flags: Namespace) -> int:
+def _validate_files(flags: Namespace) -> int:
+    from pipeline.config import Config, Generation
+    from pipeline.rescue import findings
+    from pipeline.rescue.audit import Auditor
+
+    if flags.quarantine or _selector(flags) or flags.dataset:
+        raise UsageError("A FILE is only read. --quarantine, --dataset and the choice of rows are for --out.")
+    config = Config(generation=Generation(reasoning=flags.reasoning or "required"))
+    dataset = config.for_input(str(flags.files[0])).model_copy(update={"turns": flags.turns})
+    auditor = Auditor(flags.files, dataset, flags.write_bad)
+    auditor.run()
+    bad_rows = sum(audit.bad_rows for audit in auditor.audits)
+    if flags.json:
+        cli.print_json({"ok": not bad_rows, "shards": [findings.as_json(one, flags.lines) for one in auditor.audits]})
+        return 1 if bad_rows else 0
+    for audit in auditor.audits:
+        cli.say("\n".join(findings.describe(audit, flags.lines)))
+    if bad_rows < sum(audit.rows for audit in auditor.audits):
+        cli.say("To take the good rows into an output folder, see `python -m pipeline.ingest --help`.")
+    if bad_rows:
+        run_flags = ["--reasoning", flags.reasoning] if flags.reasoning else []
+        cli.say("\n".join(findings.next_steps(auditor.bad_prompts, run_flags)))
+    return 1 if bad_rows else 0
+
+
+def _validate_out(flags: Namespace) -> int:
     from pipeline.store.layout import chosen_folders, reading
     from pipeline.store.quarantine import check_and_quarantine
     from pipeline.store.verify import check
 
+    if flags.write_bad or flags.lines or flags.reasoning or flags.turns:
+        raise UsageError("--write-bad, --lines, --reasoning and --turns go with another tool's FILE. Name the file.")
     select = _selector(flags)
-    if flags.files:
-        from pipeline.rescue.audit import audit
-
-        if flags.quarantine or select or flags.dataset:
-            raise UsageError("A FILE is only read. --quarantine, --dataset and the choice of rows are for --out.")
-        folders, verdicts = [], [audit(path) for path in flags.files]
-    else:
-        folders = chosen_folders(flags.out, flags.dataset)
-        with reading(flags.out):
-            writing = [folder.name for folder in folders if folder.live_writers()]
-        if writing and select and flags.quarantine:
-            print(f"A run is writing {writing[0]}. Its unsealed rows stay: repeat this once it stops.", file=sys.stderr)
-        verdicts = (check_and_quarantine if flags.quarantine else check)(flags.out, folders, select)
+    folders = chosen_folders(flags.out, flags.dataset)
+    with reading(flags.out):
+        writing = [folder.name for folder in folders if folder.live_writers()]
+    if writing and select and flags.quarantine:
+        cli.warn(f"A run is writing {writing[0]}. Its unsealed rows stay: repeat this once it stops.")
+    verdicts = (check_and_quarantine if flags.quarantine else check)(flags.out, folders, select)
     problems = sum((verdict.problems for verdict in verdicts), Counter[str]())
     if flags.json:
         shards = [{**vars(verdict), "path": str(verdict.path)} for verdict in verdicts]
         cli.print_json({"ok": not problems, "shards": shards})
-    elif flags.files:
-        _print_problems(verdicts, ["-"] * len(verdicts))
-        _advise_on_files(verdicts)
     else:
         _print_problems(verdicts, [(*v.path.relative_to(flags.out).parts[:-1], "-")[0] for v in verdicts])
         _advise_on_out(flags, folders, verdicts)
     return 1 if problems else 0
+
+
+def _validate(flags: Namespace) -> int:
+    return _validate_files(flags) if flags.files else _validate_out(flags)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

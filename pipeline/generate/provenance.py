@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from pipeline.config import Dataset
@@ -21,33 +22,43 @@ CURE = "That data must not mix: use another --out. If it is the same model all t
 log = logging.getLogger(__name__)
 
 
+def check_modes(out: Path, datasets: Sequence[Dataset], accept_changes: bool) -> None:
+    """Call this before claiming any dataset. An OUT that holds nothing, and that nobody is using, starts afresh."""
+    with changing(out):
+        settings, folders = read_settings(out), all_folders(out)
+        if not any(folder.has_rows() or folder.live_writers() for folder in folders):
+            (out / SETTINGS).unlink(missing_ok=True)
+            return
+    if not settings or accept_changes:
+        return
+    for dataset in datasets:
+        recorded = settings.datasets.get(dataset.name, {}).get("generations")
+        own = [used["reasoning"] for used in recorded] if recorded and Folder(out, dataset.name).has_rows() else []
+        modes = own or settings.reasoning
+        if new := next((each.reasoning for each in dataset.generations if each.reasoning not in modes), None):
+            raise UsageError(
+                f"{out} was generated with `reasoning: {modes[0]}`, and {dataset.name} now asks for "
+                f"`reasoning: {new}`. That data must not mix by accident: use another --out, or pass "
+                "--accept-changes."
+            )
+
+
+def update_settings(out: Path, change: Callable[[Settings], None]) -> Settings:
+    with changing(out):
+        settings = read_settings(out) or Settings()
+        before = asdict(settings)
+        change(settings)
+        if asdict(settings) != before:
+            write_settings(out, settings)
+    return settings
+
+
 class Provenance:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._admitted: set[str] = set()
         self._turn = asyncio.Lock()
         self.started = False  # from here on another model pauses its server, and does not end the run
-
-    def check_modes(self) -> None:
-        """Call this before claiming any dataset. An OUT that holds nothing, and that nobody is using, starts afresh."""
-        out = self._job.out
-        with changing(out):
-            settings, folders = read_settings(out), all_folders(out)
-            if not any(folder.has_rows() or folder.live_writers() for folder in folders):
-                (out / SETTINGS).unlink(missing_ok=True)
-                return
-        if not settings or self._job.accept_changes:
-            return
-        for dataset in self._job.datasets:
-            recorded = settings.datasets.get(dataset.name, {}).get("generations")
-            own = [used["reasoning"] for used in recorded] if recorded and Folder(out, dataset.name).has_rows() else []
-            modes = own or settings.reasoning
-            if new := next((each.reasoning for each in dataset.generations if each.reasoning not in modes), None):
-                raise UsageError(
-                    f"{out} was generated with `reasoning: {modes[0]}`, and {dataset.name} now asks for "
-                    f"`reasoning: {new}`. That data must not mix by accident: use another --out, or pass "
-                    "--accept-changes."
-                )
 
     async def admit(self, diagnosis: Diagnosis) -> Finding | None:
         """Why this server, which has passed the probe, may not add to OUT."""
@@ -83,19 +94,23 @@ class Provenance:
             source = dataset.model_dump(include={"source", "subset", "split", "revision", "licence", "turns"})
             settings.datasets[dataset.name] = {**about, **source, "generations": used, "last": current}
 
-        await asyncio.to_thread(self._update, change)
+        await asyncio.to_thread(update_settings, self._job.out, change)
 
     async def _compare(self, diagnosis: Diagnosis) -> str:
         """How the server differs from every model that OUT has accepted. Empty if it may be used."""
         assert diagnosis.fit
         identity, route = diagnosis.fit.identity, diagnosis.fit.client.route
-        known = (await asyncio.to_thread(self._update, lambda settings: self._start(settings, identity))).identities
+        known = (
+            await asyncio.to_thread(update_settings, self._job.out, lambda settings: self._start(settings, identity))
+        ).identities
         found = [await differences(Identity(**other), identity, route) for other in known]
         if not all(found):
-            await asyncio.to_thread(self._update, lambda settings: _complete(settings, found.index([]), identity))
+            await asyncio.to_thread(
+                update_settings, self._job.out, lambda settings: _complete(settings, found.index([]), identity)
+            )
             return ""
         if self._job.accept_changes and diagnosis.url not in self._admitted:
-            await asyncio.to_thread(self._update, lambda settings: _accept(settings, identity))
+            await asyncio.to_thread(update_settings, self._job.out, lambda settings: _accept(settings, identity))
             return ""
         return "; ".join(found[0])
 
@@ -114,15 +129,6 @@ class Provenance:
             modes = [each.reasoning for dataset in self._job.datasets for each in dataset.generations]
             settings.reasoning = list(dict.fromkeys([*settings.reasoning, *modes]))
 
-    def _update(self, change: Callable[[Settings], None]) -> Settings:
-        with changing(self._job.out):
-            settings = read_settings(self._job.out) or Settings()
-            before = asdict(settings)
-            change(settings)
-            if asdict(settings) != before:
-                write_settings(self._job.out, settings)
-        return settings
-
 
 def _accept(settings: Settings, identity: Identity) -> None:
     settings.identities.append(asdict(identity))
@@ -130,8 +136,14 @@ def _accept(settings: Settings, identity: Identity) -> None:
 
 
 def _complete(settings: Settings, index: int, identity: Identity) -> None:
-    """An identity from format 1 has no weight version. It takes the first one seen, so that a later change shows."""
+    """Add what a matching identity lacks, so that a later change shows.
+
+    One from `ingest` has only a template and a name. One from format 1 has no weight version.
+    """
     for known in settings.identities[index : index + 1]:
+        if known.get("provisional"):
+            known.update(asdict(identity))
+            settings.models = sorted({*settings.models, identity.model})
         known["weight_version"] = known.get("weight_version") or identity.weight_version
 
 

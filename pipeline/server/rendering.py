@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -20,9 +20,15 @@ class NoExactIds(Exception):
     """The message says what to install or change."""
 
 
-_ALIASES = {
-    **{"bool": "boolean", "dict": "object", "double": "number", "float": "number", "int": "integer"},
-    **{"list": "array", "str": "string", "tuple": "array"},
+_STANDARD_TYPES = {
+    "bool": "boolean",
+    "dict": "object",
+    "double": "number",
+    "float": "number",
+    "int": "integer",
+    "list": "array",
+    "str": "string",
+    "tuple": "array",
 }
 
 
@@ -35,26 +41,27 @@ class ToolStyle:
     renames_types: bool = False
 
     def applied(self, tool: dict[str, Any]) -> dict[str, Any]:
-        given = tool["function"]
-        known = {
-            "description": None,
-            "name": None,
-            "parameters": None,
-            **({"strict": False} if self.fills_in_strict else {}),
-        }
-        kept = {key: value for key, value in given.items() if key in (*known, "strict")}
-        function = {**known, **kept} if self.fills_in_strict else {**kept, **known, **kept}
+        defaults = {"description": None, "name": None, "parameters": None}
+        given = {key: value for key, value in tool["function"].items() if key in (*defaults, "strict")}
+        if self.fills_in_strict:
+            function = {**defaults, "strict": False, **given}
+        else:
+            function = given | {key: value for key, value in defaults.items() if key not in given}
         if self.renames_types:
             function["parameters"] = _with_standard_types(function["parameters"])
-        return {
-            "type": "function",
-            "function": function,
-            **({"defer_loading": None} if self.adds_defer_loading else {}),
-        }
+        rewritten: dict[str, Any] = {"type": "function", "function": function}
+        if self.adds_defer_loading:
+            rewritten["defer_loading"] = None
+        return rewritten
 
 
-# SGLang 1.0.1, 0.5.23, 0.5.9, and the mixture of the last two.
-STYLES = (ToolStyle(), ToolStyle(False, True), ToolStyle(True, False), ToolStyle(True, True))
+SGLANG_0_5_23 = ToolStyle(adds_defer_loading=True, renames_types=True)
+STYLES = (
+    ToolStyle(),  # SGLang 1.0.1
+    SGLANG_0_5_23,
+    ToolStyle(fills_in_strict=True),  # SGLang 0.5.9
+    ToolStyle(fills_in_strict=True, adds_defer_loading=True),
+)
 
 
 def _with_standard_types(schema: Any) -> Any:
@@ -62,15 +69,15 @@ def _with_standard_types(schema: Any) -> Any:
         return [_with_standard_types(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    return {
-        key: _ALIASES.get(value.lower(), value)
-        if key == "type" and isinstance(value, str)
-        else _with_standard_types(value)
-        for key, value in schema.items()
-    }
+    renamed = {key: _with_standard_types(value) for key, value in schema.items()}
+    if isinstance(name := schema.get("type"), str):
+        renamed["type"] = _STANDARD_TYPES.get(name.lower(), name)
+    return renamed
 
 
 class Renderer:
+    """A model's tokenizer and chat template. It may be used from several threads."""
+
     def __init__(self, name: str, trust_remote_code: bool) -> None:
         with _loading:
             self._tokenizer, self.sampling_defaults = _load(name, trust_remote_code)
@@ -78,22 +85,35 @@ class Renderer:
         self.tool_style = ToolStyle()
 
     def render(self, request: Request) -> tuple[list[int], str]:
-        """The ids, and the end of the text."""
+        """The prompt's ids, and the end of its text."""
+        # SGLang gives the template each call's arguments as an object.
         messages = copy.deepcopy(list(request.messages))
-        for call in (call for message in messages for call in message.get("tool_calls", ())):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        for message in messages:
+            for call in message.get("tool_calls", ()):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        text = self.text(replace(request, messages=messages))
+        return self.encode(text), text[-32:]
+
+    def text(self, request: Request, add_generation_prompt: bool = True) -> str:
+        """What the chat template makes of the messages as they are."""
+        tools = [self.tool_style.applied(tool) for tool in json.loads(request.tools)] if request.tools else None
         effort = request.generation.extra_body.get("reasoning_effort")
+        switches = ({"reasoning_effort": effort} if effort else {}) | request.template_kwargs
         with self._lock:
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                tools=request.tools and [self.tool_style.applied(tool) for tool in json.loads(request.tools)],
+            return self._tokenizer.apply_chat_template(
+                list(request.messages),
+                tools=tools,
                 tokenize=False,
-                add_generation_prompt=True,
-                **{**({"reasoning_effort": effort} if effort else {}), **request.template_kwargs},
+                add_generation_prompt=add_generation_prompt,
+                **switches,
             )
-            # Kimi's tokenizer takes another, slower path when it is given any keyword.
-            plain = {"add_special_tokens": False} if self._tokenizer.encode("") else {}
-            return list(self._tokenizer.encode(text, **plain)), text[-32:]
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with no BOS or EOS added."""
+        with self._lock:
+            # Kimi's tokenizer adds none, and takes a slower path when it is given any keyword.
+            adds_tokens = bool(self._tokenizer.encode(""))
+            return list(self._tokenizer.encode(text, **({"add_special_tokens": False} if adds_tokens else {})))
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         with self._lock:

@@ -2,6 +2,7 @@
 
 import asyncio
 import calendar
+import re
 from collections import Counter
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -32,6 +33,7 @@ class Identity:
     model_path: str | None  # this and weight_version are None where the server does not say
     template: list[int]
     weight_version: str | None = None
+    provisional: bool = False  # recorded by `ingest`, which sees no server, so `model` may be spelt differently
 
 
 class ListedModel(BaseModel):
@@ -119,10 +121,18 @@ async def find_special_tokens(route: Route, template: list[int], stop: int | Non
     return SpecialTokens(stop, await first_id(*rules.REASONING_ENDS), await first_id(KIMI_CALLS, "<tool_call>"))
 
 
+def names_match(name: str, *others: str | None) -> bool:
+    """Whether `name` is one of `others`, whatever its owner or folder: moonshotai/Kimi is /models/kimi."""
+    short = name.rstrip("/").rpartition("/")[2].casefold()
+    # The Hub's cache keeps a model in a folder named models--OWNER--NAME.
+    return any(short in re.split("/|--", other.casefold()) for other in others if other)
+
+
 async def differences(known: Identity, seen: Identity, route: Route) -> list[str]:
     """`route` leads to the server of `seen`."""
     found = []
-    if known.model != seen.model:
+    is_same = names_match(known.model, seen.model, seen.model_path) if known.provisional else known.model == seen.model
+    if not is_same:
         found.append(f"the model is {seen.model}, not {known.model}")
     elif known.model_path and seen.model_path and known.model_path.rstrip("/") != seen.model_path.rstrip("/"):
         found.append(f"the weights are at {seen.model_path}, not {known.model_path}")

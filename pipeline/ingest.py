@@ -1,0 +1,108 @@
+"""Take another tool's good rows into OUT. Their token ids are built from their text, with the model's tokenizer."""
+
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from pipeline import cli
+from pipeline.errors import PipelineError, UsageError
+from pipeline.text import DEFAULT_OUT, command_line, counted, one_line
+
+if TYPE_CHECKING:
+    from pipeline.config import Dataset
+    from pipeline.rescue.audit import Auditor
+    from pipeline.rescue.intake import Taken
+
+
+def _parser() -> cli.Parser:
+    example = "old.jsonl --dataset chat --tokenizer moonshotai/Kimi-K2.5 --trust-remote-code --write-bad bad.jsonl"
+    parser = cli.Parser("ingest", __doc__, example)
+    add = parser.add_argument
+    add("files", nargs="+", type=cli.path, metavar="FILE", help="rows with a prompt, its reasoning and its answer")
+    parser.add_out()
+    add("--dataset", metavar="NAME", help="the dataset to add to (default: the first file's stem)")
+    add("--config", type=cli.path, metavar="FILE", help="default: ./datasets.yaml, else the packaged one")
+    add = parser.add_argument_group("the model that wrote the rows").add_argument
+    add("--tokenizer", required=True, metavar="NAME", help="its Hub id, or its folder")
+    add("--trust-remote-code", action="store_true", help="let the tokenizer run its own code, as Kimi's must")
+    add("--model", metavar="NAME", help="its name on the server (default: that of --tokenizer)")
+    add(
+        "--accept-changes", action="store_true", help="add to OUT although the model, template or thinking mode differs"
+    )
+    add = parser.add_argument_group("the prompt").add_argument
+    add("--column", metavar="NAME", help="the column that holds it (default: recognised)")
+    add("--template", metavar="TEXT", help='the user message from columns: "{passage}\\n\\n{question}"')
+    parser.add_audit()
+    return parser
+
+
+def _dataset(flags: Namespace) -> "Dataset":
+    """A configured dataset gives its generation settings and its licence. The file says how its rows are read."""
+    from pipeline.config import checked_name, load_config
+
+    config = load_config(flags.config, {"reasoning": flags.reasoning} if flags.reasoning else {})
+    given = config.for_input(str(flags.files[0]))
+    name = checked_name(flags.dataset or given.name)
+    configured = config.datasets.get(name, given) if flags.dataset else given
+    changes = {"name": name, "generation": configured.generation, "licence": configured.licence, "variants": ()}
+    return given.model_copy(update=changes | {key: getattr(flags, key) for key in ("column", "template", "turns")})
+
+
+def _ingest(flags: Namespace) -> int:
+    import asyncio
+
+    from pipeline.rescue.audit import Auditor
+    from pipeline.rescue.intake import Intake, Target
+    from pipeline.server.rendering import SGLANG_0_5_23, NoExactIds, Renderer
+
+    dataset = _dataset(flags)
+    auditor = Auditor(flags.files, dataset, flags.write_bad)
+    try:
+        renderer = Renderer(flags.tokenizer, flags.trust_remote_code)
+    except NoExactIds as error:
+        raise UsageError(str(error)) from None
+    renderer.tool_style = SGLANG_0_5_23
+    intake = Intake(Target(flags.out, dataset, flags.tokenizer, flags.model, flags.accept_changes), renderer, auditor)
+    started = time.time()
+    asyncio.run(intake.run())
+    _summarise(flags, dataset, auditor, intake.taken)
+    if intake.taken.overlooked and intake.taken.rows:
+        since = datetime.fromtimestamp(started, UTC).isoformat(timespec="milliseconds")
+        cli.warn(
+            f"warning: these columns hold content and were not read: {one_line(counted(intake.taken.overlooked))}. If "
+            "the model saw them, take the rows out again, and repeat this with --template:\n"
+            f"  {command_line('validate', flags.out, '--quarantine', '--dataset', dataset.name, '--since', since)}"
+        )
+    if not intake.taken.conversations and not intake.taken.already_there:
+        raise PipelineError("No row is good, so nothing was ingested.")
+    return 0
+
+
+def _summarise(flags: Namespace, dataset: "Dataset", auditor: "Auditor", taken: "Taken") -> None:
+    from pipeline.rescue import findings
+
+    for audit in auditor.audits:
+        cli.say("\n".join(findings.describe(audit, flags.lines)))
+    cli.say(
+        f"Ingested {taken.conversations:,} conversations ({taken.rows:,} rows) into "
+        f"{one_line(flags.out / dataset.name)}, as retokenized rows of {one_line(taken.model)}."
+    )
+    if taken.already_there:
+        cli.say(f"{taken.already_there:,} more were left out, because the dataset has their prompts already.")
+    if any(audit.bad_rows for audit in auditor.audits):
+        run_flags = ["--dataset", dataset.name] + ["--out", str(flags.out)] * (flags.out != DEFAULT_OUT)
+        for name in ("config", "column", "template", "reasoning"):
+            if value := getattr(flags, name):
+                run_flags += [f"--{name}", str(value)]
+        cli.say("\n".join(findings.next_steps(auditor.bad_prompts, run_flags)))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.execute(_parser(), _ingest, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

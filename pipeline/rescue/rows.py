@@ -1,0 +1,150 @@
+"""Read another tool's file: each row's replies, and the prompt that they answer."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pipeline.config import Dataset
+from pipeline.errors import UsageError
+from pipeline.prompts.parsing import Reading, RowParser
+from pipeline.prompts.readers import read_rows
+from pipeline.prompts.transcript import SourceRow, Turn, Unusable, listed, lower_keys, structured, text_of, turn_of
+
+_REASONING_KEYS = ("reasoning_content", "reasoning")
+_REPLY_KEYS = {"content", *_REASONING_KEYS}
+_NOT_OF_THE_PROMPT = {*_REPLY_KEYS, "response", "tool_calls", "finish_reason", "generated"}
+_EXPORTED_ID = re.compile(r".+-([0-9a-f]{24})(?:\.(\d{1,6}))?")
+
+
+@dataclass(frozen=True)
+class Reply:
+    reasoning: str
+    content: str
+    tool_calls: str | None  # JSON, in the shape that rows store
+    finish_reason: str
+    question: str | None  # the user message just before it, where the row shows one
+
+    @property
+    def cut(self) -> bool:
+        return self.finish_reason == "length"
+
+
+@dataclass(frozen=True)
+class ForeignRow:
+    place: str  # "line 7", or "row 7" of a Parquet file
+    readable: bool = True
+    replies: list[Reply] = field(default_factory=list)
+    source: SourceRow = field(default_factory=dict)  # the row without its reply, as `run --input` reads it
+    turns: str = "all"  # the `turns` setting under which the replies answer `source`
+    is_conversation: bool = False  # the replies stand among the messages, and not beside them
+    exported_as: tuple[str, int] | None = None  # the prompt id and the sample, if `export` wrote the row
+
+
+def check_is_file(path: Path) -> None:
+    if not path.is_file():
+        cure = f"To check an output folder, use `validate --out {path}`." if path.is_dir() else "Check the path."
+        raise UsageError(f"{path} is not a file. {cure}")
+
+
+def read_foreign(path: Path, turns: str | None) -> Iterator[ForeignRow]:
+    """`turns` says which of a conversation's assistant turns are the model's; None leaves that to the row."""
+    for place, raw in read_rows(str(path.absolute()), {*_REPLY_KEYS, "response"}, None):
+        try:
+            yield _foreign_row(place, raw, turns)
+        except Unusable:
+            yield ForeignRow(place, readable=False)
+
+
+class PromptReader:
+    """Gives a row the prompt, and so the id, that planning it would give."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._parsers = {
+            turns: RowParser(dataset.model_copy(update={"turns": turns})) for turns in ("all", "first", "last")
+        }
+
+    def read(self, row: ForeignRow) -> Reading:
+        """Raises Unusable."""
+        return self._parsers[row.turns].read(row.source)
+
+
+def _foreign_row(place: str, raw: Any, turns: str | None) -> ForeignRow:
+    if not isinstance(raw, dict):
+        raise Unusable("not an object")
+    row = lower_keys(raw)
+    source = {name: value for name, value in row.items() if name not in _NOT_OF_THE_PROMPT}
+    key = "conversations" if "conversations" in row else "messages"
+    if _REPLY_KEYS.isdisjoint(row):
+        conversation = _conversation(place, row, source, key, turns)
+        if conversation.replies or not isinstance(row.get("response"), str):
+            return conversation
+    message = {"role": "assistant", "content": row.get("content", row.get("response"))}
+    reply = _reply(row, turn_of({**message, "tool_calls": row.get("tool_calls")}), None)
+    return ForeignRow(place, replies=[reply], source=source, turns=turns or _turns_of_request(row, key))
+
+
+def _turns_of_request(row: SourceRow, key: str) -> str:
+    """A reply that stands beside a history answers the end of that history."""
+    try:
+        roles = [turn_of(message).role for message in listed(row.get(key, []), key)]
+    except Unusable:
+        return "all"
+    has_history = structured(row.get("history")) or ("assistant" in roles and roles[-1] != "assistant")
+    return "last" if has_history else "all"
+
+
+def _conversation(place: str, row: SourceRow, source: SourceRow, key: str, turns: str | None) -> ForeignRow:
+    messages = [structured(message) for message in listed(row.get(key, []), key)]
+    said = [turn_of(message) for message in messages]
+    assistant = [index for index, turn in enumerate(said) if turn.role == "assistant"]
+    if not assistant:
+        return ForeignRow(place, source=source)
+    is_export = isinstance(row.get("generated"), list)
+    if turns is None:
+        turns = "last" if len(assistant) > 1 and row.get("generated") == assistant[-1:] else "all"
+    own = {"all": assistant, "first": assistant[:1], "last": assistant[-1:]}[turns]
+
+    replies = []
+    for index in own:
+        fields = lower_keys(messages[index])
+        if index == assistant[-1] and "finish_reason" in row:
+            fields.setdefault("finish_reason", row["finish_reason"])
+        question = said[index - 1].text if index and said[index - 1].role == "user" else None
+        replies.append(_reply(fields, said[index], question))
+
+    shown = messages[: own[0]] if turns == "last" else messages
+    source = {**source, key: [_without_reasoning(message) for message in shown]}
+    exported = _EXPORTED_ID.fullmatch(str(row.get("id"))) if is_export else None
+    exported_as = (exported[1], int(exported[2] or 0)) if exported else None
+    return ForeignRow(place, True, replies, source, turns, is_conversation=True, exported_as=exported_as)
+
+
+def _without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in message.items() if name.strip().lower() not in _REASONING_KEYS}
+
+
+def _reply(fields: SourceRow, turn: Turn, question: str | None) -> Reply:
+    reasoning = text_of(fields.get("reasoning_content") or fields.get("reasoning"))
+    finish_reason = str(fields.get("finish_reason", "stop")).strip().lower()
+    return Reply(reasoning, turn.text, _tool_calls(fields, turn), finish_reason, question)
+
+
+def _tool_calls(fields: SourceRow, turn: Turn) -> str | None:
+    """Arguments that the row has as text stay as they are, since that is what the model wrote."""
+    declared = structured(fields.get("tool_calls"))
+    is_declared = isinstance(declared, list) and len(declared) == len(turn.calls)
+    calls = []
+    for index, call in enumerate(turn.calls):
+        written = _written_arguments(declared[index]) if is_declared else None
+        function = {"name": call.name, "arguments": written or call.arguments or ""}
+        calls.append({"id": call.id, "type": "function", "function": function})
+    return json.dumps(calls) if calls else None
+
+
+def _written_arguments(call: Any) -> str | None:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    arguments = function.get("arguments") if isinstance(function, dict) else None
+    return arguments if isinstance(arguments, str) else None

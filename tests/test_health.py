@@ -56,12 +56,20 @@ def test_a_resumed_run_judges_its_server_by_a_stored_prompt(project, server):
 
 
 def test_an_ejected_server_comes_back_by_itself_with_a_few_requests_first(tmp_path):
-    peaks = []
+    worked, replays, peaks = set(), [], []
 
     def spell(body):
-        if len(asked(server)) > 66:
+        """From the 41st request, until two prompts that had worked have failed."""
+        if (number := number_of(body)) is None:
+            return ()
+        if len(replays) >= 2:
             peaks.append(len(server.engine.running))
-        return on_prompts(lambda number: 40 < len(asked(server)) <= 66, "skips_thinking")(body)
+        elif len(asked(server)) <= 40:
+            worked.add(number)
+        else:
+            replays.extend(worked & {number})
+            return {"skips_thinking"}
+        return ()
 
     with StandIn(Hardware(speed=1000), faults_of=spell) as server:
         project = Project(tmp_path, server.url).prompts(questions(200))

@@ -76,7 +76,7 @@ class Attempts:
         self.conversation_id = conversation_id
         self._turn = turn
         self._pool = pool
-        self._request = request
+        self._request = replace(request, retry_key=secrets.token_hex(8)) if is_last_chance else request
         self._reporter = reporter
         self._is_last_chance = is_last_chance
         self._home: Server | None = None
@@ -129,6 +129,8 @@ class Attempts:
             await self._after_failure(failure, flight)
             raise
         self._reporter.on_discard("not_continued", self._request.tokens_done - flight.request.tokens_done)
+        bad_replies = (earlier for failure, earlier in self._strikes if owner_of(failure) == Owner.SAMPLE)
+        flight.server.health.on_good_turn(any(earlier.server is flight.server for earlier in bad_replies))
         return completion, flight
 
     async def _after_failure(self, failure: Failure, flight: Flight) -> None:
@@ -164,14 +166,15 @@ class Attempts:
         ]
         if not self._strikes:
             return False
-        last = self._strikes[-1][0]
-        return sum(owner_of(failure) == owner_of(last) for failure, _ in self._strikes) >= self._tries_for(last)
+        last, flight = self._strikes[-1]
+        tries = sum(owner_of(failure) == owner_of(last) for failure, _ in self._strikes)
+        return tries >= self._tries_for(last, flight.server)
 
-    def _tries_for(self, failure: Failure) -> int:
+    def _tries_for(self, failure: Failure, server: Server) -> int:
         generation, owner = self._request.generation, owner_of(failure)
         if owner == Owner.PROMPT:
             return 1
-        if owner != Owner.SAMPLE:
+        if owner != Owner.SAMPLE or server.health.is_flaky:
             return max(SERVER_TRIES, generation.attempts)
         if failure.reason == Reason.BAD_REQUEST:
             return BAD_REQUEST_TRIES

@@ -13,6 +13,8 @@ IN_A_ROW = 6  # failures, after which a server gets no work until it has been ch
 UNSTEADY = (4, 0.2)  # failures, and their share, above which a failure says little about its prompt
 OUTLIER = (10, 0.3)  # the same, above which a server is ejected if another does three times better
 OUTLIER_ON_PROBATION = (3, 0.3)
+FLAKY = (2, 0.1)  # turns that failed and then worked, and their share, above which a few tries prove nothing
+TURNS = 200  # that this share is taken of
 FIRST_REQUESTS = 4
 PROBATION = 9  # doublings of FIRST_REQUESTS
 FORGIVEN_AFTER = 64  # good replies, after which the next ejection is a short one again
@@ -26,6 +28,7 @@ class Health:
         self.ejections = 0
         self.good_sent_at = 0.0  # when the newest request that got a good reply was sent
         self._outcomes: deque[bool] = deque(maxlen=WINDOW)
+        self._retried_turns: deque[bool] = deque(maxlen=TURNS)
         self._good_replies = 0  # since the server last came back
         self._doublings = PROBATION
         self._was_ejected = False
@@ -43,6 +46,16 @@ class Health:
     @property
     def is_unsteady(self) -> bool:
         return self._exceeds(*UNSTEADY)
+
+    @property
+    def is_failing(self) -> bool:
+        return self.failures_in_a_row >= IN_A_ROW
+
+    @property
+    def is_flaky(self) -> bool:
+        """Its bad replies are often good when asked again, as when one worker behind a router is broken."""
+        fewest, share = FLAKY
+        return sum(self._retried_turns) >= max(fewest, share * len(self._retried_turns))
 
     @property
     def ejection_factor(self) -> int:
@@ -66,6 +79,9 @@ class Health:
         if self._good_replies >= FORGIVEN_AFTER:
             self.ejections = 0
             self._was_ejected = False
+
+    def on_good_turn(self, had_bad_reply_here: bool) -> None:
+        self._retried_turns.append(had_bad_reply_here)
 
     def on_failure(self, failure: Failure) -> None:
         self._outcomes.append(False)

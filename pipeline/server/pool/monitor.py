@@ -16,7 +16,6 @@ from typing import Any, Protocol
 
 from pipeline.records import Failure, Reason
 from pipeline.server.load import LoadReader
-from pipeline.server.pool.health import IN_A_ROW
 from pipeline.server.pool.server import Flight, Server, TakenBack, until
 from pipeline.server.probe import advice, identity
 from pipeline.server.probe.advice import Finding
@@ -85,7 +84,7 @@ class Monitor:
 
     def _is_suspect(self) -> bool:
         has_new_requirements = self._probed_for is not self._pool.requirements
-        return has_new_requirements or self._server.health.failures_in_a_row >= IN_A_ROW or self._is_outlier()
+        return has_new_requirements or self._server.health.is_failing or self._is_outlier()
 
     def _is_outlier(self) -> bool:
         others = (other for other in self._pool.servers if other is not self._server and other.takes_work)
@@ -150,11 +149,11 @@ class Monitor:
             server.diagnosis = diagnosis
         if health.last_failure and self._is_outlier():
             return self._eject(health.last_failure, "fails far more often than the other servers")
-        if health.failures_in_a_row < IN_A_ROW and not server.wants_witness:
+        if not health.is_failing and not server.wants_witness:
             return None
         await until(lambda: self._pool.has_known_good or not self._pool.in_flight)
         if not self._pool.has_known_good:  # Nothing has worked yet, so the probe is all the evidence there is.
-            if health.failures_in_a_row >= IN_A_ROW:
+            if health.is_failing:
                 health.start_slowly(is_distrusted=True)
             health.on_cleared(started)
             return None

@@ -100,7 +100,7 @@ class Server:
 
     @property
     def room(self) -> float:
-        if not self.takes_work or self.is_reserved or time.monotonic() < self.rests_until:
+        if not self.takes_work or self.is_reserved or self.health.is_failing or time.monotonic() < self.rests_until:
             return 0
         return min(self.concurrency.limit, self.health.allowance) - self.in_flight
 

@@ -134,12 +134,12 @@ class Proof:
         replies = self.work / arm / "replies.jsonl"
         replies.unlink(missing_ok=True)
         with real.sglang(*self.experiment.server_flags, *launch, *MEASURED_SERVER, model=self.experiment.model) as url:
-            measure = ["measure", "--base-url", url, "--prompts", self.export, "--concurrency", IN_FLIGHT, "--json"]
-            measure += ["--config", self.work / "datasets.yaml"]
-            measured = json.loads(pipeline(*measure, "--no-split", "--write-replies", replies))
+            flags = ["--base-url", url, "--prompts", self.export, "--concurrency", IN_FLIGHT, "--json"]
+            flags += ["--config", self.work / "datasets.yaml"]
+            measured = json.loads(pipeline("measure", *flags, "--no-split", "--write-replies", replies))
             (state,) = get_json(f"{url}/get_server_info")["internal_states"]
             if self.experiment.generation["reasoning"] == "required":  # last, since it adds to the server's total
-                measured["parts"] = json.loads(pipeline(*measure))["parts"]
+                measured["parts"] = json.loads(pipeline("measure", *flags))["parts"]
         return {**measured, "server_accept_length": state["avg_spec_accept_length"], **self._compare_outputs(arm)}
 
     def _compare_outputs(self, arm: str) -> dict[str, int]:

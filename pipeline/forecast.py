@@ -108,7 +108,7 @@ def _size_of(
         ended = _ended_lengths(inventory)
         unfinished = _unfinished_lengths(folder, inventory, ended, speed) if counts.pending else []
         kept_share = 1 - counts.rejected / (counts.done + counts.rejected + len(unfinished))
-        tokens = _mean_tokens(folder, counts, list(ended.values()), unfinished).times(to_come * kept_share)
+        tokens = _tokens_to_come(folder, counts, list(ended.values()), unfinished, to_come * kept_share)
     tokens = tokens.plus(counts.completion_tokens)
     stored = max(counts.completion_tokens, 1)
     return _Size(
@@ -169,11 +169,15 @@ def _overtaken(folder: Folder, inventory: Inventory, ended: dict[str, int]) -> d
     return found
 
 
-def _mean_tokens(folder: Folder, counts: Counts, ended: list[int], unfinished: list[int]) -> Estimate:
+def _tokens_to_come(
+    folder: Folder, counts: Counts, ended: list[int], unfinished: list[int], to_come: float
+) -> Estimate:
     if len(ended) < counts.done / 2:
-        return mean_of_unknown_spread(counts.completion_tokens / counts.done, counts.done)
+        return mean_of_unknown_spread(counts.completion_tokens / counts.done, counts.done).times(to_come)
     turns = math.ceil(counts.rows / counts.done)
-    return mean_length(ended, unfinished, longest=max(turns * _max_tokens(folder), *ended))
+    mean = mean_length(ended, unfinished, longest=max(turns * _max_tokens(folder), *ended))
+    # What the ended conversations lack of the mean, the unfinished ones have on top of it.
+    return mean.times(to_come).plus(mean.expected * len(ended) - sum(ended))
 
 
 def _max_tokens(folder: Folder) -> int:

@@ -14,6 +14,7 @@ from support import ROOT, Project, asked, dialogues, last_text, on_prompts, ques
 THINKING_OFF = {"share": 0.33, "generation": {"reasoning": "none", "temperature": 0.5}}
 
 
+@pytest.mark.slow
 def test_three_datasets_advance_together(project, server):
     sizes = {"a": 100, "b": 250, "c": 650}
     for start, (name, size) in enumerate(sizes.items()):

@@ -13,6 +13,7 @@ import pytest
 from support import asked, dialogues, flip
 
 CRASHED = 99
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

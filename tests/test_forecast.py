@@ -16,7 +16,7 @@ from pipeline.estimates import Estimate, mean_length
 from pipeline.generate import events
 from pipeline.records import Share, State
 from pipeline.store.speed import read_speed, write_speed
-from support import questions, until, write_jsonl
+from support import on_prompts, questions, until, write_jsonl
 
 SIZES = {"a": 1000, "b": 1500, "c": 800}
 
@@ -84,7 +84,7 @@ def test_a_dataset_that_was_never_run_is_named_and_another_count_can_be_tried(pr
 
 def test_whole_replies_that_are_still_out_raise_the_forecast(project, server):
     server.mean_tokens = 500
-    server.faults_of = lambda body: ["hold"] * (length_of(body["messages"][-1]["content"], 500) > 600)
+    server.faults_of = on_prompts(lambda number: length_of(f"Question {number}", 500) > 600, "hold")
     lengths = [length_of(f"Question {number}", 500) for number in range(150)]
     short = [length for length in lengths if length <= 600]
     with project.prompts(questions(150)).start("--stream", "off", "--concurrency", 150) as run:

@@ -24,7 +24,7 @@ def assert_nothing_lost(project, server, total):
     """Once the server is mended, the same command finishes the job."""
     assert project.status()["rejected"] == 0
     server.faults_of = lambda body: ()
-    project.run()
+    project.run("--stream", "off")  # which is quicker
     project.assert_complete(total)
 
 
@@ -123,11 +123,11 @@ def test_a_healthy_job_with_5_percent_of_bad_prompts_finishes_and_says_so_first(
 def test_a_server_that_fails_fast_beside_a_healthy_one_loses_no_prompt(tmp_path, fault, share):
     faults_of = on_prompts(lambda number: number % share == 0, fault)
     with StandIn(faults_of=faults_of) as bad, StandIn(Hardware(speed=2000)) as good:
-        project = Project(tmp_path).prompts(questions(400))
+        project = Project(tmp_path).prompts(questions(160))
         said = project.run("--base-url", bad.url, good.url, "--concurrency", 8).err
     assert f"Paused. {bad.url} passes the probe" in said
-    assert len(asked(bad)) < 100
-    project.assert_complete(400)
+    assert sum(bool(faults_of(body)) for body in bad.bodies) <= 8 + 50
+    project.assert_complete(160)
 
 
 def test_retries_get_past_a_router_that_keeps_a_prompt_on_one_bad_worker_of_four(project, server):

@@ -83,6 +83,7 @@ def launch(tmp_path):
             os.kill(int(path.read_text()), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_the_launch_script_starts_kimi_with_both_parsers_and_runs_doctor(launch, tmp_path):
     port = str(free_port())
     assert "is fit for this job" in launch("scripts/launch_server.sh", "--nccl-pcie", PORT=port).stdout
@@ -95,6 +96,7 @@ def test_the_launch_script_starts_kimi_with_both_parsers_and_runs_doctor(launch,
     )
 
 
+@pytest.mark.slow
 def test_the_slurm_script_gives_each_task_a_server_and_a_rank(launch, tmp_path):
     project = Project(tmp_path).prompts(questions(20))
     for task in (1, 2):

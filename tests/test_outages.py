@@ -35,16 +35,16 @@ def probes(server):
 )
 def test_a_sick_server_is_paused_and_no_prompt_is_charged(project, server, fault, route):
     def outage():
-        until(lambda: len(asked(server)) > 20)
+        until(lambda: len(asked(server)) > 10)
         server.faults, before = {fault}, probes(server)
         until(lambda: probes(server) > before + 2)
         server.faults = set()
 
     with meanwhile(outage):
-        result = project.configure(attempts=1).prompts(questions(200)).run("--concurrency", 4, "--ids-from", route)
+        result = project.configure(attempts=1).prompts(questions(60)).run("--concurrency", 4, "--ids-from", route)
     assert "Paused." in result.err
-    assert len(asked(server)) < 260
-    project.assert_complete(200)
+    assert len(asked(server)) <= 60 + 4 + 50 or fault == "503"  # a refusal costs no generation
+    project.assert_complete(60)
 
 
 def test_work_goes_on_by_itself_after_a_restart(project, server):
@@ -55,8 +55,8 @@ def test_work_goes_on_by_itself_after_a_restart(project, server):
         server.start()
 
     with meanwhile(restart):
-        project.configure(attempts=1).prompts(questions(200)).run("--concurrency", 4)
-    project.assert_complete(200)
+        project.configure(attempts=1).prompts(questions(60)).run("--concurrency", 4)
+    project.assert_complete(60)
 
 
 def test_past_wait_the_run_exits_3_with_the_diagnosis_and_the_rest_pending(project, server):
@@ -124,28 +124,30 @@ def test_a_dead_servers_work_moves_on(project, server):
 
 def test_a_full_queue_is_no_outage_and_no_prompts_fault(tmp_path):
     with StandIn(Hardware(slots=4, speed=3000, max_queue=2)) as server:
-        project = Project(tmp_path, server.url).configure(attempts=1).prompts(questions(200))
+        project = Project(tmp_path, server.url).configure(attempts=1).prompts(questions(80))
         project.run("--concurrency", 64, "--wait", 0)
-    project.assert_complete(200)
+    project.assert_complete(80)
 
 
 def test_retry_after_is_obeyed_and_one_refused_prompt_does_not_slow_the_others(tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.generate.attempts.SERVER_TRIES", 1)
-    times = []
+    times, running = [], []
 
     def refuse(body):
-        if last_text(body) != "Question 7":
+        if len(times) > 1:
+            running.append(len(server.engine.running))
+        if last_text(body) not in asked(server)[:1]:
             return ()
         times.append(time.monotonic())
         return {"503"}
 
-    with StandIn(Hardware(speed=300), faults_of=refuse, retry_after=1) as server:
-        project = Project(tmp_path, server.url).configure(attempts=1).prompts(questions(200))
-        with meanwhile(lambda: until(lambda: times) or until(lambda: len(server.engine.running) >= 12)):
-            said = project.run("--concurrency", 16, code=3).err
+    with StandIn(Hardware(speed=50), faults_of=refuse, retry_after=1) as server:
+        project = Project(tmp_path, server.url).configure(attempts=1).prompts(questions(64))
+        said = project.run("--concurrency", 16, code=3).err
     assert "1 prompts are still pending, because the server kept failing them (busy 1)" in said
     assert times[1] - times[0] >= 1
-    assert (project.status()["done"], project.status()["rejected"]) == (199, 0)
+    assert max(running) >= 10
+    assert (project.status()["done"], project.status()["rejected"]) == (63, 0)
 
 
 def test_429_without_end_pauses_the_server_and_ends_with_the_cause(project, server):

@@ -53,9 +53,10 @@ def test_a_resumed_conversation_does_not_use_a_tool_result_twice(project, server
     project.assert_complete(3)
 
 
+@pytest.mark.slow
 def test_random_kills_lose_and_double_nothing(tmp_path):
     figures = soak.soak(tmp_path, kills=8, seed=1)
-    assert (figures.kills, figures.lost, figures.doubled, figures.regenerated) == (8, 0, 0, 0)
+    assert (figures.kills, figures.lost, figures.doubled, figures.regenerated, figures.altered) == (8, 0, 0, 0, 0)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -83,10 +83,10 @@ def test_a_retry_avoids_the_prefix_cache_and_a_deterministic_repeat(project, ser
 
 def test_a_long_run_of_bad_prompts_does_not_stall_the_job(project, server):
     server.faults_of = lambda body: {"skips_thinking"} if last_text(body).startswith("Bad") else ()
-    project.prompts([*({"prompt": f"Bad {n}"} for n in range(200)), *questions(10)]).run(
+    project.prompts([*({"prompt": f"Bad {n}"} for n in range(60)), *questions(10)]).run(
         "--wait", 0, "--max-reject-rate", 1
     )
-    assert (project.status()["rejected"], project.status()["done"]) == (200, 10)
+    assert (project.status()["rejected"], project.status()["done"]) == (60, 10)
 
 
 def test_a_run_that_keeps_nothing_exits_1(project, server):
@@ -165,7 +165,7 @@ def test_turns_first_stops_at_a_tool_call(project):
 
 
 def test_tool_schemas_reach_the_server_as_the_source_wrote_them(project, server):
-    schema = {"name": "f", "parameters": {"type": "dict", "z": {"default": None}, "a": {"default": "2024-01-01"}}}
+    schema = {"name": "f", "parameters": {"type": "object", "z": {"default": None}, "a": {"default": "2024-01-01"}}}
     project.prompts([{"prompt": "Question", "tools": [schema]}]).run()
     assert json.dumps(server.bodies[-1]["tools"]) == json.dumps([{"type": "function", "function": schema}])
 

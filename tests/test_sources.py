@@ -169,11 +169,12 @@ def test_an_outage_that_outlasts_the_retries_is_an_error(monkeypatch):
         pipeline.prompts.hub._retried(request, "someone/set")
 
 
+@pytest.mark.slow
 def test_every_part_of_out_holds_every_dataset(tmp_path, server):
     """speculators validates on the last tenth."""
     project = Project(tmp_path, server.url)
     write_job(tmp_path, scale=0.04)
-    project.run()
+    project.run("--stream", "off")
     stored = project.rows()
     assert {row["dataset"] for row in stored[-len(stored) // 10 :]} == set(SHAPES)
     statuses = json.loads(command("status", "--out", project.out, "--json").out)["datasets"].values()

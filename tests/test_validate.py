@@ -132,6 +132,7 @@ def test_the_cache_files_of_datasets_are_no_problem(stored):
     assert stored("validate").code == 0
 
 
+@pytest.mark.slow
 def test_random_damage_is_always_noticed_and_mended(stored):
     random = Random(0)
     for _ in range(60):

@@ -22,7 +22,8 @@ class Stopper:
         self._signalled = False
 
     def stop(self, reason: BaseException) -> None:
-        if self.reason is None or isinstance(self.reason, BudgetSpent):  # an error outranks a clean end
+        outranks_clean_end = isinstance(self.reason, BudgetSpent) and not isinstance(reason, BudgetSpent)
+        if self.reason is None or outranks_clean_end:
             self.reason = reason
         self.asked.set()
 

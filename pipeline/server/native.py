@@ -121,6 +121,7 @@ class NativeRoute:
             progress.text = await self.tokenizer.decode(earlier.tolist(), sampling["skip_special_tokens"])
         progress.prompt_ids, progress.output_ids = prompt_ids, earlier
         reply = await self._generate(np.concatenate([prompt_ids, earlier]), sampling, request, progress)
+        progress.is_whole = True
         assert reply.meta.finish_reason
         finish_reason, stop_token = finish_of(reply.meta.finish_reason.type, reply.meta.finish_reason.matched)
         output_ids, text = np.concatenate([earlier, reply.ids]), reply.text

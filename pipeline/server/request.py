@@ -51,6 +51,7 @@ class Progress:
     text: str = ""
     tokens: int = 0  # generated for this request, so without those that it continues
     weight_version: str | None = None
+    is_whole: bool = False  # the last token has come, and only the parsing is left
     begun_at: float | None = None
     heard_at: float = field(default_factory=time.monotonic)
     _checked_tokens: int = 0

@@ -56,6 +56,8 @@ class Flight:
 
     def interrupt(self, failure: Failure) -> None:
         """Close the connection, and end the request with `failure`."""
+        if self.progress.is_whole and isinstance(failure, TakenBack):
+            return
         if self.timer and self.ended_at is None and self.interruption is None:
             self.interruption = failure
             self.timer.reschedule(0)

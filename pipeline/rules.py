@@ -25,6 +25,7 @@ REPEATED_OPENING = 64  # characters after a second closing tag that the answer a
 
 _REASONING_END = re.compile("|".join(map(re.escape, REASONING_ENDS)))
 _REASONING_STARTS = ("<think>", "◁think▷", "<|start|>")
+_CLOSED_AT_ONCE = re.compile(r"\s*(<think>\s*)?</think>")
 _ZERO_TOKENS = bytes(4 * 16 + 3)  # sixteen ids of 0, wherever their bytes are aligned
 _RECENT_TOKENS = 4 * loops.ID_LOOP  # of a growing reply, which is checked more often than this
 
@@ -81,6 +82,8 @@ def check_growing(text: str, output_ids: TokenIds, checked: int, *, thinking: bo
     recent_ids = output_ids[-_RECENT_TOKENS:]
     if reason := _check_ids(recent_ids[:0], recent_ids):
         return reason
+    if thinking and _CLOSED_AT_ONCE.match(text):
+        return Reason.EMPTY_REASONING
     for part, start, end in _parts(text, thinking):
         if end > checked and (reason := _check_part(text[start:end], part, max(checked - start, 0))):
             return reason

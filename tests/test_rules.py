@@ -248,6 +248,13 @@ def test_a_second_answer_is_ended_as_it_begins():
     assert length < len(answer) + 200
 
 
+@pytest.mark.parametrize("start", ["</think>", "\n\n</think>", "<think>\n\n</think>"])
+def test_an_empty_think_block_ends_a_growing_reply_unless_thinking_is_off(start):
+    assert cut_point(start + prose(700), step=64) == (64, Reason.EMPTY_REASONING)
+    assert cut_point(start + prose(700), step=64, thinking=False) is None
+    assert cut_point(f"<think>I add.{start}{prose(700)}", step=64) is None
+
+
 def test_ids_end_a_growing_reply_before_its_text_would():
     assert cut_point("Yes " + "🦩" * 300, step=64) is None
     assert cut_point("Yes " + "🦩" * 300, step=64, with_ids=True)[1] == Reason.LOOP

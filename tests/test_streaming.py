@@ -84,8 +84,6 @@ def test_an_error_in_our_own_parsing_is_not_blamed_on_the_network(project, monke
 @pytest.mark.parametrize("kind", [(), ("router",)])
 @pytest.mark.parametrize(("fault", "reason"), [("late_loop", "loop"), ("gibberish", "gibberish")])
 def test_a_reply_that_goes_wrong_is_ended_on_the_server_within_2000_tokens(tmp_path, fault, reason, kind):
-    if kind and fault == "gibberish":
-        kind = ("vllm",)  # gibberish is told by the ids, which a router's stream gives only at its end
     faults_of = on_prompts(lambda number: number == 0, fault)
     with StandIn(Hardware(speed=1000), faults=set(kind), faults_of=faults_of, mean_tokens=400, spread=0.01) as server:
         project = Project(tmp_path, server.url).configure(attempts=1).prompts(questions(2))

@@ -45,6 +45,7 @@ class Progress:
     """A reply as far as it has come. The route adds to it, and it holds the growing reply to the rules."""
 
     thinking: bool = True
+    may_cut: bool = True  # the probe's short replies are judged whole
     on_tokens: Callable[[int], None] = lambda count: None
     prompt_ids: TokenIds = field(default_factory=lambda: NO_IDS)
     output_ids: TokenIds = field(default_factory=lambda: NO_IDS)  # empty on a stream that gives its ids at the end
@@ -63,7 +64,7 @@ class Progress:
         if len(ids):
             self.output_ids = np.concatenate([self.output_ids, ids])
         self.count(tokens)
-        if self.tokens - self._checked_tokens >= CHECK_EVERY and (reason := self.check()):
+        if self.may_cut and self.tokens - self._checked_tokens >= CHECK_EVERY and (reason := self.check()):
             raise Failure(reason, rules.MEANINGS[reason])
 
     def count(self, tokens: int) -> None:

@@ -158,12 +158,13 @@ class Monitor:
             health.on_cleared(started)
             return None
         if server.fit and (failure := await self._replay(server.fit)):
-            self._must_replay = True
             return self._eject(failure, "fails a prompt that has worked")
         return None
 
     def _eject(self, failure: Failure, evidence: str) -> Diagnosis:
+        """It comes back only after a replay has worked, so each check of a server that stays bad costs one reply."""
         assert self._server.diagnosis
+        self._must_replay = True
         self._server.health.on_ejection()
         return self._server.diagnosis.with_finding(advice.of_real_replies(failure, evidence))
 

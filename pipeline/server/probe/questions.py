@@ -49,7 +49,7 @@ class Asker:
         return await patiently(reply, self.connection, PATIENCE * self.requirements.silence)
 
     async def send(self, client: Client, request: Request) -> Completion:
-        return await self.wait_for(client.send(request, Progress(request.generation.thinking)))
+        return await self.wait_for(client.send(request, Progress(may_cut=False)))
 
     async def one_token(self, client: Client, request: Request) -> Completion:
         return await self.send(client, replace(request, max_tokens=1))

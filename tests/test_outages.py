@@ -42,7 +42,7 @@ def test_a_sick_server_is_paused_and_no_prompt_is_charged(project, server, fault
 
     with meanwhile(outage):
         result = project.configure(attempts=1).prompts(questions(60)).run("--concurrency", 4, "--ids-from", route)
-    assert "Paused." in result.err
+    assert ("Paused." in result.err, "get another try" in result.err) == (True, False)
     assert len(asked(server)) <= 60 + 4 + 50 or fault == "503"  # a refusal costs no generation
     project.assert_complete(60)
 

@@ -13,7 +13,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wai
 
 from pipeline.records import Completion, Failure, Reason, Unfinished
 from pipeline.server.native import STREAM_INTERVAL
-from pipeline.server.pool.dispatch import Pool
+from pipeline.server.pool.dispatch import Complaints, Pool
 from pipeline.server.pool.server import Flight, Server, TakenBack, until
 from pipeline.server.request import Request
 
@@ -83,6 +83,7 @@ class Attempts:
         self._flight: Flight | None = None  # the request that is out
         self._strikes: list[tuple[Failure, Flight]] = []
         self._tried: set[Server] = set()
+        self._complaints = Complaints()
         self._refusals = 0
         self._crashes = 0  # of servers that had this turn and made no headway with it
         self._is_suspect = False
@@ -122,7 +123,7 @@ class Attempts:
             self._home = self._pool.elsewhere(self._tried)
         self._flight = flight = await self._pool.board(self._request, self._home)
         try:
-            completion = await self._pool.complete(flight, is_first_failure_here=flight.server not in self._tried)
+            completion = await self._pool.complete(flight, self._complaints)
             if completion.finish_reason == "length" and self._request.generation.on_truncation == "drop":
                 raise Failure(Reason.TRUNCATED, "the reply ran out of tokens, and on_truncation is drop", completion)
         except Failure as failure:
@@ -196,7 +197,7 @@ class Attempts:
             if not await self._pool.has_witness(flight, flight.outages):
                 self._strikes = [strike for strike in self._strikes if strike[1].server is not server]
                 return
-        is_doubtful = all(server.health.is_unsteady for server in latest)
+        is_doubtful = all(server.health.is_unsteady or server.health.is_flaky for server in latest)
         raise TurnFailed(failure, last, is_final=self._is_last_chance or not is_doubtful)
 
     async def _try_alone_if_suspect(self) -> None:

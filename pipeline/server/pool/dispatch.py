@@ -5,7 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pipeline.errors import NoServerError
 from pipeline.records import Completion, Failure, Reason
@@ -35,6 +35,14 @@ class Hooks:
     on_tokens: Callable[[int], None]  # output tokens as they arrive
     on_discard: Callable[[str, int], None]  # tokens that a check of a server has cost
     may_start: Callable[[Server], bool]  # may hold back a server's next request
+
+
+@dataclass(frozen=True)
+class Complaints:
+    """Where one turn's failures have counted. It counts only once, so that one bad prompt cannot stop a server."""
+
+    against_concurrency: set[Server] = field(default_factory=set)
+    against_health: set[Server] = field(default_factory=set)
 
 
 class Pool:
@@ -154,11 +162,11 @@ class Pool:
                 return server.board(request, server.fit)
             self._release(server)  # it was paused in the meantime
 
-    async def complete(self, flight: Flight, is_first_failure_here: bool) -> Completion:
-        """A good reply from the job's model, or a Failure. One prompt counts against a server's health only once."""
+    async def complete(self, flight: Flight, complaints: Complaints) -> Completion:
+        """A good reply from the job's model, or a Failure."""
         server = flight.server
         try:
-            completion = await self._run(flight, is_first_failure_here)
+            completion = await self._run(flight, complaints)
             await server.confirm(flight, completion)
         except Failure as failure:
             await _look_after(failure, flight)
@@ -169,15 +177,15 @@ class Pool:
         self.remember_good(flight.request)
         return completion
 
-    async def _run(self, flight: Flight, is_first_failure_here: bool) -> Completion:
+    async def _run(self, flight: Flight, complaints: Complaints) -> Completion:
         server = flight.server
         try:
             completion = await server.run(flight)
             server.concurrency.on_reply(flight.sent_at, flight.progress.tokens, server.in_flight)
             return completion
         except Failure as failure:
-            if is_first_failure_here and not flight.server_was_at_fault and not isinstance(failure, TakenBack):
-                _count_against(server, flight, failure)
+            if not flight.server_was_at_fault and not isinstance(failure, TakenBack):
+                _count_against(server, flight, failure, complaints)
             raise
         finally:
             self._release(server)
@@ -269,15 +277,20 @@ async def _look_after(failure: Failure, flight: Flight) -> None:
         await flight.server.check_identity()
 
 
-def _count_against(server: Server, flight: Flight, failure: Failure) -> None:
-    if failure.reason == Reason.BUSY:
+def _count_against(server: Server, flight: Flight, failure: Failure, complaints: Complaints) -> None:
+    is_refusal = failure.reason == Reason.BUSY
+    if is_refusal and server not in complaints.against_concurrency:
+        complaints.against_concurrency.add(server)
         server.concurrency.on_refusal(server.in_flight - 1)
-        if server.is_accepting:
-            return
-        server.rests_until = time.monotonic() + failure.retry_after
+    is_queue_full = is_refusal and server.is_accepting
     is_stuck_in_queue = failure.reason == Reason.SILENT and not flight.progress.begun_at
-    if failure.reason != Reason.PROMPT_TOO_LONG and not is_stuck_in_queue:
-        server.health.on_failure(failure)
+    is_excused = is_queue_full or is_stuck_in_queue or failure.reason == Reason.PROMPT_TOO_LONG
+    if is_excused or server in complaints.against_health:
+        return
+    complaints.against_health.add(server)
+    server.health.on_failure(failure)
+    if is_refusal:
+        server.rests_until = time.monotonic() + failure.retry_after
 
 
 def _free_share(server: Server) -> float:

@@ -13,9 +13,10 @@ def main() -> None:
     environments.enter_product("dev")
     import psutil
 
-    from lab.benchmarks import bad_week, concurrency, scale, streams
+    from lab.benchmarks import bad_week, budget, concurrency, scale, streams
 
-    parts = {part.__name__: part for part in (bad_week.bad_week, *streams.PARTS, *concurrency.PARTS, *scale.PARTS)}
+    every_part = (bad_week.bad_week, *streams.PARTS, *budget.PARTS, *concurrency.PARTS, *scale.PARTS)
+    parts = {part.__name__: part for part in every_part}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     names = parser.parse_args().only

@@ -170,6 +170,22 @@ def test_a_hung_servers_work_moves_to_another_and_is_continued_there(tmp_path):
     project.assert_complete(8)
 
 
+@pytest.mark.slow
+def test_a_hung_servers_work_moves_before_any_reply_of_the_job_has_ended(tmp_path):
+    hardware, settings = Hardware(speed=100), {"mean_tokens": 800, "spread": 0.01}
+    with StandIn(hardware, **settings) as hung, StandIn(hardware, **settings) as well:
+
+        def hang():
+            until(lambda: len(asked(hung)) == 2 and hung.generated > 300)
+            hung.faults.add("hang")
+            until(lambda: len(well.engine.running) == 4, seconds=20)
+
+        project = Project(tmp_path).prompts(questions(4))
+        with meanwhile(hang):
+            project.run("--base-url", hung.url, well.url, "--concurrency", 4, "--silence", 2)
+    project.assert_complete(4)
+
+
 @pytest.mark.parametrize("stream", ["on", "off"])
 def test_a_lone_server_that_hangs_ends_the_run_with_the_cause(project, server, stream):
     server.faults_of = lambda body: {"hold"} if len(asked(server)) > 5 else ()

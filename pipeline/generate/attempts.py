@@ -116,9 +116,10 @@ class Attempts:
                 await self._blame()
 
     async def _attempt(self) -> tuple[Completion, Flight]:
-        if self._tried:
+        if self._strikes:
             # Until some prompt has worked, a new prompt says more about the server than the same one again.
             await until(lambda: self._pool.has_known_good or self._pool.is_idle or self._pool.is_stopped)
+        if self._tried:
             await self._try_alone_if_suspect()
             self._home = self._pool.elsewhere(self._tried)
         self._flight = flight = await self._pool.board(self._request, self._home)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -21,9 +22,11 @@ _GUARD = 'exec 3<&0; (cat <&3 >/dev/null; kill -KILL 0) & exec "$@"'
 
 
 def free_port() -> int:
-    with socket.socket() as sock:
-        sock.bind(("127.0.0.1", 0))
-        return sock.getsockname()[1]
+    """It is below the range that the kernel hands out, so nothing else is given it while a slow server starts."""
+    while True:
+        with socket.socket() as sock, suppress(OSError):
+            sock.bind(("127.0.0.1", 10_000 + secrets.randbelow(19_000)))
+            return sock.getsockname()[1]
 
 
 def fetch(url: str) -> bytes:

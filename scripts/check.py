@@ -10,7 +10,7 @@ from lab import environments
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("--all", action="store_true", help="add the slow tests: real SGLang, trainers, Ray and Chromium")
+    which.add_argument("--all", action="store_true", help="add the slow tests, such as those on real SGLang")
     which.add_argument("--quick", action="store_true", help="leave them out, which is the default")
     flags, rest = parser.parse_known_args()
     if flags.all and (why := environments.unsupported()):

@@ -1,5 +1,6 @@
 """`validate FILE` and `ingest`."""
 
+import itertools
 import json
 import shlex
 from pathlib import Path
@@ -312,7 +313,8 @@ def test_on_sglang_exported_text_is_ingested_with_the_stored_ids(tmp_path, sglan
 
 @pytest.mark.slow
 def test_on_sglang_1000_rows_with_300_empty_are_made_whole_with_300_generations(tmp_path, sglang):
-    prompts = [{"prompt": f"What is {n % 5} plus {n // 5 % 5}? ({n})"} for n in range(1000)]
+    phrases = itertools.product(toy_language.WORDS, repeat=3)  # of words that the toy model knows
+    prompts = [{"prompt": f"Can {' '.join(words)}?"} for words in itertools.islice(phrases, 1000)]
     rows = [{**row, **SAID, **({"reasoning_content": None} if n % 10 < 3 else {})} for n, row in enumerate(prompts)]
     project = Project(tmp_path, sglang).configure(temperature=0, max_tokens=128)
     result = ingest(project, rows, real.toy_model(), "--write-bad", tmp_path / "bad.jsonl")

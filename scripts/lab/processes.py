@@ -22,10 +22,10 @@ _GUARD = 'exec 3<&0; (cat <&3 >/dev/null; kill -KILL 0) & exec "$@"'
 
 
 def free_port() -> int:
-    """It is below the range that the kernel hands out, so nothing else is given it while a slow server starts."""
+    """It is outside the ranges that the kernel and Ray hand out, so it stays free while a slow server starts."""
     while True:
         with socket.socket() as sock, suppress(OSError):
-            sock.bind(("127.0.0.1", 10_000 + secrets.randbelow(19_000)))
+            sock.bind(("127.0.0.1", 20_000 + secrets.randbelow(10_000)))
             return sock.getsockname()[1]
 
 

@@ -130,6 +130,19 @@ def test_a_server_that_fails_fast_beside_a_healthy_one_loses_no_prompt(tmp_path,
     project.assert_complete(160)
 
 
+def test_a_prompt_that_two_servers_fail_for_different_reasons_is_tried_again_later(tmp_path):
+    tries = []
+
+    def three_times(fault):
+        return lambda body: {fault} if number_of(body) == 7 and (tries.append(fault) or len(tries) <= 3) else ()
+
+    with StandIn(faults_of=three_times("skips_thinking")) as one, StandIn(faults_of=three_times("bangs")) as other:
+        project = Project(tmp_path).prompts(questions(40))
+        project.run("--base-url", one.url, other.url, "--concurrency", 2, *QUICK)
+    assert set(tries[:3]) == {"skips_thinking", "bangs"}
+    project.assert_complete(40)
+
+
 def test_retries_get_past_a_router_that_keeps_a_prompt_on_one_bad_worker_of_four(project, server):
     def route(body):
         headers = {name.lower(): value for name, value in body["headers"].items()}

@@ -198,8 +198,15 @@ class Attempts:
             if not await self._pool.has_witness(flight, flight.outages):
                 self._strikes = [strike for strike in self._strikes if strike[1].server is not server]
                 return
-        is_doubtful = all(server.health.is_unsteady or server.health.is_flaky for server in latest)
-        raise TurnFailed(failure, last, is_final=self._is_last_chance or not is_doubtful)
+        raise TurnFailed(failure, last, is_final=self._is_last_chance or self._is_conclusive())
+
+    def _is_conclusive(self) -> bool:
+        """The servers that failed this turn did so for the same reason, and seldom fail other prompts."""
+        reasons: dict[Server, set[Reason]] = {}
+        for failure, flight in self._strikes:
+            reasons.setdefault(flight.server, set()).add(failure.reason)
+        is_any_unsure = any(server.health.is_unsteady or server.health.is_flaky for server in reasons)
+        return bool(set.intersection(*reasons.values())) and not is_any_unsure
 
     async def _try_alone_if_suspect(self) -> None:
         """After a crash, ask for the start of the reply on an empty server. If that crashes too, this prompt did it."""

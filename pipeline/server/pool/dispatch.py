@@ -206,7 +206,8 @@ class Pool:
     def elsewhere(self, tried: Collection[Server]) -> Server | None:
         """The server for a retry: the one with most room of those that have not failed this turn, if there is one."""
         working = [server for server in self.servers if server.takes_work]
-        trusted = [server for server in working if not server.health.is_on_probation] or working
+        trusted = [each for each in working if not each.health.is_on_probation and not each.health.is_unsteady]
+        trusted = trusted or working
         return max([server for server in trusted if server not in tried] or trusted, key=_free_share, default=None)
 
     async def has_witness(self, flight: Flight, outages: int) -> bool:

@@ -144,6 +144,7 @@ def test_a_csv_row_with_a_stray_comma_is_skipped_and_not_cut(tmp_path):
         ("a.csv", "prompt\nHello".encode("utf-16"), "Save it as UTF-8"),
         ("a.csv", "prompt\nCafé".encode("cp1252"), "not UTF-8"),
         ("a.json", b'[\n{"prompt": "x"},\n{"prompt": oops}]', "starts at line 3"),
+        ("a.json", b'// exported\n[\n  "x",\n  "y"\n]', "line 2 has other text above it"),
         ("a.json", b'[{"prompt": "x"},', "cut short"),
         ("a.jsonl.gz", gzip.compress(JSONL)[:-20], "Check that it is whole"),
         ("a.parquet", b"not parquet", "is what its name says"),

@@ -3,12 +3,15 @@
 import json
 import re
 import time
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from lab.standin.engine import Hardware
 from lab.standin.server import StandIn
+from pipeline.config import Generation
+from pipeline.generate.budget import Budget
 from support import ROOT, Project, asked, dialogues, last_text, on_prompts, questions, write_jsonl
 
 THINKING_OFF = {"share": 0.33, "generation": {"reasoning": "none", "temperature": 0.5}}
@@ -54,6 +57,15 @@ def test_a_token_budget_ends_the_run_cleanly_and_throws_nothing_away(tmp_path, s
         project.run()
     project.assert_complete(60)
     assert project.status()["tokens_discarded"] == {}
+
+
+def test_a_whole_reply_that_has_been_out_for_long_is_expected_to_be_long():
+    dataset = SimpleNamespace(generations=[Generation(max_tokens=10_000)])
+    budget = Budget(SimpleNamespace(token_budget=10**6, deadline=None, datasets=[dataset]), work=None)
+    assert budget.owed_tokens(2, seconds_out=0) == 20_000
+    for _ in range(32):
+        budget.on_reply(1000, seconds=10)
+    assert [budget.owed_tokens(2, seconds) for seconds in (0, 50, 5000)] == [1500, 6500, 20_000]
 
 
 def test_max_hours_ends_the_run_with_exit_0_also_while_it_waits_for_a_server(project, server, dead_url):

@@ -13,6 +13,7 @@ from pipeline.server.pool.server import Server
 
 CLOSING_SECONDS = 20  # kept back for sealing, or a fifth of the time if that is less
 ENOUGH_REPLIES = 32  # before these, a reply is taken to be as long as it may be
+STILL_TO_COME = 0.75  # of a typical reply in flight. On average it is a half, but the last replies are the long ones.
 
 
 class BudgetSpent(Exception):
@@ -28,7 +29,7 @@ class Budget:
         if job.deadline:
             self.ends_at = job.deadline - min(CLOSING_SECONDS, max(job.deadline - time.time(), 0) / 5)
         self._replies = self._length_sum = self._square_sum = 0
-        self.longest_seconds = 0.0
+        self._seconds_sum = self.longest_seconds = 0.0
 
     @property
     def is_set(self) -> bool:
@@ -38,14 +39,16 @@ class Budget:
         self._replies += 1
         self._length_sum += tokens
         self._square_sum += tokens * tokens
+        self._seconds_sum += seconds
         self.longest_seconds = max(self.longest_seconds, seconds)
 
-    @property
-    def expected_tokens(self) -> float:
-        """Of a reply that is in flight. Long replies stay in flight longer, so this is above the mean of all."""
+    def owed_tokens(self, count: int, seconds_out: float) -> float:
+        """What `count` whole replies are likely to bring, which together have been out for `seconds_out`."""
         if self._replies < ENOUGH_REPLIES or not self._length_sum:
-            return self._max_tokens
-        return self._square_sum / self._length_sum
+            return count * self._max_tokens
+        typical = self._square_sum / self._length_sum  # above the mean, since long replies stay in flight longer
+        so_far = seconds_out * self._length_sum / self._seconds_sum
+        return min(so_far + count * STILL_TO_COME * typical, count * self._max_tokens)
 
     def may_start(self, pool: Pool, server: Server) -> bool:
         if not self.is_set:
@@ -55,7 +58,9 @@ class Budget:
             return False
         if server.fit and server.fit.client.route.streams and server.fit.client.route.continues:
             return True
-        owed = (pool.in_flight + 1) * self.expected_tokens if pool.in_flight else 0
+        now = time.monotonic()
+        seconds_out = sum(now - flight.sent_at for flight in pool.flights)
+        owed = self.owed_tokens(pool.in_flight + 1, seconds_out) if pool.in_flight else 0
         return owed <= tokens_left and self.longest_seconds <= seconds_left
 
     async def watch_time(self) -> None:

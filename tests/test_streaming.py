@@ -1,5 +1,6 @@
 """Replies are watched while they grow, cut when they go wrong, and continued when they are interrupted."""
 
+import gc
 import json
 import signal
 
@@ -7,6 +8,7 @@ import pytest
 
 from lab.standin.engine import Hardware
 from lab.standin.server import StandIn
+from pipeline.server.request import Progress
 from pipeline.store.layout import Folder
 from pipeline.store.unfinished import read_unfinished
 from support import Project, asked, command, dialogues, last_text, on_prompts, output_ids, questions, until, weather
@@ -229,3 +231,16 @@ def test_on_real_sglang_a_reply_that_is_stopped_or_truncated_and_continued_is_th
     truncated.run("--concurrency", 1, "--max-tokens", 5)
     truncated.run("--concurrency", 1, "--redo", "truncated")
     assert stored(stopped) == stored(truncated) == stored(plain)
+
+
+def test_a_stored_reply_leaves_memory_without_the_cycle_collector(project):
+    def replies():
+        return sum(isinstance(each, Progress) for each in gc.get_objects())
+
+    gc.disable()
+    try:
+        before = replies()
+        project.prompts(questions(100)).run("--concurrency", 4)
+        assert replies() - before < 20
+    finally:
+        gc.enable()

@@ -50,6 +50,13 @@ def owner_of(failure: Failure) -> Owner:
     return _OWNERS.get(failure.reason, Owner.SAMPLE)
 
 
+def _pause(state: RetryCallState) -> float:
+    failure = state.outcome and state.outcome.exception()
+    if not isinstance(failure, Failure) or isinstance(failure, TakenBack) or owner_of(failure) == Owner.SAMPLE:
+        return 0
+    return max(_BACK_OFF(state), failure.retry_after)
+
+
 class TurnFailed(Exception):
     """The turn has no tries left. If `is_final`, the prompt is to blame. Otherwise it stays pending."""
 
@@ -106,12 +113,16 @@ class Attempts:
     async def until_good(self, home: Server | None) -> tuple[Completion, Flight]:
         """`home` is the server that has the conversation's prefix in its cache."""
         self._home = home
+        # AsyncRetrying is a reference cycle. Given a bound method, it would keep each finished reply in memory.
         retrying = AsyncRetrying(
-            retry=retry_if_exception_type(Failure), stop=self._has_no_tries_left, wait=self._pause, reraise=True
+            retry=retry_if_exception_type(Failure),
+            stop=lambda state: state.args[0]._has_no_tries_left(),
+            wait=_pause,
+            reraise=True,
         )
         while True:
             try:
-                return await retrying(self._attempt)
+                return await retrying(Attempts._attempt, self)
             except Failure:
                 await self._blame()
 
@@ -160,7 +171,7 @@ class Attempts:
             # Whole replies show no headway, so one crash would make suspects of all of them.
             self._is_suspect = flight.fit.client.route.streams or self._crashes > 1
 
-    def _has_no_tries_left(self, _: RetryCallState) -> bool:
+    def _has_no_tries_left(self) -> bool:
         self._strikes = [
             (failure, flight)
             for failure, flight in self._strikes
@@ -181,12 +192,6 @@ class Attempts:
         if failure.reason == Reason.BAD_REQUEST:
             return BAD_REQUEST_TRIES
         return generation.attempts if generation.temperature else min(generation.attempts, GREEDY_TRIES)
-
-    def _pause(self, state: RetryCallState) -> float:
-        failure = state.outcome and state.outcome.exception()
-        if not isinstance(failure, Failure) or isinstance(failure, TakenBack) or owner_of(failure) == Owner.SAMPLE:
-            return 0
-        return max(_BACK_OFF(state), failure.retry_after)
 
     async def _blame(self) -> None:
         """The tries are used up. Raises, unless a server turns out to have been at fault."""

@@ -122,8 +122,8 @@ def _json(file: _Text, _: Collection[str]) -> Rows:
         yield from _json_values(head, file)
         return
     if indented := re.search(r"^[\[{][ \t]*\n[ \t]", head, re.MULTILINE):  # its inner lines would be read as rows
-        line = head.count("\n", 0, indented.start()) + 1
-        raise BrokenFile(f"the indented JSON at line {line} has other text above it. Remove that text.")
+        start = head.count("\n", 0, indented.start()) + 1
+        raise BrokenFile(f"the indented JSON at line {start} has other text above it. Remove that text.")
     # `head` ends in the middle of a line. Complete that line, then go on with the file's other lines.
     lines = _lines(file)
     rest = next(lines, "")

@@ -18,6 +18,7 @@ from pipeline.server.rendering import Renderer
 from pipeline.server.request import NO_IDS, Progress, Request, token_ids
 from pipeline.server.splitting import KIMI_CALLS, OPEN, Splitter, split_reasoning
 
+PARSED_AT_ONCE = 16  # replies. Each is copied several times meanwhile, and a thousand may end together.
 STREAM_INTERVAL = 64  # tokens in a chunk. A chunk for each token costs the server ten times the CPU.
 ENDING_TOKENS = 6  # of a prompt, enough to show whether it opens the think block
 _SAMPLING = (
@@ -106,6 +107,7 @@ class NativeRoute:
     splitter: Splitter
     sampling_defaults: Mapping[str, Any]  # chat takes these from the model's generation_config.json; /generate does not
     streams: bool
+    _parsing: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(PARSED_AT_ONCE), compare=False)
     name = "/generate"
     continues = True
 
@@ -124,12 +126,13 @@ class NativeRoute:
         progress.is_whole = True
         assert reply.meta.finish_reason
         finish_reason, stop_token = finish_of(reply.meta.finish_reason.type, reply.meta.finish_reason.matched)
-        output_ids, text = np.concatenate([earlier, reply.ids]), reply.text
-        if len(earlier):
-            text = await self._whole_text(output_ids, reply.meta.finish_reason, sampling)
-        if ending.rstrip().endswith(OPEN):
-            text = OPEN + text
-        reasoning, content, calls = await self._split(text, request)
+        async with self._parsing:
+            output_ids, text = np.concatenate([earlier, reply.ids]), reply.text
+            if len(earlier):
+                text = await self._whole_text(output_ids, reply.meta.finish_reason, sampling)
+            if ending.rstrip().endswith(OPEN):
+                text = OPEN + text
+            reasoning, content, calls = await self._split(text, request)
         return Completion(
             prompt_ids=prompt_ids,
             output_ids=output_ids,
@@ -202,27 +205,38 @@ class NativeRoute:
 
 
 class _Reply:
-    """What one request to /generate has returned so far."""
+    """What one request to /generate has returned so far. All but its last chunk is held by the progress."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        self.text = ""
-        self.ids = NO_IDS
+        self._text_start, self._ids_start = len(progress.text), len(progress.output_ids)
+        self._last_text, self._last_ids = "", NO_IDS
         self.meta = _Meta()
+
+    @property
+    def text(self) -> str:
+        return self._progress.text[self._text_start :] + self._last_text
+
+    @property
+    def ids(self) -> TokenIds:
+        return np.concatenate([self._progress.output_ids[self._ids_start :], self._last_ids])
 
     def add(self, event: Any) -> None:
         result = parse(_Result, event, "a /generate result")
         self.meta, text, ids = result.meta_info, result.text, result.output_ids or []
         # A chunk repeats all that came before, unless the server has --incremental-streaming-output. The
         # ids themselves decide which it is, so that the server's count remains an independent check.
-        known = self.ids[-STREAM_INTERVAL:].tolist()
-        if known and ids[len(self.ids) - len(known) : len(self.ids)] == known:
-            text, ids = text[len(self.text) :], ids[len(self.ids) :]
+        so_far = self.ids
+        known = so_far[-STREAM_INTERVAL:].tolist()
+        if known and ids[len(so_far) - len(known) : len(so_far)] == known:
+            text, ids = text[len(self.text) :], ids[len(so_far) :]
         new_ids = token_ids(ids)
-        self.text += text
-        self.ids = np.concatenate([self.ids, new_ids])
         self._progress.weight_version = self.meta.weight_version
         if self.meta.finish_reason is None:
             self._progress.add(text, new_ids, len(new_ids))
-        elif len(new_ids):  # the last chunk stays out of the progress: nothing may be continued past a stop token
+            return
+        # The last chunk stays out of the progress: nothing may be continued past a stop token.
+        self._last_text += text
+        self._last_ids = np.concatenate([self._last_ids, new_ids])
+        if len(new_ids):
             self._progress.count(len(new_ids))

@@ -58,10 +58,15 @@ def proxy(folder: Path) -> Iterator[str]:
 def client_cpu(folder: Path) -> Iterator[str]:
     """At 5,000 tokens/s. A router's chat stream has a chunk for each token, as SGLang's has by default."""
     hardware, source = Hardware(slots=50, speed=100), prompts(folder, 1000)
-    ways = {"streamed": ([], "auto"), "whole replies": ([], "off"), "streamed behind a router": (["router"], "auto")}
-    for name, (faults, stream) in ways.items():
+    ways = {
+        "streamed": ([], "auto", 1),
+        "whole replies": ([], "off", 1),
+        "streamed behind a router": (["router"], "auto", 1),
+        "the same with --stream-interval 16": (["router"], "auto", 16),
+    }
+    for name, (faults, stream, interval) in ways.items():
         with (
-            stand_in(hardware, mean_tokens=4000, spread=0.8, faults=faults, stream_interval=1) as url,
+            stand_in(hardware, mean_tokens=4000, spread=0.8, faults=faults, stream_interval=interval) as url,
             live_run(folder, url, "--input", source, "--stream", stream, "--concurrency", 64) as live,
         ):
             live.wait_for(60)
@@ -72,13 +77,11 @@ def client_cpu(folder: Path) -> Iterator[str]:
 
 
 def memory(folder: Path) -> Iterator[str]:
-    with stand_in(Hardware(speed=SPEED), mean_tokens=16_000, spread=0) as url:
+    """At 5,000 tokens/s in all, 16,000 tokens take 53 minutes. So each reply gets its first 15,000 at once."""
+    with stand_in(Hardware(speed=5, head_start=15_000), mean_tokens=16_000, spread=0) as url:
         cost = run(folder, url, "--input", prompts(folder, IN_FLIGHT), "--concurrency", IN_FLIGHT)
-        peak, tokens = stats(url)["peak"], stats(url)["generated"]
-    yield (
-        f"{peak:,} replies of 16,000 tokens in flight: {cost.peak_mb:.0f} MB, "
-        f"{cost.cpu_seconds / tokens * 1e6:.0f} µs of client CPU per token, {cost.seconds:.0f} s"
-    )
+        peak = stats(url)["peak"]
+    yield f"{peak:,} replies of 16,000 tokens in flight: {cost.peak_mb:.0f} MB, {cost.seconds:.0f} s"
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class Hardware:
     speed: float = 0  # tokens per second for one request; 0 answers at once
     kv_tokens: int = 100_000_000
     max_queue: int | None = None
+    head_start: int = 0  # tokens that a request has at once, so that a benchmark need not wait for them
 
 
 @dataclass(eq=False)
@@ -135,8 +136,10 @@ class Engine:
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.hardware.slots and not self._is_frozen():
             job = self.waiting.popleft()
-            job.first_step = self._step
-            self._base += job.prompt_tokens - self._step
+            head_start = min(self.hardware.head_start, job.tokens)
+            job.first_step = self._step - head_start
+            self._base += job.prompt_tokens - job.first_step
+            self.generated += head_start
             self.running.add(job)
             self.started += 1
             self._was_full |= len(self.running) == self.hardware.slots

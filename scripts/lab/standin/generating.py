@@ -179,7 +179,7 @@ class Generation:
         if not self._is_chat:
             interval = self._body.get("stream_interval") or interval
             await self._send()  # /generate sends its headers at once, and chat with the first token
-        for tokens in [*range(1, job.tokens, interval), job.tokens]:
+        for tokens in [*range(server.hardware.head_start or 1, job.tokens, interval), job.tokens]:
             await server.engine.reach(job, tokens)
             await self._send(*wording.events(tokens, server.weight_version))
         if "stream_error" in wording.faults:

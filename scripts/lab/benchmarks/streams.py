@@ -95,7 +95,7 @@ class Round:
 
 
 def watching(folder: Path) -> Iterator[str]:
-    """The same greedy replies from real SGLang, streamed and whole in turns."""
+    """The same greedy replies from real SGLang's /generate, streamed and whole in turns."""
     topics = [f"a {colour} {thing}" for colour in toy_language.COLOURS for thing in toy_language.THINGS]
     rows = [{"prompt": f"Write a long {kind} about {topic}."} for kind in ("story", "essay") for topic in topics]
     (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -105,8 +105,9 @@ def watching(folder: Path) -> Iterator[str]:
     rounds: dict[str, list[Round]] = {"on": [], "off": []}
     with real.sglang("--disable-radix-cache", model=real.hub_model()) as url:
         (server,) = (child for child in psutil.Process().children() if "sglang.launch_server" in child.cmdline())
-        for stream in ("on", "off", "off", "on", "on", "off"):
-            rounds[stream].append(_round(folder, url, server, "--stream", stream, "--concurrency", len(rows)))
+        for stream in ("on", "off", "off", "on"):
+            flags = ("--stream", stream, "--ids-from", "generate", "--concurrency", len(rows))
+            rounds[stream].append(_round(folder, url, server, *flags))
     for stream, each in rounds.items():
         yield (
             f"--stream {stream}: {', '.join(f'{one.speed:.1f}' for one in each)} tokens/s; µs of CPU per token: "

@@ -146,7 +146,7 @@ def test_a_csv_row_with_a_stray_comma_is_skipped_and_not_cut(tmp_path):
         ("a.json", b'[\n{"prompt": "x"},\n{"prompt": oops}]', "starts at line 3"),
         ("a.json", b'// exported\n[\n  "x",\n  "y"\n]', "line 2 has other text above it"),
         ("a.json", b'[{"prompt": "x"},', "cut short"),
-        ("a.jsonl.gz", gzip.compress(JSONL)[:-20], "Check that it is whole"),
+        ("a.jsonl.gz", gzip.compress(JSONL, mtime=0)[:-20], "Check that it is whole"),
         ("a.parquet", b"not parquet", "is what its name says"),
         ("a.xlsx", b"PK", "Save it as CSV"),
         ("a.docx", b"PK", "Save it as .jsonl"),

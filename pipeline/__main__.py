@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from pipeline import __version__, cli
-from pipeline.errors import UsageError, suggest
+from pipeline.core.errors import UsageError, suggest
 
 COMMANDS = ("run", "validate", "doctor", "status", "show", "export", "report", "convert", "measure", "ingest")
 

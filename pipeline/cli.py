@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from pipeline import __version__
-from pipeline.errors import INTERRUPTED, Interrupted, PipelineError, UsageError, explain_os_error
-from pipeline.text import DEFAULT_OUT, printable
+from pipeline.core.errors import INTERRUPTED, Interrupted, PipelineError, UsageError, explain_os_error
+from pipeline.core.text import DEFAULT_OUT, printable
 
 
 class Parser(argparse.ArgumentParser):

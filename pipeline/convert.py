@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from pipeline import cli
-from pipeline.text import one_line
+from pipeline.core.text import one_line
 
 
 def _parser() -> cli.Parser:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pipeline import cli
-from pipeline.errors import NoServerError
-from pipeline.text import one_line
+from pipeline.core.errors import NoServerError
+from pipeline.core.text import one_line
 
 if TYPE_CHECKING:
     from pipeline.server.probe.diagnosis import Diagnosis
@@ -58,7 +58,7 @@ def _doctor(flags: Namespace) -> int:
     import asyncio
     from dataclasses import replace
 
-    from pipeline.config import load_config
+    from pipeline.core.config import load_config
     from pipeline.prompts.loading import may_declare_tools
     from pipeline.server.probe.diagnosis import examine_all
     from pipeline.server.probe.requirements import Requirements

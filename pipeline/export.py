@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline import cli
-from pipeline.errors import PipelineError, UsageError, suggest
-from pipeline.text import DEFAULT_OUT, command_line, one_line
+from pipeline.core.errors import PipelineError, UsageError, suggest
+from pipeline.core.text import DEFAULT_OUT, command_line, one_line
 
 if TYPE_CHECKING:
     from pipeline.exports.training_set import Options
@@ -110,7 +110,7 @@ def _options(flags: Namespace, out: Path, settings: "Settings", folders: Sequenc
 
 
 def _warn_of_unsealed(folder: "Folder", label: object) -> None:
-    from pipeline.counts import count
+    from pipeline.progress.counts import count
 
     counts = count(folder)
     if missing := counts.pending + counts.unsealed:

@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from pipeline import cli
-from pipeline.errors import PipelineError, UsageError
-from pipeline.text import DEFAULT_OUT, command_line, counted, one_line
+from pipeline.core.errors import PipelineError, UsageError
+from pipeline.core.text import DEFAULT_OUT, command_line, counted, one_line
 
 if TYPE_CHECKING:
-    from pipeline.config import Dataset
+    from pipeline.core.config import Dataset
     from pipeline.rescue.audit import Auditor
     from pipeline.rescue.intake import Taken
 
@@ -41,7 +41,7 @@ def _parser() -> cli.Parser:
 
 def _dataset(flags: Namespace) -> "Dataset":
     """A configured dataset gives its generation settings and its licence. The file says how its rows are read."""
-    from pipeline.config import checked_name, load_config
+    from pipeline.core.config import checked_name, load_config
 
     config = load_config(flags.config, {"reasoning": flags.reasoning} if flags.reasoning else {})
     given = config.for_input(str(flags.files[0]))

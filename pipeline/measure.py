@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from pipeline import cli
-from pipeline.errors import UsageError
+from pipeline.core.errors import UsageError
 
 CONCURRENCY = 8
 
@@ -45,12 +45,12 @@ def _measure(flags: Namespace) -> int:
 
     import orjson
 
-    from pipeline import files
-    from pipeline.config import load_config, server_url
+    from pipeline.core import files
+    from pipeline.core.config import load_config, server_url
     from pipeline.drafter.measurement import measure
     from pipeline.drafter.questions import load_questions
     from pipeline.drafter.results import reply_records, summarise
-    from pipeline.reporting.measurement import NEAR_ONE, describe
+    from pipeline.drafter.summary import NEAR_ONE, describe
 
     if not 0 <= (flags.temperature or 0) < float("inf"):
         raise UsageError(f"--temperature {flags.temperature} is not a number of 0 or more.")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline import cli
-from pipeline.errors import UsageError
+from pipeline.core.errors import UsageError
 
 
 def _parser() -> cli.Parser:
@@ -20,7 +20,7 @@ def _parser() -> cli.Parser:
 
 
 def _report(flags: Namespace) -> int:
-    from pipeline import files
+    from pipeline.core import files
     from pipeline.reporting.dataset_stats import gather
     from pipeline.reporting.measured import read_measured
     from pipeline.reporting.page import render

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pipeline import cli
-from pipeline.errors import PipelineError, UsageError
+from pipeline.core.errors import PipelineError, UsageError
 
 if TYPE_CHECKING:
-    from pipeline.config import Config, Dataset
+    from pipeline.core.config import Config, Dataset
     from pipeline.generate.job import Job
 
 
@@ -77,7 +77,7 @@ def _datasets(config: "Config", flags: Namespace) -> list["Dataset"]:
 
 
 def _input_dataset(config: "Config", flags: Namespace) -> "Dataset":
-    from pipeline.config import checked_name
+    from pipeline.core.config import checked_name
 
     if len(flags.dataset or ()) > 1:
         raise UsageError("--input is one dataset. Give --dataset one name for it, or none.")
@@ -91,9 +91,9 @@ def _input_dataset(config: "Config", flags: Namespace) -> "Dataset":
 
 
 def _job(flags: Namespace, started: float) -> "Job":
-    from pipeline.config import load_config
+    from pipeline.core.config import load_config
+    from pipeline.core.records import Share
     from pipeline.generate.job import Job
-    from pipeline.records import Share
     from pipeline.server.probe.requirements import Requirements
 
     if flags.ray and flags.rank is not None:
@@ -127,15 +127,15 @@ def _run(flags: Namespace) -> int:
     started = time.time()
     import asyncio
 
-    from pipeline.counts import count
-    from pipeline.generate import on_ray, preview, runner
+    from pipeline.generate import on_ray, runner, summary
     from pipeline.generate.job import Work
-    from pipeline.reporting import summary
+    from pipeline.planning import preview
+    from pipeline.progress.counts import count
     from pipeline.store.layout import Folder
 
     job, work = _job(flags, started), Work()
     if flags.dry_run:
-        for line in preview.preview(job):
+        for line in preview.preview(job.out, job.datasets, job.limit, job.share, flags.model):
             cli.say(line)
         return 0
     ended = False

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline import cli
-from pipeline.errors import UsageError
+from pipeline.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from pipeline.config import Dataset
+    from pipeline.core.config import Dataset
 
 
 def _parser() -> cli.Parser:
@@ -27,9 +27,10 @@ def _parser() -> cli.Parser:
 
 
 def _status(flags: Namespace) -> int:
-    from pipeline.counts import count
-    from pipeline.forecast import forecast
-    from pipeline.reporting import outlook, progress
+    from pipeline.progress import outlook
+    from pipeline.progress.counts import count
+    from pipeline.progress.forecast import forecast
+    from pipeline.progress.verdict import describe, judge, trouble_in
     from pipeline.store.heartbeat import read_beats
     from pipeline.store.inventory import take_inventory
     from pipeline.store.layout import chosen_folders
@@ -37,13 +38,13 @@ def _status(flags: Namespace) -> int:
     beats = read_beats(flags.out)
     is_one_line = flags.check and not flags.json
     # Counting waits for OUT's lock, which a frozen run may hold.
-    if is_one_line and not flags.dataset and (trouble := progress.trouble_in(beats)):
+    if is_one_line and not flags.dataset and (trouble := trouble_in(beats)):
         cli.say(f"{trouble.state}: {trouble.message}")
         return 1
     folders = chosen_folders(flags.out, flags.dataset)
     inventories = {folder.name: take_inventory(folder) for folder in folders}
     counts = {folder.name: count(folder, inventories[folder.name]) for folder in folders}
-    verdict = progress.judge(read_beats(flags.out), counts, is_all_of_out=not flags.dataset)
+    verdict = judge(read_beats(flags.out), counts, is_all_of_out=not flags.dataset)
     if is_one_line:
         cli.say(f"{verdict.state}: {verdict.message}")
     else:
@@ -52,14 +53,14 @@ def _status(flags: Namespace) -> int:
             datasets = {name: asdict(c) for name, c in counts.items()}
             cli.print_json({**asdict(verdict), "datasets": datasets, "forecast": asdict(ahead)})
         else:
-            parts = (progress.describe(counts), outlook.describe(ahead, counts), verdict.message)
+            parts = (describe(counts), outlook.describe(ahead, counts), verdict.message)
             cli.say("\n\n".join(filter(None, parts)))
     return 1 if flags.check and not verdict.is_healthy else 0
 
 
 def _configured(flags: Namespace, shown: Collection[str]) -> dict[str, "Dataset"]:
     """The datasets of --config. Without that flag, those of ./datasets.yaml that have never been run."""
-    from pipeline.config import load_config
+    from pipeline.core.config import load_config
 
     if flags.config:
         datasets = load_config(flags.config).datasets

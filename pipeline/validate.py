@@ -8,8 +8,8 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from pipeline import cli
-from pipeline.errors import UsageError
-from pipeline.text import table
+from pipeline.core.errors import UsageError
+from pipeline.core.text import table
 
 if TYPE_CHECKING:
     from pipeline.store.layout import Folder
@@ -42,7 +42,7 @@ def _parser() -> cli.Parser:
 
 
 def _selector(flags: Namespace) -> "Selector | None":
-    from pipeline.config import server_url
+    from pipeline.core.config import server_url
 
     narrowed = flags.server or flags.since is not None or flags.until is not None
     if flags.all and (narrowed or not flags.dataset):
@@ -59,7 +59,7 @@ def _selector(flags: Namespace) -> "Selector | None":
 
 
 def _print_problems(verdicts: Sequence["Verdict"], names: Sequence[str]) -> None:
-    from pipeline import rules
+    from pipeline.rules import checks
     from pipeline.store import verify
 
     rows = [
@@ -69,12 +69,12 @@ def _print_problems(verdicts: Sequence["Verdict"], names: Sequence[str]) -> None
     ]
     if rows:
         cli.say(table(("dataset", "file", "reason", "count", "bad rows"), rows) + "\n")
-        meanings = {str(k): text for source in (rules, verify) for k, text in source.MEANINGS.items()}
+        meanings = {str(k): text for source in (checks, verify) for k, text in source.MEANINGS.items()}
         cli.say("\n".join(f"{reason}: {meanings[reason]}" for reason in dict.fromkeys(row[2] for row in rows)) + "\n")
 
 
 def _advise_on_out(flags: Namespace, folders: Sequence["Folder"], verdicts: Sequence["Verdict"]) -> None:
-    from pipeline.counts import count
+    from pipeline.progress.counts import count
 
     shards = [verdict for verdict in verdicts if verdict.path.parent.name == "shards"]
     rows, bad = sum(v.rows for v in shards), sum(v.bad_rows for v in shards)
@@ -95,7 +95,7 @@ def _advise_on_out(flags: Namespace, folders: Sequence["Folder"], verdicts: Sequ
 
 
 def _validate_files(flags: Namespace) -> int:
-    from pipeline.config import Config, Generation
+    from pipeline.core.config import Config, Generation
     from pipeline.rescue import findings
     from pipeline.rescue.audit import Auditor
 
@@ -120,7 +120,7 @@ def _validate_files(flags: Namespace) -> int:
 
 
 def _validate_out(flags: Namespace) -> int:
-    from pipeline.store.layout import chosen_folders, reading
+    from pipeline.store.layout import chosen_folders, read_lock
     from pipeline.store.quarantine import check_and_quarantine
     from pipeline.store.verify import check
 
@@ -128,7 +128,7 @@ def _validate_out(flags: Namespace) -> int:
         raise UsageError("--write-bad, --lines, --reasoning and --turns go with another tool's FILE. Name the file.")
     select = _selector(flags)
     folders = chosen_folders(flags.out, flags.dataset)
-    with reading(flags.out):
+    with read_lock(flags.out):
         writing = [folder.name for folder in folders if folder.live_writers()]
     if writing and select and flags.quarantine:
         cli.warn(f"A run is writing {writing[0]}. Its unsealed rows stay: repeat this once it stops.")

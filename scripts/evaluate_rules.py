@@ -18,8 +18,8 @@ from typing import Any
 import fsspec
 import numpy as np
 
-from pipeline import loops, rules
-from pipeline.records import Reason
+from pipeline.core.records import Reason
+from pipeline.rules import checks, loops
 
 LEAST_CAUGHT = 0.95
 NO_IDS = np.empty(0, np.int32)
@@ -38,14 +38,14 @@ class Outcome:
 def judge(line: int, trace: dict[str, Any], step: int) -> Outcome:
     reasoning, content = trace["reasoning"], trace["content"]
     text = f"{reasoning}</think>{content}" if content else reasoning
-    whole = rules.check_text(reasoning, content, called=False, cut=trace["finish_reason"] == "length")
+    whole = checks.check_text(reasoning, content, called=False, cut=trace["finish_reason"] == "length")
     return Outcome(line, trace["label"] == "healthy", len(text), trace.get("loop_start"), cut_point(text, step), whole)
 
 
 def cut_point(text: str, step: int) -> int | None:
     """How much of `text` is generated before a rule ends it. Every checkpoint is judged, whatever the step."""
     for checked in range(0, len(text), step):
-        if rules.check_growing(text[: checked + step], NO_IDS, checked):
+        if checks.check_growing(text[: checked + step], NO_IDS, checked):
             return min(checked + step, len(text))
     return None
 

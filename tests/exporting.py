@@ -10,7 +10,7 @@ import pyarrow as pa
 import yaml
 
 from lab.standin.server import StandIn
-from pipeline.records import Share
+from pipeline.core.records import Share
 from pipeline.store.layout import Folder
 from pipeline.store.schema import to_row
 from pipeline.store.settings import read_settings, write_settings

@@ -8,7 +8,7 @@ from random import Random
 
 import numpy as np
 
-from pipeline.server.pool.concurrency import Concurrency, Load
+from pipeline.scheduling.concurrency import Concurrency, Load
 
 PROMPT_TOKENS = 100
 CHUNK = 64  # tokens in each piece of a stream

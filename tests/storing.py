@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import numpy as np
 import pyarrow as pa
 
-from pipeline.records import Completion, Reject, Row, Share, Unfinished
+from pipeline.core.records import Completion, Reject, Row, Share, Unfinished
 from pipeline.store.settings import Settings, write_settings
 from pipeline.store.writer import Writer
 

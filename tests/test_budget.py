@@ -10,7 +10,7 @@ import yaml
 
 from lab.standin.engine import Hardware
 from lab.standin.server import StandIn
-from pipeline.config import Generation
+from pipeline.core.config import Generation
 from pipeline.generate.budget import Budget
 from support import ROOT, Project, asked, dialogues, last_text, on_prompts, questions, write_jsonl
 

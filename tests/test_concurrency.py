@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 from simulation import Server, Simulation
 
-from pipeline.server.pool.concurrency import Concurrency
+from pipeline.scheduling.concurrency import Concurrency
 
 SIGNALS = ["load", "streams", "replies"]
 KV_BOUND = Server(slots=1024, speed=1000, kv_tokens=100_000)

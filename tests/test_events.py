@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 import psutil
 import pytest
 
+from pipeline.core.records import State
 from pipeline.generate import events
 from pipeline.generate.events import Announcer
-from pipeline.records import State
 from pipeline.store.heartbeat import read_beats
 from support import until
 
@@ -114,6 +114,6 @@ def test_a_heartbeat_that_cannot_be_written_does_not_end_the_run(out, warnings, 
             await asyncio.to_thread(until, lambda: warnings)
             announcer.set_state(State.FINISHED, "Done.")
 
-    monkeypatch.setattr("pipeline.files.write_json", disk_full)
+    monkeypatch.setattr("pipeline.core.files.write_json", disk_full)
     asyncio.run(run())
     assert (len(warnings), received(out)[0]["event"]) == (1, "finished")

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from pipeline.config import Config
-from pipeline.errors import PipelineError
-from pipeline.prompts.exclusion import Exclusion, words_of
-from pipeline.prompts.plan import excluded_ids
+from pipeline.core.config import Config
+from pipeline.core.errors import PipelineError
+from pipeline.planning.exclusion import Exclusion, words_of
+from pipeline.planning.plan import excluded_ids
 from support import asked, questions, write_jsonl
 
 LONG = (

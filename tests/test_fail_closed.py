@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 from storing import row, store, viewed
 
-from pipeline import files
-from pipeline.errors import UsageError
-from pipeline.records import Share
+from pipeline.core import files
+from pipeline.core.errors import UsageError
+from pipeline.core.records import Share
 from pipeline.store.layout import Folder
 from pipeline.store.writer import Writer
 from support import asked, command, questions, snapshot

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-from pipeline.config import Config
-from pipeline.errors import UsageError
+from pipeline.core.config import Config
+from pipeline.core.errors import UsageError
 from pipeline.prompts import limits
 from pipeline.prompts.loading import Census, load_prompts
 

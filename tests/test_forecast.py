@@ -12,9 +12,9 @@ import yaml
 
 from lab.standin import language
 from lab.standin.engine import Hardware
-from pipeline.estimates import Estimate, mean_length
+from pipeline.core.records import Share, State
 from pipeline.generate import events
-from pipeline.records import Share, State
+from pipeline.progress.estimates import Estimate, mean_length
 from pipeline.store.speed import read_speed, write_speed
 from support import on_prompts, questions, until, write_jsonl
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from storing import viewed
 
-from pipeline import files
+from pipeline.core import files
+from pipeline.core.records import conversation_id
 from pipeline.export import FORMATS
-from pipeline.records import conversation_id
 from pipeline.store import hashes
 from pipeline.store.journal import read_journal
 from pipeline.store.schema import to_record, to_row

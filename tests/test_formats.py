@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.core.records import ToolResult
+from pipeline.planning.plan import decode, encode
 from pipeline.prompts.build import build_prompt
 from pipeline.prompts.formats import all_formats, glaive
-from pipeline.prompts.plan import decode, encode
 from pipeline.prompts.transcript import Unusable
-from pipeline.records import ToolResult
 from support import WEATHER, weather
 
 SYSTEM = (

@@ -8,7 +8,7 @@ import pytest
 
 from lab.standin.engine import Hardware
 from lab.standin.server import StandIn
-from pipeline.prompts.plan import decode, read_lines
+from pipeline.planning.plan import decode, read_lines
 from support import Project, asked, dialogues, last_text, number_of, on_prompts, questions, until
 
 QUICK = ("--silence", 10)  # which shortens ejections too

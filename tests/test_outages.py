@@ -212,7 +212,7 @@ def test_waiting_in_the_queue_of_a_working_server_is_not_silence(tmp_path):
 
 
 def test_a_server_that_hangs_at_the_start_does_not_idle_the_others(project, server, monkeypatch):
-    monkeypatch.setattr("pipeline.server.pool.dispatch.STRAGGLERS", 0.1)
+    monkeypatch.setattr("pipeline.scheduling.dispatch.STRAGGLERS", 0.1)
     with StandIn(faults={"hold"}) as hung:
         project.prompts(questions(20)).run("--base-url", hung.url, server.url)
         assert hung.bodies

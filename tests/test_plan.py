@@ -8,10 +8,10 @@ import sys
 import psutil
 import pytest
 
-from pipeline import files
-from pipeline.config import PACKAGED, load_config
-from pipeline.generate.child import ChildDied, in_child
-from pipeline.prompts import plan
+from pipeline.core import files
+from pipeline.core.config import PACKAGED, load_config
+from pipeline.planning import plan
+from pipeline.planning.child import ChildDied, in_child
 from support import ROOT, asked, questions, snapshot, weather
 
 

@@ -7,8 +7,8 @@ from random import Random
 import numpy as np
 import pytest
 
-from pipeline import rules
-from pipeline.records import Completion, Reason
+from pipeline.core.records import Completion, Reason
+from pipeline.rules import checks
 
 STOP = 9
 CALL = '[{"id": "functions.f:0", "type": "function", "function": {"name": "f", "arguments": "{}"}}]'
@@ -60,7 +60,7 @@ def cut_point(text, step=1000, with_ids=False, **options):
     """Where a growing reply is ended and why, or None."""
     for checked in range(0, len(text), step):
         so_far = text[: checked + step]
-        if reason := rules.check_growing(so_far, byte_ids(so_far) if with_ids else NO_IDS, checked, **options):
+        if reason := checks.check_growing(so_far, byte_ids(so_far) if with_ids else NO_IDS, checked, **options):
             return len(so_far), reason
     return None
 
@@ -72,7 +72,7 @@ BAD = {
     "only white space": (reply(reasoning="\n \u3000"), Reason.EMPTY_REASONING),
     "eos inside the block": (reply(content=""), Reason.EMPTY_ANSWER),
     "abort": (reply((5,), finish_reason="abort", stop_token=None), Reason.ABORTED),
-    "nan": (reply(finish_reason=rules.NAN), Reason.GARBAGE),
+    "nan": (reply(finish_reason=checks.NAN), Reason.GARBAGE),
     "bangs": (cut(reasoning="Okay" + "!" * 60, content=""), Reason.GARBAGE),
     "token 0": (reply((5, *[0] * 20, STOP)), Reason.GARBAGE),
     "U+FFFD": (reply(content="a" + "\ufffd" * 12), Reason.GARBAGE),
@@ -154,7 +154,7 @@ HEALTHY = {
     "code": "```python\n"
     + "".join(f"def test_{n}():\n    # It holds. Again.\n    f({n})\n" for n in range(400))
     + "```",
-    "real code": Path(rules.__file__).with_name("config.py").read_text(encoding="utf-8"),
+    "real code": (Path(checks.__file__).parents[1] / "core/config.py").read_text(encoding="utf-8"),
     "base64": base64.b64encode(NOISE).decode(),
     "base64 of zeros": base64.b64encode(bytes(6000)).decode(),
     "hex dump": NOISE.hex(" "),
@@ -178,12 +178,12 @@ HEALTHY = {
 
 @pytest.mark.parametrize(("completion", "reason"), BAD.values(), ids=BAD)
 def test_a_bad_reply_breaks_its_rule(completion, reason):
-    assert rules.check(completion) == reason
+    assert checks.check(completion) == reason
 
 
 @pytest.mark.parametrize("completion", GOOD.values(), ids=GOOD)
 def test_a_good_look_alike_passes(completion):
-    assert rules.check(completion) is None
+    assert checks.check(completion) is None
 
 
 def test_a_loop_is_found_whatever_its_period_and_place():
@@ -194,15 +194,15 @@ def test_a_loop_is_found_whatever_its_period_and_place():
 
     for _ in range(60):
         before, unit, after = (babble(random.randint(1, most)) for most in (600, 200, 300))
-        assert rules.check(reply(reasoning=before + unit + after)) is None
-        assert rules.check(reply(reasoning=before + unit * max(8, 900 // len(unit)) + after)) == Reason.LOOP
+        assert checks.check(reply(reasoning=before + unit + after)) is None
+        assert checks.check(reply(reasoning=before + unit * max(8, 900 // len(unit)) + after)) == Reason.LOOP
 
 
 @pytest.mark.parametrize("period", [10_000, 20_000])
 def test_a_loop_of_many_pages_is_ended_in_its_third_round(period):
     text = "Start. " + prose(period) * 4
     length, reason = cut_point(text)
-    assert reason == rules.check(reply(reasoning=text)) == Reason.LOOP
+    assert reason == checks.check(reply(reasoning=text)) == Reason.LOOP
     assert 2 * period < length <= 2 * period + 4000
 
 
@@ -210,7 +210,7 @@ def test_a_loop_of_many_pages_is_ended_in_its_third_round(period):
 def test_a_degenerate_tail_is_ended_within_8000_characters_and_rejected_whole(tail, reason):
     start = prose(3333, seed=1)
     length, found = cut_point(start + tail)
-    assert found == reason == rules.check(reply(reasoning=start + tail))
+    assert found == reason == checks.check(reply(reasoning=start + tail))
     assert len(start) < length <= len(start) + 8000
 
 
@@ -218,12 +218,12 @@ def test_a_degenerate_tail_is_ended_within_8000_characters_and_rejected_whole(ta
 def test_a_healthy_text_passes_as_reasoning_and_as_the_answer_at_every_prefix(text):
     raw = f"{text}</think>{text}"
     assert cut_point(raw, with_ids=True) is None
-    assert rules.check(reply([*byte_ids(raw), STOP], reasoning=text, content=text)) is None
+    assert checks.check(reply([*byte_ids(raw), STOP], reasoning=text, content=text)) is None
 
 
 def test_a_small_model_passes_at_usual_temperatures_and_its_gibberish_does_not():
     verdicts = {
-        (sample["temperature"] >= 2, rules.check(cut(reasoning=sample["text"], content=""))) for sample in SMALL_MODEL
+        (sample["temperature"] >= 2, checks.check(cut(reasoning=sample["text"], content=""))) for sample in SMALL_MODEL
     }
     assert verdicts == {(False, None), (True, Reason.GIBBERISH)}
 
@@ -238,13 +238,13 @@ def test_a_counting_song_passes_as_an_answer_but_not_as_reasoning():
 def test_a_tool_call_may_write_repetitive_text():
     arguments = json.dumps({"text": "All work and no play. " * 100})
     assert cut_point(f"I write it.<|tool_calls_section_begin|>{arguments}") is None
-    assert rules.check(reply(tool_calls=call_with(arguments))) is None
+    assert checks.check(reply(tool_calls=call_with(arguments))) is None
 
 
 def test_a_second_answer_is_ended_as_it_begins():
     answer = ANSWER + prose(3000)
     length, reason = cut_point(f"I add.</think>{answer}</think>{answer}", step=100)
-    assert reason == rules.check(reply(content=f"{answer}</think>{answer}")) == Reason.REPEATED_ANSWER
+    assert reason == checks.check(reply(content=f"{answer}</think>{answer}")) == Reason.REPEATED_ANSWER
     assert length < len(answer) + 200
 
 
@@ -258,11 +258,11 @@ def test_an_empty_think_block_ends_a_growing_reply_unless_thinking_is_off(start)
 def test_ids_end_a_growing_reply_before_its_text_would():
     assert cut_point("Yes " + "🦩" * 300, step=64) is None
     assert cut_point("Yes " + "🦩" * 300, step=64, with_ids=True)[1] == Reason.LOOP
-    assert rules.check_growing("Yes", np.array([5, -1], np.int32), 0) == Reason.BAD_TOKEN_ID
+    assert checks.check_growing("Yes", np.array([5, -1], np.int32), 0) == Reason.BAD_TOKEN_ID
 
 
 @pytest.mark.parametrize("step", [7, 250, 5000])
 @pytest.mark.parametrize("fault", ["I am sorry. " * 60, " " * 1024, "!" * 200], ids=["loop", "flood", "bangs"])
 def test_the_verdict_does_not_depend_on_how_the_reply_is_chunked(step, fault):
     answer = f"{prose(700)}{fault}{prose(700, seed=1)}"
-    assert cut_point(f"I add.</think>{answer}", step)[1] == rules.check(reply(content=answer))
+    assert cut_point(f"I add.</think>{answer}", step)[1] == checks.check(reply(content=answer))

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from pipeline.config import Config
-from pipeline.errors import UsageError
+from pipeline.core.config import Config
+from pipeline.core.errors import UsageError
+from pipeline.planning.plan import decode
+from pipeline.planning.sampling import Sample
 from pipeline.prompts.census import Census
 from pipeline.prompts.loading import read_source
-from pipeline.prompts.plan import decode
-from pipeline.prompts.sampling import Sample
 from pipeline.prompts.tools import mended
 from support import asked, write_jsonl
 

@@ -12,9 +12,9 @@ from hub import hub
 
 import pipeline.prompts.hub
 from lab.sources import SHAPES, write_job
-from pipeline.config import PACKAGED, load_config
-from pipeline.errors import UsageError
-from pipeline.generate.planner import start_planner
+from pipeline.core.config import PACKAGED, load_config
+from pipeline.core.errors import UsageError
+from pipeline.planning.planner import start_planner
 from support import Project, command, questions
 
 

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from pipeline import files
-from pipeline.records import Share, State
+from pipeline.core import files
+from pipeline.core.records import Share, State
 from pipeline.store import heartbeat
 from pipeline.store.heartbeat import Heartbeat, read_beats
 from support import command, questions, snapshot, until, write_jsonl

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from storing import ids, kills, name, reject, reply, row, store, viewed, write
 
-from pipeline.counts import count
-from pipeline.records import Share
+from pipeline.core.records import Share
+from pipeline.progress.counts import count
 from pipeline.store import journal, unfinished, views
 from pipeline.store import writer as writer_module
 from pipeline.store.inventory import read_ended, take_inventory
-from pipeline.store.layout import Folder, changing
+from pipeline.store.layout import Folder, write_lock
 from pipeline.store.quarantine import mend
 from pipeline.store.rejects import read_rejects, retried_ids, retry_rejects
 from pipeline.store.unfinished import read_unfinished
@@ -403,7 +403,7 @@ def test_waiting_for_the_lock_leaves_the_event_loop_free(folder):
         held, release = threading.Event(), threading.Event()
 
         def hold():
-            with changing(folder.out):
+            with write_lock(folder.out):
                 held.set()
                 return release.wait(20)
 

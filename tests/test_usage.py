@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.config import PACKAGED, load_config
+from pipeline.core.config import PACKAGED, load_config
 from support import command, questions
 
 

@@ -9,13 +9,13 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Loopback
 
-from pipeline.config import Generation
-from pipeline.records import Failure, Reason
+from pipeline.core.config import Generation
+from pipeline.core.records import Failure, Reason
+from pipeline.scheduling.concurrency import Load
 from pipeline.server.chat import ChatRoute, parse_chat
 from pipeline.server.client import Client, refit
 from pipeline.server.connection import Connection
 from pipeline.server.native import LocalTokenizer, NativeRoute
-from pipeline.server.pool.concurrency import Load
 from pipeline.server.probe.advice import Problem
 from pipeline.server.probe.diagnosis import examine
 from pipeline.server.probe.requirements import Requirements

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import orjson
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from pipeline import files
+from pipeline.core import files
+from pipeline.core.errors import PipelineError, UsageError
 from pipeline.drafter import checks
 from pipeline.drafter.weights import SINGLE, read_tensors, weight_files
-from pipeline.errors import PipelineError, UsageError
 from pipeline.server.speculation import DRAFT_STEPS, drafter_flags
 
 CONFIG = "config.json"

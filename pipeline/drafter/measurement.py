@@ -14,17 +14,17 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from pipeline import rules
-from pipeline.config import Generation
+from pipeline.core.config import Generation
+from pipeline.core.errors import NoServerError, PipelineError
+from pipeline.core.records import Completion, Failure, Reason
+from pipeline.core.text import counted
 from pipeline.drafter.questions import Question
-from pipeline.errors import NoServerError, PipelineError
 from pipeline.generate.conversation import Conversation
-from pipeline.records import Completion, Failure, Reason
+from pipeline.rules import checks
 from pipeline.server.connection import Connection
 from pipeline.server.probe import advice
 from pipeline.server.request import Request
 from pipeline.server.speculation import Answer, CountingClient, Reply, ServerInfo, drafter_flags, read_info
-from pipeline.text import counted
 
 PROBES = ("What is 2 plus 3?", "Write a long story about a river.")
 PROBE_TOKENS = 6
@@ -179,8 +179,8 @@ async def _converse(client: CountingClient, question: Question) -> AsyncGenerato
 def _broken_rule(completion: Completion) -> Reason | None:
     """Measuring needs no token ids, so a reply without them is held to the rules for text."""
     if len(completion.prompt_ids) and len(completion.output_ids):
-        return rules.check(completion)
-    return rules.check_finish(completion.finish_reason) or rules.check_text(
+        return checks.check(completion)
+    return checks.check_finish(completion.finish_reason) or checks.check_text(
         completion.reasoning,
         completion.content,
         called=completion.tool_calls is not None,
@@ -195,7 +195,7 @@ def _require_a_good_reply(url: str, trials: Sequence[Trial]) -> None:
     if reasons.total() < len(trials):
         return
     ((commonest, _),) = reasons.most_common(1)
-    meaning = rules.MEANINGS.get(commonest, "the server refuses the prompts")
+    meaning = checks.MEANINGS.get(commonest, "the server refuses the prompts")
     raise PipelineError(
         f"Nothing to measure: every reply from {url} was left out ({counted({str(r): n for r, n in reasons.items()})})."
         f"\n{commonest}: {meaning}.\nCheck --reasoning and --max-tokens, and run `python -m pipeline.doctor` on it."
@@ -208,7 +208,7 @@ async def _answer_all_again(client: CountingClient, trials: Sequence[Trial], at_
     async def answer(trial: Trial) -> None:
         assert trial.reply
         again = await client.answer_again(trial.request, trial.reply.completion)
-        if again.counters.verify_passes and not rules.check_text(
+        if again.counters.verify_passes and not checks.check_text(
             "", again.text, called=False, cut=True, thinking=False
         ):
             trial.answer = again

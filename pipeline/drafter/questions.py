@@ -10,14 +10,14 @@ from typing import Any
 import orjson
 from pydantic import BaseModel, Field, ValidationError
 
-from pipeline.config import Config, Dataset, Generation
-from pipeline.errors import UsageError
+from pipeline.core.config import Config, Dataset, Generation
+from pipeline.core.errors import UsageError
+from pipeline.core.records import Exchange, Message, Prompt
+from pipeline.core.text import one_line
 from pipeline.exports.holdout import FILE as HOLDOUT
 from pipeline.prompts.loading import Census, load_prompts
 from pipeline.prompts.readers import read_rows
 from pipeline.prompts.sources import source_files
-from pipeline.records import Exchange, Message, Prompt
-from pipeline.text import one_line
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from pipeline.core.errors import PipelineError
 from pipeline.drafter.acceptance import Acceptance, Tally, acceptance
 from pipeline.drafter.measurement import Measurement, Trial
-from pipeline.errors import PipelineError
 from pipeline.server.speculation import Counters, Reply
 
 PROMPT_LENGTHS = {

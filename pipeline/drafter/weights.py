@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from pipeline import files
-from pipeline.errors import PipelineError, UsageError
+from pipeline.core import files
+from pipeline.core.errors import PipelineError, UsageError
+from pipeline.core.text import one_line
 from pipeline.exports import card, holdout, messages, mix, specforge, speculators, torchspec
 from pipeline.exports.corpus import Corpus, Entry, shuffled
 from pipeline.exports.training_set import Contents, Options, trim
@@ -17,7 +18,6 @@ from pipeline.store.layout import Folder
 from pipeline.store.rejects import read_discarded
 from pipeline.store.schema import Record
 from pipeline.store.settings import Settings
-from pipeline.text import one_line
 
 
 class Format(Protocol):

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
+from pipeline.core.text import counted, one_line, table
 from pipeline.exports import holdout
 from pipeline.exports.training_set import Contents, LeftOut, Options
 from pipeline.store.settings import Settings
-from pipeline.text import counted, one_line, table
 
 _CURES = {
     LeftOut.TOO_LONG: "Raise --max-length.",

@@ -10,14 +10,14 @@ from typing import IO
 import orjson
 import xxhash
 
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
+from pipeline.core.records import conversation_id
+from pipeline.core.text import command_line, counted, one_line
 from pipeline.exports.training_set import Contents, LeftOut, Options, trim
-from pipeline.prompts.plan import excluded_ids
-from pipeline.records import conversation_id
+from pipeline.planning.plan import excluded_ids
 from pipeline.store.layout import Folder
 from pipeline.store.schema import Record
 from pipeline.store.verify import Inspector
-from pipeline.text import command_line, counted, one_line
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,11 +11,11 @@ from typing import Any
 import orjson
 import xxhash
 
-from pipeline.config import Generation
-from pipeline.errors import UsageError
+from pipeline.core.config import Generation
+from pipeline.core.errors import UsageError
 from pipeline.exports.corpus import Entry
 from pipeline.exports.training_set import Contents, LeftOut
-from pipeline.prompts.plan import id_of, read_lines, read_plan
+from pipeline.planning.plan import id_of, read_lines, read_plan
 from pipeline.store.layout import Folder
 from pipeline.store.schema import Record
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import orjson
 
+from pipeline.core.records import Message, assistant_message
 from pipeline.exports.training_set import Contents, Options
-from pipeline.records import Message, assistant_message
 from pipeline.store.schema import Record, conversation_of
 
 DATA = "train.jsonl"

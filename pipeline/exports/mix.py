@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from pipeline.errors import UsageError, suggest
+from pipeline.core.errors import UsageError, suggest
 from pipeline.exports.corpus import Entry
 from pipeline.exports.training_set import Contents, LeftOut
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline import files
-from pipeline.errors import UsageError
+from pipeline.core import files
+from pipeline.core.errors import UsageError
+from pipeline.core.identity import Identity, differences
+from pipeline.core.text import one_line
 from pipeline.store.settings import Settings
-from pipeline.text import one_line
 
 _KIMI = re.compile(r"kimi.?k2", re.IGNORECASE)
 _KIMI_K25 = re.compile(r"kimi.?k2.?5", re.IGNORECASE)
@@ -67,20 +68,9 @@ def require_one_model(settings: Mapping[Path, Settings]) -> None:
     """Each OUT must have an identity that the first OUT has too."""
     (first_out, first), *others = settings.items()
     for out, other in others:
-        differences = [_difference(known, seen) for known in first.identities for seen in other.identities]
-        if all(differences):
+        found = [differences(Identity(**a), Identity(**b)) for a in first.identities for b in other.identities]
+        if all(found):
             raise UsageError(
-                f"{one_line(out)} was not made by the model of {one_line(first_out)}: {one_line(differences[0])}. "
+                f"{one_line(out)} was not made by the model of {one_line(first_out)}: {one_line(found[0][0])}. "
                 "A drafter learns one model, so export them apart. If it is the same model, pass --accept-changes."
             )
-
-
-def _difference(known: dict[str, Any], seen: dict[str, Any]) -> str | None:
-    if known["model"] != seen["model"]:
-        return f"the model is {seen['model']}, not {known['model']}"
-    paths = [identity["model_path"].rstrip("/") for identity in (seen, known) if identity.get("model_path")]
-    if len(set(paths)) > 1:
-        return f"the weights are at {paths[0]}, not {paths[1]}"
-    if known["template"] != seen["template"]:
-        return "the chat template or the tokenizer differs"
-    return None

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
+from pipeline.core.records import Origin
 from pipeline.exports.target import Target
 from pipeline.exports.vocabulary import Vocabulary
-from pipeline.records import Origin
 from pipeline.store.schema import Record
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.records import TokenIds
+from pipeline.core.records import TokenIds
 
 _NEVER = np.iinfo(np.int64).max
 

@@ -11,10 +11,10 @@ from enum import Enum, auto
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
-from pipeline.records import Completion, Failure, Reason, Unfinished
+from pipeline.core.records import Completion, Failure, Reason, Unfinished
+from pipeline.scheduling.dispatch import Complaints, Pool
+from pipeline.scheduling.server import Flight, Server, TakenBack, until
 from pipeline.server.native import STREAM_INTERVAL
-from pipeline.server.pool.dispatch import Complaints, Pool
-from pipeline.server.pool.server import Flight, Server, TakenBack, until
 from pipeline.server.request import Request
 
 SERVER_TRIES = 8  # one worker behind a router may be the broken one

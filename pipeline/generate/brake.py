@@ -3,8 +3,8 @@
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from pipeline.errors import PipelineError
-from pipeline.records import Failure, Reason
+from pipeline.core.errors import PipelineError
+from pipeline.core.records import Failure, Reason
 
 # A dataset's recent prompts are a quarter of it, within these bounds. So 5% of it may fail in a row.
 RECENT = (200, 1000)

@@ -8,8 +8,8 @@ import math
 import time
 
 from pipeline.generate.job import Job, Work
-from pipeline.server.pool.dispatch import Pool
-from pipeline.server.pool.server import Server
+from pipeline.scheduling.dispatch import Pool
+from pipeline.scheduling.server import Server
 
 CLOSING_SECONDS = 20  # kept back for sealing, or a fifth of the time if that is less
 ENOUGH_REPLIES = 32  # before these, a reply is taken to be as long as it may be

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from pipeline.records import Completion, Ending, Message, Prompt, ToolResult, assistant_message
+from pipeline.core.records import Completion, Ending, Message, Prompt, ToolResult, assistant_message
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
-from pipeline.records import Share, State
+from pipeline.core.records import Share, State
 from pipeline.store.heartbeat import BEAT_SECONDS, Heartbeat
 from pipeline.store.speed import write_speed
 

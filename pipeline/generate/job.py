@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from pipeline.config import Dataset
-from pipeline.records import Share
+from pipeline.core.config import Dataset
+from pipeline.core.records import Share
 from pipeline.server.probe.requirements import Requirements
 
 

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from pipeline.counts import count
-from pipeline.errors import Interrupted, PipelineError, UsageError
+from pipeline.core.errors import Interrupted, PipelineError, UsageError
+from pipeline.core.records import Share
 from pipeline.generate.job import Job, Work
 from pipeline.generate.progress import Meter
 from pipeline.generate.runner import run_job
 from pipeline.generate.stopping import Stopper
-from pipeline.records import Share
+from pipeline.progress.counts import count
 from pipeline.server.connection import api_key
 from pipeline.store.layout import Folder
 

@@ -7,15 +7,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline.config import Dataset
-from pipeline.errors import UsageError
+from pipeline.core.config import Dataset
+from pipeline.core.errors import UsageError
+from pipeline.core.identity import Identity
+from pipeline.core.records import Failure
 from pipeline.generate.job import Job
-from pipeline.records import Failure
 from pipeline.server.probe.advice import Finding, Problem, of_failure
 from pipeline.server.probe.diagnosis import Diagnosis
-from pipeline.server.probe.identity import Identity, differences
+from pipeline.server.probe.identity import differences_at
 from pipeline.store.inventory import sealed_tallies
-from pipeline.store.layout import Folder, all_folders, changing
+from pipeline.store.layout import Folder, all_folders, write_lock
 from pipeline.store.settings import SETTINGS, Settings, read_settings, write_settings
 
 CURE = "That data must not mix: use another --out. If it is the same model all the same, pass --accept-changes."
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def check_modes(out: Path, datasets: Sequence[Dataset], accept_changes: bool) -> None:
     """Call this before claiming any dataset. An OUT that holds nothing, and that nobody is using, starts afresh."""
-    with changing(out):
+    with write_lock(out):
         settings, folders = read_settings(out), all_folders(out)
         if not any(folder.has_rows() or folder.live_writers() for folder in folders):
             (out / SETTINGS).unlink(missing_ok=True)
@@ -44,7 +45,7 @@ def check_modes(out: Path, datasets: Sequence[Dataset], accept_changes: bool) ->
 
 
 def update_settings(out: Path, change: Callable[[Settings], None]) -> Settings:
-    with changing(out):
+    with write_lock(out):
         settings = read_settings(out) or Settings()
         before = asdict(settings)
         change(settings)
@@ -103,7 +104,7 @@ class Provenance:
         known = (
             await asyncio.to_thread(update_settings, self._job.out, lambda settings: self._start(settings, identity))
         ).identities
-        found = [await differences(Identity(**other), identity, route) for other in known]
+        found = [await differences_at(route, Identity(**other), identity) for other in known]
         if not all(found):
             await asyncio.to_thread(
                 update_settings, self._job.out, lambda settings: _complete(settings, found.index([]), identity)

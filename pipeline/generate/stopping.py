@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pipeline.errors import INTERRUPTED, Interrupted
+from pipeline.core.errors import INTERRUPTED, Interrupted
 from pipeline.generate.budget import BudgetSpent
 
 log = logging.getLogger(__name__)

@@ -5,16 +5,16 @@ import shutil
 import time
 from collections.abc import Sequence
 
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
+from pipeline.core.records import State
 from pipeline.generate.backlog import Backlog
 from pipeline.generate.events import Announcer
 from pipeline.generate.job import Job
 from pipeline.generate.progress import Meter
 from pipeline.generate.worker import Shared
-from pipeline.records import State
-from pipeline.server.pool.dispatch import Pool
-from pipeline.server.pool.monitor import BLIND_SILENCE
-from pipeline.server.pool.server import Flight
+from pipeline.scheduling.dispatch import Pool
+from pipeline.scheduling.monitor import BLIND_SILENCE
+from pipeline.scheduling.server import Flight
 
 TICK = 0.5  # seconds
 BYTES_PER_TOKEN = 24  # of a journal line and of the shard that follows it, with room to spare

@@ -1,1 +1,1 @@
-"""From a source to prompts, and the frozen plan. docs/sources.md describes the formats and the sampling."""
+"""From the rows of a source to prompts. docs/sources.md describes the formats."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from pipeline.core.records import Exchange, Message, Prompt, ToolResult
 from pipeline.prompts import hashes
 from pipeline.prompts.markup import without_markup
 from pipeline.prompts.tools import as_json, declared_tools, mended
 from pipeline.prompts.transcript import Call, Transcript, Turn, Unusable
-from pipeline.records import Exchange, Message, Prompt, ToolResult
 
 
 def build_prompt(transcript: Transcript, turns: str, seed: int, drop_system: bool) -> tuple[Prompt, set[str]]:

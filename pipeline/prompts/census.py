@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pipeline.text import one_line
+from pipeline.core.text import one_line
 
 PLACES = 10  # kept for each reason
 MOST_COLUMNS = 30  # kept in each list

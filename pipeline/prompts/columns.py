@@ -6,7 +6,7 @@ from functools import lru_cache
 from string import Formatter
 from typing import Any
 
-from pipeline.errors import UsageError
+from pipeline.core.errors import UsageError
 from pipeline.prompts.transcript import Transcript, Unusable, check_depth, structured
 
 # Logs and batch files keep a request under one of these.

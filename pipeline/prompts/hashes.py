@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 import xxhash
 
-from pipeline.records import Exchange, Message
+from pipeline.core.records import Exchange, Message
 
 ID_LENGTH = 24
 

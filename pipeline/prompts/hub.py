@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from fsspec.spec import AbstractBufferedFile
 
-from pipeline.config import Dataset
-from pipeline.errors import UsageError, suggest
+from pipeline.core.config import Dataset
+from pipeline.core.errors import UsageError, suggest
 
 T = TypeVar("T")
 PROTOCOL = "hf://"

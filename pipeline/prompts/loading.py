@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import PurePosixPath
 
-from pipeline.config import Dataset
-from pipeline.errors import UsageError
+from pipeline.core.config import Dataset
+from pipeline.core.errors import UsageError
+from pipeline.core.records import Prompt
 from pipeline.prompts import hub
 from pipeline.prompts.census import MOST_COLUMNS, Census
 from pipeline.prompts.columns import is_answer_or_metadata
@@ -15,7 +16,6 @@ from pipeline.prompts.parsing import NO_KNOWN_COLUMN, Reading, RowParser
 from pipeline.prompts.readers import Rows, read_rows
 from pipeline.prompts.sources import is_on_hub, local_files, source_files
 from pipeline.prompts.transcript import Unusable
-from pipeline.records import Prompt
 
 __all__ = ["Census", "RowParser", "describe_cost", "load_prompts", "may_declare_tools", "read_source"]
 PROGRESS_SECONDS = 20

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.config import Dataset
-from pipeline.errors import UsageError
+from pipeline.core.config import Dataset
+from pipeline.core.errors import UsageError
+from pipeline.core.records import Prompt
 from pipeline.prompts.build import build_prompt
 from pipeline.prompts.columns import (
     MISSING,
@@ -28,7 +29,6 @@ from pipeline.prompts.transcript import (
     question_of,
     structured,
 )
-from pipeline.records import Prompt
 
 NO_KNOWN_COLUMN = "no known column, or it is empty"
 _TREE_COLUMNS = ("message_id", "parent_id", "role", "text", "deleted")

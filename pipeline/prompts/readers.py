@@ -20,7 +20,7 @@ import pyarrow as pa
 import zstandard
 from fsspec.compression import compr
 
-from pipeline.errors import UsageError
+from pipeline.core.errors import UsageError
 from pipeline.prompts import columnar, hub, limits
 from pipeline.prompts.limits import TOO_LONG, Allowance, BrokenFile
 from pipeline.prompts.transcript import MAX_DEPTH, Unusable

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from pipeline.config import Dataset
-from pipeline.errors import UsageError, suggest
+from pipeline.core.config import Dataset
+from pipeline.core.errors import UsageError, suggest
 from pipeline.prompts import hub
 
 _COMPRESSED = r"(\.(gz|bz2|xz|zst|zip))?$"

@@ -1,1 +1,1 @@
-"""What people read: the HTML report, conversations in the terminal, and a run's progress and summary."""
+"""What people read of the data: the HTML report, and conversations in the terminal."""

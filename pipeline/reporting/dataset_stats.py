@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.counts import Counts, count
-from pipeline.prompts.plan import excluded_ids
-from pipeline.records import Origin, Reject
+from pipeline.core.records import Origin, Reject
+from pipeline.planning.plan import excluded_ids
+from pipeline.progress.counts import Counts, count
 from pipeline.store.layout import Folder
 from pipeline.store.quarantine import read_reasons
 from pipeline.store.rejects import read_rejects

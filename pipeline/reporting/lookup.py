@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
-from pipeline.errors import PipelineError, UsageError
-from pipeline.records import Reject
+from pipeline.core.errors import PipelineError, UsageError
+from pipeline.core.records import Reject
+from pipeline.core.text import command_line, one_line
 from pipeline.store.hashes import checksum
 from pipeline.store.inventory import newest_version
 from pipeline.store.journal import read_conversations
-from pipeline.store.layout import Folder, reading
+from pipeline.store.layout import Folder, read_lock
 from pipeline.store.rejects import read_rejects
 from pipeline.store.schema import Record, conversation_of, conversations, is_whole
 from pipeline.store.shards import read_rows, read_seal
-from pipeline.text import command_line, one_line
 
 LISTED_MATCHES = 5
 
@@ -50,7 +50,7 @@ class Found:
 
 def locate_all(folder: Folder) -> list[Location]:
     locations: dict[str, Location] = {}
-    with reading(folder.out):
+    with read_lock(folder.out):
         for shard in folder.sealed():
             if not (seal := read_seal(shard)):
                 raise _damaged(folder, shard)
@@ -98,7 +98,7 @@ def load(locations: Iterable[Location]) -> Iterator[Found]:
 
 
 def _whole_conversations(folder: Folder, shard: Path) -> dict[str, list[Record]]:
-    with reading(folder.out):
+    with read_lock(folder.out):
         data = newest_version(folder, shard).read_bytes()
     intact = (record for record, _ in read_rows(data) if record["checksum"] == checksum(record))
     return {conversation_of(turns[0]): turns for turns in conversations(intact) if is_whole(turns)}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from pipeline.errors import UsageError
+from pipeline.core.errors import UsageError
 
 MAX_BYTES = 1 << 20  # a result takes a few kilobytes
 

@@ -9,11 +9,11 @@ import numpy as np
 from markupsafe import Markup
 from numpy.typing import NDArray
 
+from pipeline.core.text import counted, printable
 from pipeline.reporting import charts, transcript
 from pipeline.reporting.dataset_stats import UNKNOWN, DatasetStats
 from pipeline.reporting.measured import Measured
 from pipeline.store.schema import conversation_of
-from pipeline.text import counted, printable
 
 USUAL_LENGTHS = (2048, 4096, 8192, 16384, 32768)
 SHOWN_CHARACTERS = 2000  # of one text

@@ -6,12 +6,12 @@ Headings start at the margin and all other text is indented, so nothing that a m
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from pipeline.records import Origin
+from pipeline.core.records import Origin
+from pipeline.core.text import one_line, printable
 from pipeline.reporting import transcript
 from pipeline.reporting.lookup import Found
 from pipeline.reporting.transcript import Piece
 from pipeline.store.schema import Record
-from pipeline.text import one_line, printable
 
 INDENT = "    "
 

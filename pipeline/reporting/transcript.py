@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import orjson
 
-from pipeline import rules
-from pipeline.records import Message, Reject
+from pipeline.core.records import Message, Reject
+from pipeline.rules import checks
 from pipeline.store.schema import Record
 
 
@@ -42,7 +42,7 @@ def reply_of(record: Record) -> list[Piece]:
 
 
 def of_reject(reject: Reject) -> list[Piece]:
-    meanings: dict[str, str] = {str(reason): meaning for reason, meaning in rules.MEANINGS.items()}
+    meanings: dict[str, str] = {str(reason): meaning for reason, meaning in checks.MEANINGS.items()}
     why = dict.fromkeys([meanings.get(reject.reason), reject.detail])
     texts = {
         "why": "\n".join(filter(None, why)),

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
-from pipeline import files, rules
-from pipeline.config import Dataset
-from pipeline.errors import UsageError
+from pipeline.core import files
+from pipeline.core.config import Dataset
+from pipeline.core.errors import UsageError
 from pipeline.prompts.transcript import Unusable
 from pipeline.rescue.rows import ForeignRow, PromptReader, check_is_file, read_foreign
+from pipeline.rules import checks
 
 NAMED_COLUMNS = 30
 
@@ -28,7 +29,7 @@ class Flaw(StrEnum):
 
 
 MEANINGS: dict[str, str] = {
-    **{str(reason): meaning for reason, meaning in rules.MEANINGS.items()},
+    **{str(reason): meaning for reason, meaning in checks.MEANINGS.items()},
     Flaw.UNREADABLE_ROW: "the line is not a JSON object of text: the writer may have been killed",
     Flaw.NO_REPLY: "the row has no `content`, and no assistant turn in `conversations` or `messages`",
     Flaw.NO_PROMPT: "the row has no prompt that can be read: name its column with --column or --template",
@@ -144,11 +145,11 @@ def check_row(row: ForeignRow, thinking: bool) -> str | None:
     for reply in row.replies:
         called = reply.tool_calls is not None
         reason = (
-            rules.check_finish(reply.finish_reason)
-            or rules.check_text(
+            checks.check_finish(reply.finish_reason)
+            or checks.check_text(
                 reply.reasoning, reply.content, called=called, cut=reply.cut, thinking=thinking, has_tools=has_tools
             )
-            or rules.check_calls(reply.tool_calls, cut=reply.cut)
+            or checks.check_calls(reply.tool_calls, cut=reply.cut)
         )
         if reason:
             return reason

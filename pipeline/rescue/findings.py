@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pipeline.records import Reason
+from pipeline.core.records import Reason
+from pipeline.core.text import one_line
 from pipeline.rescue.audit import MEANINGS, Audit, BadPrompts
-from pipeline.text import one_line
 
 SHOWN_PLACES = 10
 

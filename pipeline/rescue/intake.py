@@ -10,17 +10,18 @@ from pathlib import Path
 
 import orjson
 
-from pipeline import rules
-from pipeline.config import Dataset
-from pipeline.errors import UsageError
+from pipeline.core.config import Dataset
+from pipeline.core.errors import UsageError
+from pipeline.core.identity import Identity, names_match
+from pipeline.core.records import Origin, Prompt, Reason, Row, Share, conversation_id
 from pipeline.generate.conversation import Conversation
 from pipeline.generate.provenance import check_modes, update_settings
 from pipeline.prompts.transcript import Unusable
-from pipeline.records import Origin, Prompt, Reason, Row, Share, conversation_id
 from pipeline.rescue.audit import Auditor, Flaw, check_row
 from pipeline.rescue.retokenize import Retokenizer
 from pipeline.rescue.rows import ForeignRow, PromptReader
-from pipeline.server.probe.identity import Identity, names_match, template_request
+from pipeline.rules import checks
+from pipeline.server.probe.identity import template_request
 from pipeline.server.rendering import Renderer
 from pipeline.store.inventory import take_inventory
 from pipeline.store.layout import Folder, all_folders, claim_out
@@ -186,7 +187,7 @@ class Intake:
                 completion = self._retokenizer.completion(conversation.history, prompt.tools, reply)
             except Exception:  # a template may raise anything
                 raise _Refused(Flaw.NOT_RENDERED) from None
-            if reason := rules.check(completion):
+            if reason := checks.check(completion):
                 raise _Refused(reason)
             new_messages = orjson.dumps(conversation.new_messages).decode()
             ending = conversation.advance(completion)

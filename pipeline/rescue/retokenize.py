@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import orjson
 
-from pipeline.config import Generation
-from pipeline.errors import UsageError
-from pipeline.records import Completion, Message
+from pipeline.core.config import Generation
+from pipeline.core.errors import UsageError
+from pipeline.core.records import Completion, Message
 from pipeline.rescue.rows import Reply
 from pipeline.server.rendering import Renderer
 from pipeline.server.request import Request

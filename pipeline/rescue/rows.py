@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.config import Dataset
-from pipeline.errors import UsageError
+from pipeline.core.config import Dataset
+from pipeline.core.errors import UsageError
 from pipeline.prompts.parsing import Reading, RowParser
 from pipeline.prompts.readers import read_rows
 from pipeline.prompts.transcript import SourceRow, Turn, Unusable, listed, lower_keys, structured, text_of, turn_of

@@ -6,8 +6,8 @@ from typing import Any
 import orjson
 from pydantic import BaseModel, Field, JsonValue
 
-from pipeline import rules
-from pipeline.records import Completion, Failure, Message, Reason, TokenIds
+from pipeline.core.records import Completion, Failure, Message, Reason, TokenIds
+from pipeline.rules import checks
 from pipeline.server.connection import Connection, parse
 from pipeline.server.request import NO_IDS, Progress, Request, token_ids
 
@@ -133,7 +133,7 @@ def parse_chat(body: Any, request: Request) -> Completion:
 def finish_of(reason: str, matched: object) -> tuple[str, int | None]:
     """The finish reason, and the stop token where the server names one."""
     if matched == "NaN happened":
-        return rules.NAN, None
+        return checks.NAN, None
     return reason, matched if isinstance(matched, int) and reason != "length" else None
 
 

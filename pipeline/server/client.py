@@ -7,8 +7,8 @@ import re
 import secrets
 from dataclasses import dataclass, replace
 
-from pipeline import rules
-from pipeline.records import Completion, Failure, Reason, TokenIds
+from pipeline.core.records import Completion, Failure, Reason, TokenIds
+from pipeline.rules import checks
 from pipeline.server.request import Progress, Request, Route
 
 LEAST_DEADLINE = 600
@@ -61,8 +61,8 @@ class Client:
         if self.context and completion.prompt_tokens > self.context - LEAST_ROOM:
             detail = f"the prompt fills the context of {self.context} tokens, and the server may have cut it"
             raise Failure(Reason.PROMPT_TOO_LONG, detail)
-        if reason := rules.check(completion):
-            raise Failure(reason, rules.MEANINGS[reason], completion)
+        if reason := checks.check(completion):
+            raise Failure(reason, checks.MEANINGS[reason], completion)
         return completion
 
     async def send(self, request: Request, progress: Progress) -> Completion:

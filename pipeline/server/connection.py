@@ -15,8 +15,8 @@ import openai
 import orjson
 import pydantic
 
-from pipeline.errors import UsageError
-from pipeline.records import Failure, Reason
+from pipeline.core.errors import UsageError
+from pipeline.core.records import Failure, Reason
 
 CONNECT_TIMEOUT = 10
 INFO_TIMEOUT = 10

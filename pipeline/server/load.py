@@ -3,13 +3,32 @@
 import asyncio
 import time
 from collections.abc import Awaitable
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from pipeline.records import Failure, Reason
+from pipeline.core.records import Failure, Reason
 from pipeline.server.connection import Connection
-from pipeline.server.pool.concurrency import Load
 
 Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int
+    waiting: int
+    kv_usage: float
+    kv_tokens: int  # the pool's size; 0 where the server does not say
+
+    @classmethod
+    def parse(cls, reply: Any) -> "Load":
+        """/v1/loads or /get_load: an entry for each data-parallel rank."""
+        ranks = reply["loads"] if isinstance(reply, dict) else reply
+        waiting = sum(rank["num_waiting_reqs"] for rank in ranks)
+        running = sum(
+            rank.get("num_running_reqs", rank.get("num_reqs", 0) - rank["num_waiting_reqs"]) for rank in ranks
+        )
+        pool = sum(rank.get("max_total_num_tokens", 0) for rank in ranks)
+        return cls(running, waiting, max(rank.get("token_usage", 0) for rank in ranks), pool)
 
 
 class LoadReader:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from pydantic import BaseModel
 
-from pipeline.records import Completion, Failure, Reason, TokenIds
+from pipeline.core.records import Completion, Failure, Reason, TokenIds
 from pipeline.server.chat import ToolCall, calls_json, chat_body, finish_of
 from pipeline.server.connection import Connection, parse
 from pipeline.server.rendering import Renderer

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pipeline import rules
-from pipeline.config import Generation
-from pipeline.records import Completion, Failure, Message, Reason, TokenIds, Unfinished
+from pipeline.core.config import Generation
+from pipeline.core.records import Completion, Failure, Message, Reason, TokenIds, Unfinished
+from pipeline.rules import checks
 
 CHECK_EVERY = 256  # tokens between two checks of a growing reply
 NO_IDS: TokenIds = np.zeros(0, np.int32)
@@ -65,7 +65,7 @@ class Progress:
             self.output_ids = np.concatenate([self.output_ids, ids])
         self.count(tokens)
         if self.may_cut and self.tokens - self._checked_tokens >= CHECK_EVERY and (reason := self.check()):
-            raise Failure(reason, rules.MEANINGS[reason])
+            raise Failure(reason, checks.MEANINGS[reason])
 
     def count(self, tokens: int) -> None:
         self.heard_at = time.monotonic()
@@ -74,7 +74,7 @@ class Progress:
         self.on_tokens(tokens)
 
     def check(self) -> Reason | None:
-        reason = rules.check_growing(self.text, self.output_ids, self._checked_text, thinking=self.thinking)
+        reason = checks.check_growing(self.text, self.output_ids, self._checked_text, thinking=self.thinking)
         if reason is None:
             self._checked_tokens, self._checked_text = self.tokens, len(self.text)
         return reason
@@ -103,4 +103,4 @@ def token_ids(values: Sequence[int] | None) -> TokenIds:
     try:
         return np.array(values or (), np.int32)
     except OverflowError:
-        raise Failure(Reason.BAD_TOKEN_ID, rules.MEANINGS[Reason.BAD_TOKEN_ID]) from None
+        raise Failure(Reason.BAD_TOKEN_ID, checks.MEANINGS[Reason.BAD_TOKEN_ID]) from None

@@ -7,7 +7,7 @@ from typing import Any
 
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
-from pipeline.records import Completion, Failure, Reason
+from pipeline.core.records import Completion, Failure, Reason
 from pipeline.server.chat import chat_body, parse_chat
 from pipeline.server.client import refit
 from pipeline.server.connection import Connection

@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from pipeline.records import conversation_id
+from pipeline.core.records import conversation_id
 
 _FORMAT_1_COLUMNS = (
     *("id", "prompt_id", "dataset", "turn", "seq_len", "reasoning", "content", "tool_calls", "finish_reason"),

@@ -11,8 +11,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline import files
-from pipeline.records import Share, State
+from pipeline.core import files
+from pipeline.core.records import Share, State
 from pipeline.store.layout import unique_name
 
 BEAT_SECONDS = 5

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.records import Row
+from pipeline.core.records import Row
 from pipeline.store.journal import Journalled, edited, read_conversations, read_journals
-from pipeline.store.layout import Folder, reading, shard_version
+from pipeline.store.layout import Folder, read_lock, shard_version
 from pipeline.store.rejects import read_rejects
 from pipeline.store.schema import Record, conversation_of, conversations, to_row
 from pipeline.store.shards import Tally, read_seal, read_seals, read_sound_shard
@@ -32,7 +32,7 @@ def sealed_tallies(folder: Folder) -> list[Tally]:
 
 
 def take_inventory(folder: Folder) -> Inventory:
-    with reading(folder.out):
+    with read_lock(folder.out):
         tallies = sealed_tallies(folder)
         journalled = read_conversations(folder.journal_files())
         live = bool(folder.live_writers())
@@ -58,7 +58,7 @@ def read_ended(folder: Folder, ending: str) -> Iterator[list[Row]]:
 
     Of one that was reopened and has not ended again, this gives the newest turns, and the last has no ending.
     """
-    with reading(folder.out):
+    with read_lock(folder.out):
         seals = read_seals(folder)
         journalled = read_journals(folder.journal_files())
     sealed = {conversation for seal in seals.values() for conversation in seal.tally.prompt_ids}
@@ -67,7 +67,7 @@ def read_ended(folder: Folder, ending: str) -> Iterator[list[Row]]:
 
     def stored() -> Iterator[list[Record]]:
         for shard in shards:
-            with reading(folder.out):
+            with read_lock(folder.out):
                 records = _rows_of(newest_version(folder, shard))
             yield from conversations(records)
         yield from unsealed

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import orjson
 
-from pipeline import files
+from pipeline.core import files
 from pipeline.store.hashes import ADDED_COLUMNS, checksum
 from pipeline.store.schema import RECORD_KEYS, Record, changed, conversation_of
 

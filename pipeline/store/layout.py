@@ -13,10 +13,10 @@ from typing import Any
 
 import orjson
 
-from pipeline import files
-from pipeline.errors import UsageError, suggest
-from pipeline.records import Share
-from pipeline.text import one_line
+from pipeline.core import files
+from pipeline.core.errors import UsageError, suggest
+from pipeline.core.records import Share
+from pipeline.core.text import one_line
 
 FORMAT_VERSION = 2
 SETTINGS = "settings.json"
@@ -31,12 +31,12 @@ _REPLACEMENT = re.compile(r"(.+)-r(\d+)")
 log = logging.getLogger(__name__)
 
 
-def changing(out: Path) -> AbstractContextManager[None]:
+def write_lock(out: Path) -> AbstractContextManager[None]:
     """Held while shards, views or settings change. Appending to one's own journal needs no lock."""
     return files.locked(out / ".lock")
 
 
-def reading(out: Path) -> AbstractContextManager[None]:
+def read_lock(out: Path) -> AbstractContextManager[None]:
     return files.read_locked(out / ".lock")
 
 
@@ -145,12 +145,12 @@ class Folder:
         return [path for path in self.journals.glob("*.lock") if share_of(path)]
 
     def live_writers(self) -> dict[str, Share]:
-        """Call this under `reading` or `changing`."""
+        """Call this under `read_lock` or `write_lock`."""
         held = filter(files.is_held, self.writer_locks())
         return {writer_of(path): share for path in held if (share := share_of(path))}
 
     def orphans(self, directory: Path) -> list[Path]:
-        """The JSONL files in `directory` that no live writer owns. Call this under `reading` or `changing`."""
+        """The JSONL files in `directory` that no live writer owns. Call this under `read_lock` or `write_lock`."""
         live = self.live_writers()
         return [path for path in sorted(directory.glob("[!.]*.jsonl")) if writer_of(path) not in live]
 

@@ -10,16 +10,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline import files
+from pipeline.core import files
 from pipeline.store import views
 from pipeline.store.journal import read_journals, write_journal
 from pipeline.store.layout import (
     REASON_SUFFIX,
     Folder,
-    changing,
     refuse_later_version,
     shard_version,
     unique_name,
+    write_lock,
 )
 from pipeline.store.recovery import copy_aside, finish_sealing, move_aside, recover
 from pipeline.store.rejects import unreadable_rejects
@@ -43,12 +43,12 @@ log = logging.getLogger(__name__)
 def mend(folder: Folder, shard_rows: int) -> list[Verdict]:
     """What `run` does first: check checksums, quarantine the damaged and recover from any crash."""
     folder.create()
-    with changing(folder.out):
+    with write_lock(folder.out):
         finish_sealing(folder)
     inspector = Inspector(folder)
     bad = [verdict for path in inspector.paths() if (verdict := inspector.check_file(path)).problems]
     moved = _quarantine_shards(folder, bad)
-    with changing(folder.out):
+    with write_lock(folder.out):
         moved += recover(folder, shard_rows)
     if lines := unreadable_rejects(folder):
         log.warning(
@@ -63,7 +63,7 @@ def check_and_quarantine(out: Path, folders: Sequence[Folder], select: Selector 
     verdicts = check_bookkeeping(out, folders)
     for folder in folders:
         folder.create()
-        with changing(out):
+        with write_lock(out):
             if folder.orphans(folder.journals):
                 upgrade(out)
             finish_sealing(folder)
@@ -73,7 +73,7 @@ def check_and_quarantine(out: Path, folders: Sequence[Folder], select: Selector 
                 verdicts += _quarantine_unfinished(folder, select)
         found = check_shards(folder, select)
         _quarantine_shards(folder, [verdict for verdict in found if verdict.problems], select)
-        with changing(out):
+        with write_lock(out):
             verdicts += found + recover(folder)
     return verdicts
 
@@ -86,7 +86,7 @@ def _quarantine_shards(folder: Folder, bad: Sequence[Verdict], select: Selector 
     """
     moved = []
     for found in bad:
-        with changing(folder.out):
+        with write_lock(folder.out):
             if (folder.quarantine / found.path.name).exists() and not found.path.exists():
                 folder.move_to_quarantine(seal_path(found.path))  # another quarantine came first
                 continue

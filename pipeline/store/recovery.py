@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from pipeline import files
+from pipeline.core import files
 from pipeline.store import shards, views
 from pipeline.store.journal import Journalled, edited, read_journals, write_journal
 from pipeline.store.layout import REASON_SUFFIX, Folder, has_our_name, shard_version, unique_name, writer_of
@@ -30,7 +30,7 @@ SHARD_ROWS = shards.SHARD_ROWS
 
 
 def recover(folder: Folder, shard_rows: int = SHARD_ROWS) -> list[Verdict]:
-    """Seal what dead writers left, and return what had to go to quarantine. Call this under `changing`."""
+    """Seal what dead writers left, and return what had to go to quarantine. Call this under `write_lock`."""
     finish_sealing(folder)
     verdicts = []
     journals = folder.orphans(folder.journals)
@@ -49,7 +49,7 @@ def recover(folder: Folder, shard_rows: int = SHARD_ROWS) -> list[Verdict]:
 
 
 def finish_sealing(folder: Folder) -> None:
-    """Publish the checksum file of a shard that a crash left without it. Call this under `changing`."""
+    """Publish the checksum file of a shard that a crash left without it. Call this under `write_lock`."""
     for draft in list(folder.shards.glob(".*.json.tmp")):
         shard = draft.with_name(draft.name[1:].removesuffix(".json.tmp") + ".arrow")
         if shard.exists() and half_sealed(shard):

@@ -12,8 +12,8 @@ from typing import Any
 
 import orjson
 
-from pipeline import files
-from pipeline.records import Reject, Share
+from pipeline.core import files
+from pipeline.core.records import Reject, Share
 from pipeline.store.layout import Folder
 
 RETRIED = "rejects.retried.jsonl"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.records import Completion, Row, TokenIds, conversation_id
+from pipeline.core.records import Completion, Row, TokenIds, conversation_id
 from pipeline.store.hashes import ADDED_COLUMNS, checksum, row_id
 from pipeline.store.layout import FORMAT_VERSION
 

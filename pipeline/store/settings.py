@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline import files
-from pipeline.errors import UsageError
+from pipeline.core import files
+from pipeline.core.errors import UsageError
 from pipeline.store import layout
 from pipeline.store.layout import FORMAT_VERSION, all_folders, back_up_unless_ours, refuse_later_format
 
@@ -30,7 +30,7 @@ def read_settings(out: Path) -> Settings | None:
 
 
 def write_settings(out: Path, settings: Settings) -> None:
-    """Call this under `changing`."""
+    """Call this under `write_lock`."""
     back_up_unless_ours(out / SETTINGS)
     files.write_json(out / SETTINGS, files.with_checksum({"format": FORMAT_VERSION, **vars(settings)}))
 
@@ -38,7 +38,7 @@ def write_settings(out: Path, settings: Settings) -> None:
 def upgrade(out: Path) -> None:
     """Mark OUT as being in the present format, so that earlier versions refuse it. No other file needs to change.
 
-    Call this under `changing`, before writing a row.
+    Call this under `write_lock`, before writing a row.
     """
     body = files.read_checked(out / SETTINGS)
     refuse_later_format(out / SETTINGS, body)

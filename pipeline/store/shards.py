@@ -9,8 +9,8 @@ from pathlib import Path
 import orjson
 import pyarrow as pa
 
-from pipeline import files
-from pipeline.records import Origin
+from pipeline.core import files
+from pipeline.core.records import Origin
 from pipeline.store.hashes import ADDED_COLUMNS
 from pipeline.store.layout import FORMAT_VERSION, Folder, refuse_later_format
 from pipeline.store.schema import FORMAT_1_SCHEMA, SCHEMA, Record, conversation_of, conversations, from_batch, to_batch
@@ -117,7 +117,7 @@ def draft_shard(shard: Path, records: Sequence[Record]) -> None:
 
 
 def publish_shard(shard: Path) -> None:
-    """Call this under `changing`. The shard counts from the moment that its checksum file appears."""
+    """Call this under `write_lock`. The shard counts from the moment that its checksum file appears."""
     files.publish(shard)
     files.publish(seal_path(shard))
 

@@ -6,8 +6,8 @@ Stored rows cannot give it: a trial spends most of its time waiting for its few 
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline import files
-from pipeline.records import Share
+from pipeline.core import files
+from pipeline.core.records import Share
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,11 @@ import numpy as np
 import orjson
 import xxhash
 
-from pipeline import files
-from pipeline.records import Share, TokenIds, Unfinished
+from pipeline.core import files
+from pipeline.core.records import Share, TokenIds, Unfinished
 from pipeline.store.inventory import last_checksums
 from pipeline.store.journal import Journalled, is_torn, read_journals
-from pipeline.store.layout import Folder, reading, share_of
+from pipeline.store.layout import Folder, read_lock, share_of
 from pipeline.store.schema import Record
 
 SLACK_BYTES = 16 << 20  # a log with less than this of dropped replies is not worth rewriting
@@ -120,7 +120,7 @@ def _may_hold(path: Path, share: Share) -> bool:
 def read_unfinished(folder: Folder, share: Share | None = None) -> dict[str, Unfinished]:
     """The replies that can be continued, by conversation id. `share` spares reading the other ranks' logs."""
     share, replies = share or Share(), {}
-    with reading(folder.out):
+    with read_lock(folder.out):
         for path in sorted(folder.unfinished.glob("[!.]*.jsonl")):
             if _may_hold(path, share):
                 replies.update({name: kept for name, kept in read_log(path).replies.items() if share.owns(name)})
@@ -169,7 +169,7 @@ class ReplyLog:
         self._dropped_bytes = 0
 
     def take_over(self) -> None:
-        """Move the share's replies here from the logs of dead writers. Call this under `changing`."""
+        """Move the share's replies here from the logs of dead writers. Call this under `write_lock`."""
         paths = [path for path in self._folder.orphans(self._folder.unfinished) if _may_hold(path, self._share)]
         logs = {path: read_log(path) for path in paths}
         ours = {name: kept for log in logs.values() for name, kept in log.replies.items() if self._share.owns(name)}

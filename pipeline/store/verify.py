@@ -8,12 +8,12 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from pipeline import rules
+from pipeline.rules import checks
 from pipeline.store import views
 from pipeline.store.hashes import checksum
 from pipeline.store.inventory import newest_version
 from pipeline.store.journal import read_journals
-from pipeline.store.layout import SETTINGS, STATE, Folder, all_folders, listed_files, reading
+from pipeline.store.layout import SETTINGS, STATE, Folder, all_folders, listed_files, read_lock
 from pipeline.store.schema import Record, conversation_of, conversations, is_whole, mask_of, to_row
 from pipeline.store.settings import read_settings
 from pipeline.store.shards import Seal, half_sealed, has_known_columns, read_rows, read_seal, seal_path, sha256_of
@@ -87,7 +87,7 @@ class Inspector:
     def paths(self) -> list[Path]:
         """Every shard that is or should be there, and every foreign file among them. The sealed ones come first."""
         folder = self.folder
-        with reading(folder.out):
+        with read_lock(folder.out):
             # `datasets` writes its own files beside the shards.
             present = [path for path in folder.shards.glob("[!.]*") if not path.name.startswith(("cache-", "tmp"))]
             paths = {path.with_suffix(".arrow") if _looks_like_seal(path) else path for path in present}
@@ -172,7 +172,7 @@ class Inspector:
             return Damage.FOREIGN_FILE
         if mask != mask_of(record):
             return Damage.WRONG_MASK
-        return rules.check(to_row(record).completion)
+        return checks.check(to_row(record).completion)
 
     def _is_sound(self, turns: list[Record], verdict: Verdict) -> bool:
         if conversation_of(turns[0]) in self._seen or len({record["id"] for record in turns}) < len(turns):
@@ -214,7 +214,7 @@ def _was_quarantined(folder: Folder, verdict: Verdict) -> bool:
 
 def check_journals(folder: Folder) -> list[Verdict]:
     """The journals and the logs of unfinished replies that dead runs left, where they have unreadable lines."""
-    with reading(folder.out):
+    with read_lock(folder.out):
         unreadable = read_journals(folder.orphans(folder.journals)).unreadable
         unreadable.update({path: read_log(path).unreadable for path in folder.orphans(folder.unfinished)})
     return [unreadable_lines(path, lines) for path, lines in unreadable.items() if lines]
@@ -227,7 +227,7 @@ def unreadable_lines(path: Path, lines: int) -> Verdict:
 def check_bookkeeping(out: Path, folders: Collection[Folder]) -> list[Verdict]:
     """The views of OUT and of `folders`, and the settings."""
     verdicts = []
-    with reading(out):
+    with read_lock(out):
         states = views.expected(out)
         # While a writer is alive, and after it has crashed, a view may lack the newest shards.
         may_lag = any(folder.writer_locks() or folder.journal_files() for folder in all_folders(out))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline import files
+from pipeline.core import files
 from pipeline.store.layout import INFO, STATE, all_folders, back_up_unless_ours
 from pipeline.store.schema import TRAINING_COLUMNS
 
@@ -56,7 +56,7 @@ def write_view(directory: Path, state: dict[str, Any]) -> None:
 
 
 def refresh(out: Path) -> int:
-    """Bring every view up to date, and return the number of shards in OUT. Call this under `changing`."""
+    """Bring every view up to date, and return the number of shards in OUT. Call this under `write_lock`."""
     states = expected(out)
     for directory, state in states.items():
         if not is_current(directory, state):

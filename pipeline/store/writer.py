@@ -18,11 +18,11 @@ from typing import Self
 import numpy as np
 import orjson
 
-from pipeline.errors import UsageError
-from pipeline.records import Reject, Row, Share, TokenIds, Unfinished
+from pipeline.core.errors import UsageError
+from pipeline.core.records import Reject, Row, Share, TokenIds, Unfinished
 from pipeline.store import rejects, views
 from pipeline.store.journal import Journal, edited, write_journal
-from pipeline.store.layout import FORMAT_VERSION, Folder, changing, check_writable, unique_name
+from pipeline.store.layout import FORMAT_VERSION, Folder, check_writable, unique_name, write_lock
 from pipeline.store.recovery import recover
 from pipeline.store.schema import Record, conversation_of, size_of, to_record, to_row
 from pipeline.store.settings import upgrade
@@ -73,7 +73,7 @@ class Writer:
         self._replies = ReplyLog(folder, self._name, share)
         check_writable(folder)
         folder.create()
-        with changing(folder.out):
+        with write_lock(folder.out):
             _refuse_rivals(folder, share)
             upgrade(folder.out)
             self._lock = (folder.journals / f"{self._name}-{share.rank}-of-{share.world_size}.lock").open("wb", 0)
@@ -204,7 +204,7 @@ class Writer:
         await asyncio.to_thread(self._recover)
 
     def _recover(self) -> None:
-        with changing(self.folder.out):
+        with write_lock(self.folder.out):
             recover(self.folder, self.shard_rows)
 
     def _open_journal(self) -> Journal:
@@ -243,7 +243,7 @@ class Writer:
         if ended.new:
             shard = self.folder.shards / f"{name}.arrow"
             draft_shard(shard, ended.new)
-            with changing(self.folder.out):
+            with write_lock(self.folder.out):
                 publish_shard(shard)
                 self._shards_not_in_views += 1
                 if self._shards_not_in_views >= VIEW_LAG * self._shards_in_views:
@@ -251,14 +251,14 @@ class Writer:
                     self._shards_not_in_views = 0
         if ended.edits:
             # Recovery applies them, since the earlier edits to the same conversations may be a dead writer's.
-            with changing(self.folder.out):
+            with write_lock(self.folder.out):
                 write_journal(self.folder.journals / f"{unique_name()}-edits.jsonl", (), ended.edits)
                 recover(self.folder, self.shard_rows)
 
     def _compact(self, going: _Rows) -> None:
         """Replace the old journals by one that holds only the conversations that are going on."""
         copy = self.folder.journals / f"{self._name}-open.jsonl"
-        with changing(self.folder.out):
+        with write_lock(self.folder.out):
             if going:
                 write_journal(copy, going.new, going.edits)
             else:

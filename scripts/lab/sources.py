@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from pipeline.config import PACKAGED
+from pipeline.core.config import PACKAGED
 
 Row = dict[str, Any]
 _TOOL = {

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
-from pipeline.errors import UsageError, suggest
+from pipeline.core.errors import UsageError, suggest
 from pipeline.prompts.formats import alpaca, glaive, messages, prompt, sharegpt, swe_agent, turns
 from pipeline.prompts.transcript import SourceRow, Transcript
 

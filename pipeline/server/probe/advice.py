@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from pipeline import rules
-from pipeline.records import Completion, Failure, Reason
+from pipeline.core.records import Completion, Failure, Reason
+from pipeline.rules import checks
 
 # A pattern for the model's name or path, then SGLang's reasoning parser and tool parser. The first match wins.
 FAMILIES = (
@@ -132,7 +132,7 @@ def of_reasoning(reason: Reason, reply: Completion, facts: Facts) -> Finding:
         return Finding(Problem.THINKING_OFF, seen, cure, flags if lacks_parser else "")
     if reason == Reason.EMPTY_ANSWER:
         seen = "the reply has no answer"
-    elif rules.has_reasoning_end(reply.content):
+    elif checks.has_reasoning_end(reply.content):
         seen = 'the reply has "</think>" in content and no reasoning_content'
     else:
         seen = "the reply has all its text in content and no reasoning_content"

@@ -12,13 +12,14 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.records import Failure
+from pipeline.core.identity import Identity
+from pipeline.core.records import Failure
 from pipeline.server.chat import ChatRoute
 from pipeline.server.client import Client
 from pipeline.server.connection import Connection
 from pipeline.server.probe import advice, identity
 from pipeline.server.probe.advice import Facts, Finding, Problem
-from pipeline.server.probe.identity import Fingerprint, Identity, ListedModel
+from pipeline.server.probe.identity import Fingerprint, ListedModel
 from pipeline.server.probe.questions import Asker
 from pipeline.server.probe.requirements import Requirements
 from pipeline.server.probe.routes import RouteFinder
@@ -169,7 +170,7 @@ async def _compared(diagnosis: Diagnosis, first: Diagnosis) -> Diagnosis:
     if not diagnosis.fit or not first.fit:
         return diagnosis
     try:
-        found = await identity.differences(first.fit.identity, diagnosis.fit.identity, diagnosis.fit.client.route)
+        found = await identity.differences_at(diagnosis.fit.client.route, first.fit.identity, diagnosis.fit.identity)
     except Failure as failure:
         return diagnosis.with_finding(advice.of_failure(failure))
     if not found:

@@ -2,7 +2,6 @@
 
 import asyncio
 import calendar
-import re
 from collections import Counter
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -10,9 +9,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pipeline import rules
-from pipeline.config import Generation
-from pipeline.records import Failure, Message, Reason
+from pipeline.core.config import Generation
+from pipeline.core.identity import OTHER_TEMPLATE, Identity, differences
+from pipeline.core.records import Failure, Message, Reason
+from pipeline.rules import checks
 from pipeline.server.client import SpecialTokens
 from pipeline.server.connection import Connection, parse
 from pipeline.server.request import Request, Route
@@ -25,15 +25,6 @@ _CONVERSATION: tuple[Message, ...] = (
     {"role": "user", "content": "Say cat."},
     {"role": "assistant", "content": "cat", "reasoning_content": "Okay."},
 )
-
-
-@dataclass(frozen=True)
-class Identity:
-    model: str
-    model_path: str | None  # this and weight_version are None where the server does not say
-    template: list[int]
-    weight_version: str | None = None
-    provisional: bool = False  # recorded by `ingest`, which sees no server, so `model` may be spelt differently
 
 
 class ListedModel(BaseModel):
@@ -118,28 +109,14 @@ async def find_special_tokens(route: Route, template: list[int], stop: int | Non
                 return next((new for new, old in zip(tagged, template, strict=False) if new != old), None)
         return None
 
-    return SpecialTokens(stop, await first_id(*rules.REASONING_ENDS), await first_id(KIMI_CALLS, "<tool_call>"))
+    return SpecialTokens(stop, await first_id(*checks.REASONING_ENDS), await first_id(KIMI_CALLS, "<tool_call>"))
 
 
-def names_match(name: str, *others: str | None) -> bool:
-    """Whether `name` is one of `others`, whatever its owner or folder: moonshotai/Kimi is /models/kimi."""
-    short = name.rstrip("/").rpartition("/")[2].casefold()
-    # The Hub's cache keeps a model in a folder named models--OWNER--NAME.
-    return any(short in re.split("/|--", other.casefold()) for other in others if other)
-
-
-async def differences(known: Identity, seen: Identity, route: Route) -> list[str]:
-    """`route` leads to the server of `seen`."""
-    found = []
-    is_same = names_match(known.model, seen.model, seen.model_path) if known.provisional else known.model == seen.model
-    if not is_same:
-        found.append(f"the model is {seen.model}, not {known.model}")
-    elif known.model_path and seen.model_path and known.model_path.rstrip("/") != seen.model_path.rstrip("/"):
-        found.append(f"the weights are at {seen.model_path}, not {known.model_path}")
-    elif known.weight_version and seen.weight_version and known.weight_version != seen.weight_version:
-        found.append(f"the weights have version {seen.weight_version}, not {known.weight_version}")
-    if known.template != seen.template and not await _only_the_date(known.template, seen.template, route):
-        found.append("the chat template or the tokenizer differs: the same conversation gives other token ids")
+async def differences_at(route: Route, known: Identity, seen: Identity) -> list[str]:
+    """`differences`, for the server of `seen`. A date in its prompts is none."""
+    found = differences(known, seen)
+    if OTHER_TEMPLATE in found and await _only_the_date(known.template, seen.template, route):
+        found.remove(OTHER_TEMPLATE)
     return found
 
 

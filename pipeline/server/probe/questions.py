@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import orjson
 
-from pipeline import rules
-from pipeline.config import Generation
-from pipeline.records import Completion, Failure, Reason
+from pipeline.core.config import Generation
+from pipeline.core.records import Completion, Failure, Reason
+from pipeline.rules import checks
 from pipeline.server.client import Client
 from pipeline.server.connection import Connection
 from pipeline.server.load import patiently
@@ -65,7 +65,7 @@ class Asker:
         telling = [answer for fault in _ABOUT_REASONING for answer in answers if answer.fault == fault]
         if not telling:
             fault = answers[0].fault or Reason.SERVER_ERROR
-            raise Failure(fault, rules.MEANINGS[fault])
+            raise Failure(fault, checks.MEANINGS[fault])
         if all(answer.fault == Reason.EMPTY_REASONING and answer.reply.finish_reason == "length" for answer in telling):
             # Cut inside the think block, an unsplit reply has no tag. Plain answers are not all that long.
             return replace(telling[0], fault=Reason.UNSPLIT_REASONING)
@@ -83,15 +83,15 @@ class Asker:
                 raise
             if reply.tool_calls:
                 return True
-            if reply.finish_reason != "length" and rules.TOOL_CALL_MARKS.search(reply.content):
+            if reply.finish_reason != "length" and checks.TOOL_CALL_MARKS.search(reply.content):
                 verdict = False
         return verdict
 
 
 def _fault(reply: Completion) -> Reason | None:
     """The first rule that is broken, other than the lack of token ids: another route may give those."""
-    reason = rules.check(reply)
+    reason = checks.check(reply)
     if reason != Reason.NO_TOKEN_IDS:
         return reason
     called, cut = reply.tool_calls is not None, reply.finish_reason == "length"
-    return rules.check_text(reply.reasoning, reply.content, called=called, cut=cut, thinking=reply.thinking)
+    return checks.check_text(reply.reasoning, reply.content, called=called, cut=cut, thinking=reply.thinking)

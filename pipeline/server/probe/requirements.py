@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pipeline.config import Generation, Server
+from pipeline.core.config import Generation, Server
 
 
 @dataclass(frozen=True)

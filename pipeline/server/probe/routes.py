@@ -17,7 +17,7 @@ from typing import Any
 
 import orjson
 
-from pipeline.records import Completion, Failure, Message, Reason
+from pipeline.core.records import Completion, Failure, Message, Reason
 from pipeline.server.chat import ChatRoute
 from pipeline.server.client import Client
 from pipeline.server.native import UNDERSTOOD, LocalTokenizer, NativeRoute, ServerTokenizer, Tokenizer

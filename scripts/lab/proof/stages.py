@@ -20,9 +20,9 @@ from lab import real
 from lab.commands import in_trainers, pipeline, stored_rows, with_trainers
 from lab.processes import get_json
 from lab.proof.experiment import Experiment, write_config
-from pipeline import files
+from pipeline.core import files
+from pipeline.core.records import assistant_message
 from pipeline.drafter.acceptance import Tally, difference
-from pipeline.records import assistant_message
 
 # Added to the command that `export` prints: no vLLM and no GPU kernels, and an optimizer that is cheap on a CPU.
 ON_A_CPU = (

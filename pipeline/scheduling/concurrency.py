@@ -11,10 +11,9 @@ A server that refuses requests because its queue is full also gets a cap for a w
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
-from pipeline.server.pool.throughput import ReplyRounds, StreamRounds
+from pipeline.scheduling.throughput import ReplyRounds, StreamRounds
+from pipeline.server.load import Load
 
 MOST = 2048
 FIRST = 16
@@ -27,25 +26,6 @@ LONGEST_QUEUE = 256  # each waiting request costs the client a connection and it
 LENGTH_MEMORY = 0.999  # the mean length follows the last thousand replies or so
 FULL_AFTER = 3  # this many refusals in a row mean that the server is full
 LONGEST_CAP = 30  # seconds
-
-
-@dataclass(frozen=True)
-class Load:
-    running: int
-    waiting: int
-    kv_usage: float
-    kv_tokens: int  # the pool's size; 0 where the server does not say
-
-    @classmethod
-    def parse(cls, reply: Any) -> "Load":
-        """/v1/loads or /get_load: an entry for each data-parallel rank."""
-        ranks = reply["loads"] if isinstance(reply, dict) else reply
-        waiting = sum(rank["num_waiting_reqs"] for rank in ranks)
-        running = sum(
-            rank.get("num_running_reqs", rank.get("num_reqs", 0) - rank["num_waiting_reqs"]) for rank in ranks
-        )
-        pool = sum(rank.get("max_total_num_tokens", 0) for rank in ranks)
-        return cls(running, waiting, max(rank.get("token_usage", 0) for rank in ranks), pool)
 
 
 class Concurrency:

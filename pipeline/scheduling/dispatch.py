@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from pipeline.errors import NoServerError
-from pipeline.records import Completion, Failure, Reason
+from pipeline.core.errors import NoServerError
+from pipeline.core.records import Completion, Failure, Reason
+from pipeline.scheduling.concurrency import MOST, Concurrency
+from pipeline.scheduling.monitor import Admit, Monitor
+from pipeline.scheduling.server import Flight, Server, TakenBack, until
 from pipeline.server.connection import allow_connections
-from pipeline.server.pool.concurrency import MOST, Concurrency
-from pipeline.server.pool.monitor import Admit, Monitor
-from pipeline.server.pool.server import Flight, Server, TakenBack, until
 from pipeline.server.probe.diagnosis import Diagnosis
 from pipeline.server.probe.requirements import Requirements
 from pipeline.server.request import Request

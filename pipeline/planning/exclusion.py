@@ -16,12 +16,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.config import Dataset
-from pipeline.errors import UsageError
+from pipeline.core.config import Dataset
+from pipeline.core.errors import UsageError
+from pipeline.core.records import Message
 from pipeline.prompts.census import Census, storable
 from pipeline.prompts.loading import read_source
 from pipeline.prompts.sources import excluded_source
-from pipeline.records import Message
 
 MIN_WORDS = 6
 MIN_FOLLOW_UP_WORDS = 8  # follow-ups are often stock phrases

@@ -19,7 +19,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pipeline.records import TokenIds
+from pipeline.core.records import TokenIds
 
 
 class Part(Enum):

@@ -12,12 +12,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from pipeline.config import Dataset
+from pipeline.core.config import Dataset
+from pipeline.planning.exclusion import Exclusion, Match
+from pipeline.planning.plan import encode
 from pipeline.prompts.census import EXAMPLES, SECRETS, Census
-from pipeline.prompts.exclusion import Exclusion, Match
 from pipeline.prompts.hashes import sampling_key
 from pipeline.prompts.parsing import Reading
-from pipeline.prompts.plan import encode
 from pipeline.prompts.secrets import holds_secret
 
 _UNTOUCHED = 1 << 63  # added to a key, it sorts after every touched prompt's

@@ -14,12 +14,12 @@ from typing import Any
 import orjson
 import xxhash
 
-from pipeline import files
-from pipeline.config import Dataset
-from pipeline.errors import PipelineError, UsageError
+from pipeline.core import files
+from pipeline.core.config import Dataset
+from pipeline.core.errors import PipelineError, UsageError
+from pipeline.core.records import Exchange, Prompt, ToolResult, conversation_id
 from pipeline.prompts.hashes import ID_LENGTH, exchanges_as_json
 from pipeline.prompts.sources import excluded_source, is_on_hub, local_files
-from pipeline.records import Exchange, Prompt, ToolResult, conversation_id
 
 HEADER, LINES, EXCLUDED = "plan.json", "plan.jsonl", "excluded.json"
 VERSION = 2

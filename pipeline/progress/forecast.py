@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from pipeline.config import Dataset, Generation
-from pipeline.counts import Counts
-from pipeline.estimates import Estimate, mean_length, mean_of_unknown_spread
-from pipeline.prompts.plan import LINES, Plan, planned_ids, read_plan
+from pipeline.core.config import Dataset, Generation
+from pipeline.planning.plan import LINES, Plan, planned_ids, read_plan
+from pipeline.progress.counts import Counts
+from pipeline.progress.estimates import Estimate, mean_length, mean_of_unknown_spread
 from pipeline.store.inventory import Inventory
 from pipeline.store.layout import Folder
 from pipeline.store.settings import read_settings

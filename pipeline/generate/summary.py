@@ -1,10 +1,10 @@
 """What a run says when it ends."""
 
-from pipeline import rules
-from pipeline.counts import Counts
+from pipeline.core.records import Reason
+from pipeline.core.text import command_line, counted, table
 from pipeline.generate.job import Job, Work
-from pipeline.records import Reason
-from pipeline.text import command_line, counted, table
+from pipeline.progress.counts import Counts
+from pipeline.rules import checks
 
 ALARMING_SHARE = 0.01  # of rejected prompts
 
@@ -30,7 +30,7 @@ def _alarm(work: Work) -> list[str]:
     if rejected <= ALARMING_SHARE * work.finished:
         return []
     reason = work.rejected.most_common(1)[0][0]
-    meaning = f": {rules.MEANINGS[Reason(reason)]}" if reason in rules.MEANINGS else ""
+    meaning = f": {checks.MEANINGS[Reason(reason)]}" if reason in checks.MEANINGS else ""
     share = rejected / work.finished
     return [f"Warning: {share:.1%} of this run's prompts were rejected ({rejected:,}), most for {reason}{meaning}.", ""]
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from pipeline.core.text import counted, one_line, table
 from pipeline.drafter.acceptance import Acceptance
 from pipeline.drafter.results import Results
-from pipeline.text import counted, one_line, table
 
 NEAR_ONE = """\
 Almost no draft is accepted, so the drafter is probably mis-converted. Check that:

@@ -20,7 +20,7 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any, TypeVar
 
-from pipeline.errors import PipelineError, explain_os_error
+from pipeline.core.errors import PipelineError, explain_os_error
 
 T = TypeVar("T")
 LONGEST_TMPDIR = 70  # the fork server's socket is made there, and a socket's path may have about 100 bytes

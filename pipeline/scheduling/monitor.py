@@ -14,9 +14,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
-from pipeline.records import Failure, Reason
+from pipeline.core.records import Failure, Reason
+from pipeline.scheduling.server import Flight, Server, TakenBack, until
 from pipeline.server.load import LoadReader
-from pipeline.server.pool.server import Flight, Server, TakenBack, until
 from pipeline.server.probe import advice, identity
 from pipeline.server.probe.advice import Finding
 from pipeline.server.probe.diagnosis import Diagnosis, Fit, examine
@@ -243,7 +243,7 @@ class Monitor:
                 asker = Asker(server.connection, self._pool.requirements)
                 template = await asker.wait_for(identity.render_template(fit.client.route))
                 seen = replace(fit.identity, template=template)
-                if await identity.differences(fit.identity, seen, fit.client.route) and server.fit is fit:
+                if await identity.differences_at(fit.client.route, fit.identity, seen) and server.fit is fit:
                     server.pause(None)
 
     def _quiet_for(self) -> float:

@@ -11,7 +11,7 @@ import re
 import unicodedata
 from itertools import pairwise
 
-from pipeline.loops import checkpoints
+from pipeline.rules.loops import checkpoints
 
 WINDOW = 1536  # characters; the windows overlap by half
 FEWEST_PIECES = 100

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from pipeline.counts import Counts
-from pipeline.records import State
+from pipeline.core.records import State
+from pipeline.core.text import counted, one_line, table
+from pipeline.progress.counts import Counts
 from pipeline.store.heartbeat import Beat
-from pipeline.text import counted, one_line, table
 
 HEADER = (
     *("dataset", "planned", "done", "rejected", "pending", "rows"),

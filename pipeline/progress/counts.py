@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pipeline.prompts.plan import planned_ids
+from pipeline.planning.plan import planned_ids
 from pipeline.store.inventory import Inventory, take_inventory
 from pipeline.store.layout import Folder
 from pipeline.store.rejects import read_discarded

@@ -8,10 +8,10 @@ import re
 
 import orjson
 
-from pipeline import loops
-from pipeline.gibberish import has_gibberish
-from pipeline.loops import Part
-from pipeline.records import Completion, Reason, TokenIds
+from pipeline.core.records import Completion, Reason, TokenIds
+from pipeline.rules import loops
+from pipeline.rules.gibberish import has_gibberish
+from pipeline.rules.loops import Part
 
 FINISH_REASONS = ("stop", "tool_calls", "length")
 NAN = "nan"  # the finish reason given to a reply that the server ended for NaN logits

@@ -2,25 +2,25 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import orjson
 
-from pipeline.config import Dataset, Generation
-from pipeline.errors import UsageError
-from pipeline.generate.job import Job
-from pipeline.generate.planner import check_source, draw_sample, shared_prompts, touched_ids
+from pipeline.core.config import Dataset, Generation
+from pipeline.core.errors import UsageError
+from pipeline.core.records import Share, conversation_id
+from pipeline.planning.plan import Plan, changes, current_plan, decode, id_of, read_lines
+from pipeline.planning.planner import check_source, draw_sample, shared_prompts, touched_ids
+from pipeline.planning.sampling import Sample
 from pipeline.prompts.census import Census
 from pipeline.prompts.hub import HubUnreachable
 from pipeline.prompts.loading import describe_cost, read_source
-from pipeline.prompts.plan import Plan, changes, current_plan, decode, id_of, read_lines
-from pipeline.prompts.sampling import Sample
 from pipeline.prompts.secrets import masked
 from pipeline.prompts.sources import is_on_hub, source_files
-from pipeline.records import conversation_id
 from pipeline.server.chat import chat_body
 from pipeline.server.request import Request
 from pipeline.store.inventory import take_inventory
@@ -41,25 +41,27 @@ class _Draft:
     is_partial: bool = False
 
 
-def preview(job: Job) -> Iterator[str]:
-    plans = {dataset.name: current_plan(job.out / dataset.name, dataset) for dataset in job.datasets}
-    for dataset in job.datasets:  # a wrong local source shows before another is read through
+def preview(
+    out: Path, datasets: Sequence[Dataset], limit: int | None, share: Share, model: str | None
+) -> Iterator[str]:
+    plans = {dataset.name: current_plan(out / dataset.name, dataset) for dataset in datasets}
+    for dataset in datasets:  # a wrong local source shows before another is read through
         if not plans[dataset.name] and not is_on_hub(dataset) and (error := check_source(dataset).error):
             raise error
     earlier: dict[str, list[str]] = {}
     unreachable = []
-    for dataset in job.datasets:
-        folder = Folder(job.out, dataset.name)
+    for dataset in datasets:
+        folder = Folder(out, dataset.name)
         try:
             draft = _draft(folder, dataset, plans[dataset.name])
         except HubUnreachable as failure:
             unreachable.append(str(failure))
             continue
-        yield f"{dataset.name}: {_headline(job, dataset, draft)}"
+        yield f"{dataset.name}: {_headline(folder, dataset, draft, limit, share)}"
         details = [*changes(folder.path, dataset), *_details(dataset, draft), *shared_prompts(set(draft.ids), earlier)]
         yield from (f"  {line}" for line in details)
         if draft.first_line:
-            yield f"  sample request: {_sample_request(job, dataset, draft.first_line)}"
+            yield f"  sample request: {_sample_request(model, dataset, draft.first_line)}"
         earlier[dataset.name] = draft.ids
     if unreachable:
         raise UsageError("\n".join(unreachable))
@@ -84,13 +86,13 @@ def _ids_and_first(lines: Iterator[bytes]) -> tuple[list[str], bytes | None]:
     return ([id_of(first), *map(id_of, lines)] if first else []), first
 
 
-def _headline(job: Job, dataset: Dataset, draft: _Draft) -> str:
+def _headline(folder: Folder, dataset: Dataset, draft: _Draft, limit: int | None, share: Share) -> str:
     if draft.is_partial:
-        most = min(filter(None, (dataset.count, job.limit)), default=None)
+        most = min(filter(None, (dataset.count, limit)), default=None)
         amount = f"Up to {_amount(most * dataset.samples, dataset)}" if most else "All of its prompts are"
         return f"only its first {draft.census.rows:,} rows were read. {amount} to generate."
-    inventory = take_inventory(Folder(job.out, dataset.name))
-    own = filter(job.share.owns, draft.ids[: job.limit])
+    inventory = take_inventory(folder)
+    own = filter(share.owns, draft.ids[:limit])
     pending = sum(not inventory.settled(conversation_id(one, n)) for one in own for n in range(dataset.samples))
     return f"{draft.census.summary(len(draft.ids), dataset.count)[0]}. {_amount(pending, dataset)} to generate."
 
@@ -121,11 +123,11 @@ def _settings(generation: Generation) -> str:
     return ", ".join(f"{key} {value}" for key, value in shown.items() if value != {})
 
 
-def _sample_request(job: Job, dataset: Dataset, line: bytes) -> str:
+def _sample_request(model: str | None, dataset: Dataset, line: bytes) -> str:
     prompt = decode(line)
     generation = dataset.generation_for(prompt.id)
     request = Request(prompt.exchanges[0].messages, prompt.tools, generation, generation.max_tokens)
-    body = json.loads(orjson.dumps(chat_body(job.requirements.model or "(the server's)", request)))
+    body = json.loads(orjson.dumps(chat_body(model or "(the server's)", request)))
     return json.dumps(_shortened(body), ensure_ascii=False)
 
 

@@ -20,9 +20,9 @@ from pydantic import (
     field_validator,
 )
 
-from pipeline.errors import UsageError, suggest
+from pipeline.core.errors import UsageError, suggest
 
-PACKAGED = Path(__file__).with_name("datasets.yaml")
+PACKAGED = Path(__file__).parents[1] / "datasets.yaml"
 DATASET_NAME = re.compile(r"\w[\w.-]{0,99}")
 # The pipeline sets these itself; another value would break what a row means.
 RESERVED = {

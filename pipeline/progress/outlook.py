@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from pipeline.counts import Counts
-from pipeline.estimates import Estimate
-from pipeline.forecast import Forecast, Needs
-from pipeline.text import one_line, table
+from pipeline.core.text import one_line, table
+from pipeline.progress.counts import Counts
+from pipeline.progress.estimates import Estimate
+from pipeline.progress.forecast import Forecast, Needs
 
 HEADER = ("dataset", "conversations", "tokens", "loss share", "hours", "disk")
 

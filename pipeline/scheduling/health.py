@@ -6,7 +6,7 @@ that grows each time. A server that comes back starts with a few requests, and d
 
 from collections import deque
 
-from pipeline.records import Failure
+from pipeline.core.records import Failure
 
 WINDOW = 32  # outcomes
 IN_A_ROW = 6  # failures, after which a server gets no work until it has been checked

@@ -16,14 +16,14 @@ from typing import Any
 
 import orjson
 
-from pipeline.config import Dataset
-from pipeline.errors import PipelineError
-from pipeline.generate.child import ChildDied, in_child
+from pipeline.core.config import Dataset
+from pipeline.core.errors import PipelineError
+from pipeline.planning.child import ChildDied, in_child
+from pipeline.planning.plan import current_plan, freeze, id_of, planning, read_lines, read_plan
+from pipeline.planning.sampling import Sample
 from pipeline.prompts.census import Census
 from pipeline.prompts.hub import HubUnreachable
 from pipeline.prompts.loading import describe_cost, read_source
-from pipeline.prompts.plan import current_plan, freeze, id_of, planning, read_lines, read_plan
-from pipeline.prompts.sampling import Sample
 from pipeline.prompts.sources import excluded_source, is_on_hub, source_files
 from pipeline.store.inventory import take_inventory
 from pipeline.store.journal import read_conversations

@@ -1,0 +1,1 @@
+"""Which request goes to which server, when, and who is to blame if it fails."""

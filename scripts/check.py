@@ -15,7 +15,7 @@ def main() -> int:
     flags, rest = parser.parse_known_args()
     if flags.all and (why := environments.unsupported()):
         sys.exit(f"{why} Leave out --all for the other tests.")
-    python = environments.product("dev", "ray", "tokenizer") if flags.all else environments.product("dev")
+    python = environments.product("dev", "tokenizer", *(["ray"] if flags.all else []))
     steps = [
         ["ruff", "check"],
         ["ruff", "format", "--check"],

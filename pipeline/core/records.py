@@ -62,6 +62,24 @@ class State(StrEnum):
     FINISHED = "finished"
 
 
+class Phase(StrEnum):
+    """What a run holds of one server. scheduling/health.py has the transitions."""
+
+    PROBING = "probing"  # no work until the probe has passed
+    SERVING = "serving"
+    CHECKING = "checking"  # it has failed several prompts, and is checked beside its work
+    SILENT = "silent"  # it has requests and sends nothing: it hangs, compiles kernels, or has a long queue
+    PAUSED = "paused"  # it failed the probe
+    EJECTED = "ejected"  # it passes the probe, but fails a prompt that has worked
+
+
+@dataclass(frozen=True, slots=True)
+class ServerStatus:
+    url: str
+    phase: Phase
+    in_flight: int
+
+
 def conversation_id(prompt_id: str, sample: int) -> str:
     """Names the unit of work: one conversation for one prompt. Stored rows depend on this, so it never changes."""
     return f"{prompt_id}.{sample}" if sample else prompt_id

@@ -8,11 +8,12 @@ import fcntl
 import os
 import socket
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.core import files
-from pipeline.core.records import Share, State
+from pipeline.core.records import Phase, ServerStatus, Share, State
 from pipeline.store.layout import unique_name
 
 BEAT_SECONDS = 5
@@ -31,6 +32,7 @@ class Beat:
     host: str
     pid: int
     age: float  # seconds since it was written
+    servers: tuple[ServerStatus, ...] = ()
 
     @property
     def is_stale(self) -> bool:
@@ -49,7 +51,7 @@ class Heartbeat:
         self._lock = _lock_of(self._path).open("wb")
         fcntl.flock(self._lock, fcntl.LOCK_EX)
 
-    def write(self, state: State, message: str) -> None:
+    def write(self, state: State, message: str, servers: Sequence[ServerStatus] = ()) -> None:
         body = {
             "state": state,
             "message": message.encode(errors="backslashreplace").decode(),  # a path in it may not be UTF-8
@@ -58,6 +60,7 @@ class Heartbeat:
             "pid": os.getpid(),
             "rank": self._share.rank,
             "world_size": self._share.world_size,
+            "servers": servers,
         }
         files.write_json(self._path, body)
 
@@ -90,6 +93,10 @@ def _read_beat(path: Path) -> Beat | None:
             host=str(body["host"]),
             pid=int(body["pid"]),
             age=time.time() - body["time"],
+            servers=tuple(
+                ServerStatus(str(each["url"]), Phase(each["phase"]), int(each["in_flight"]))
+                for each in body.get("servers", ())
+            ),
         )
     except (FileNotFoundError, KeyError, TypeError, ValueError):
         return None

@@ -11,7 +11,10 @@ from contextlib import contextmanager
 import numpy as np
 import pyarrow as pa
 
-from pipeline.core.records import Completion, Reject, Row, Share, Unfinished
+from pipeline.core.config import Config
+from pipeline.core.records import Completion, Exchange, Prompt, Reject, Row, Share, Unfinished
+from pipeline.planning import plan
+from pipeline.prompts.census import Census
 from pipeline.store.settings import Settings, write_settings
 from pipeline.store.writer import Writer
 
@@ -62,6 +65,15 @@ def store(folder, rows, **options):
             await writer.add(one)
 
     write(folder, add, **options)
+
+
+def plan_of(folder, numbers, excluded=()):
+    """Freeze a plan of these prompts, and ask for all of it."""
+    dataset = Config(exclude=["eval.jsonl"] if excluded else []).for_input("d.jsonl")
+    prompts = [Prompt(name(n), (Exchange(({"role": "user", "content": f"Question {n}."},)),), None) for n in numbers]
+    folder.create()
+    plan.freeze(folder.path, dataset, map(plan.encode, prompts), lambda: vars(Census()), lambda: map(name, excluded))
+    plan.ask_for(folder.path, dataset, None)
 
 
 def viewed(directory):

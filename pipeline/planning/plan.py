@@ -116,18 +116,23 @@ def read_plan(folder: Path) -> Plan | None:
     return Plan(**{member.name: body[member.name] for member in fields(Plan) if member.name in body})
 
 
-def read_lines(folder: Path, count: int) -> Iterator[bytes]:
+def read_lines(folder: Path, count: int | None) -> Iterator[bytes]:
     if (folder / LINES).exists():
         with (folder / LINES).open("rb", 1 << 20) as file:
             yield from islice(file, count)
 
 
+def prompt_ids(folder: Path, count: int | None = None) -> Iterator[str]:
+    """Of the plan's first `count` lines, or of all."""
+    return map(id_of, read_lines(folder, count))
+
+
 def planned_ids(folder: Path) -> Iterator[str]:
     """The ids of the conversations that runs have asked for."""
     if plan := read_plan(folder):
-        for line in read_lines(folder, plan.planned):
+        for prompt_id in prompt_ids(folder, plan.planned):
             for sample in range(plan.samples):
-                yield conversation_id(id_of(line), sample)
+                yield conversation_id(prompt_id, sample)
 
 
 def excluded_ids(folder: Path) -> set[str]:
@@ -136,11 +141,15 @@ def excluded_ids(folder: Path) -> set[str]:
         return set(body["prompt_ids"])
     plan = read_plan(folder)
     if (folder / EXCLUDED).exists() or (plan and "exclude" in plan.settings):
-        raise PipelineError(
-            f"{folder / EXCLUDED} is damaged or missing, so it is not known which rows to leave out. "
-            "Write it again: repeat your `run` command with --plan-only."
-        )
+        raise damaged(folder / EXCLUDED, "which rows to leave out")
     return set()
+
+
+def damaged(what: object, unknown: str) -> PipelineError:
+    return PipelineError(
+        f"{what} is damaged or missing, so it is not known {unknown}. "
+        "Write it again: repeat your `run` command with --plan-only."
+    )
 
 
 def current_plan(folder: Path, dataset: Dataset) -> Plan | None:
@@ -148,7 +157,7 @@ def current_plan(folder: Path, dataset: Dataset) -> Plan | None:
     plan = read_plan(folder)
     if not plan or _differences(plan, dataset) or not plan.is_long_enough(dataset.count):
         return None
-    return plan if _is_intact(folder, plan) else None
+    return plan if is_intact(folder, plan) else None
 
 
 def changes(folder: Path, dataset: Dataset) -> list[str]:
@@ -270,7 +279,7 @@ def _exclude_stamps(dataset: Dataset) -> Stamps:
     return [stamp for source in dataset.exclude for stamp in _stamps(excluded_source(dataset, source))]
 
 
-def _is_intact(folder: Path, plan: Plan) -> bool:
+def is_intact(folder: Path, plan: Plan) -> bool:
     try:
         excluded_ids(folder)
     except PipelineError:

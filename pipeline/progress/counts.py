@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.planning.plan import planned_ids
+from pipeline.planning.superseded import superseded_ids
 from pipeline.store.inventory import Inventory, take_inventory
 from pipeline.store.layout import Folder
 from pipeline.store.rejects import read_discarded
@@ -36,6 +37,7 @@ class Counts:
     seconds_left: float | None
     tokens_discarded: dict[str, int]  # by reason
     retokenized: int  # rows
+    superseded: int  # those of `done` whose prompt has left the plan
 
 
 def count(folder: Folder, inventory: Inventory | None = None) -> Counts:
@@ -66,6 +68,7 @@ def count(folder: Folder, inventory: Inventory | None = None) -> Counts:
         seconds_left=pending / prompt_rate if prompt_rate else None,
         tokens_discarded=read_discarded(folder),
         retokenized=sum(t.retokenized for t in tallies),
+        superseded=len(superseded_ids(folder, inventory)),
     )
 
 

@@ -1,6 +1,6 @@
 """What a dataset's folder holds, derived from its shards, journals and rejects."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,6 +51,24 @@ def take_inventory(folder: Folder) -> Inventory:
         unsealed=len(finished),
         live=live,
     )
+
+
+def read_stored(folder: Folder, wanted: Set[str]) -> Iterator[list[Record]]:
+    """These conversations, of those that have ended. Only the shards that hold one are opened."""
+    if not wanted:
+        return
+    with read_lock(folder.out):
+        seals = read_seals(folder)
+        unsealed = read_conversations(folder.journal_files())
+    for shard, seal in seals.items():
+        if not wanted.isdisjoint(seal.tally.prompt_ids):
+            with read_lock(folder.out):
+                records = _rows_of(newest_version(folder, shard))
+            for turns in conversations(records):
+                if conversation_of(turns[0]) in wanted:
+                    unsealed.pop(conversation_of(turns[0]), None)
+                    yield turns
+    yield from (turns for name, turns in unsealed.items() if name in wanted and turns[-1]["ending"])
 
 
 def read_ended(folder: Folder, ending: str) -> Iterator[list[Row]]:

@@ -84,6 +84,11 @@ def conversation_of(record: Record) -> str:
     return conversation_id(record["prompt_id"], record["sample"])
 
 
+def prompt_of(conversation: str) -> str:
+    """The prompt's id in a conversation's id."""
+    return conversation.partition(".")[0]
+
+
 def mask_of(record: Record) -> bytes:
     return bytes(record["prompt_tokens"]) + b"\1" * (record["seq_len"] - record["prompt_tokens"])
 

@@ -180,7 +180,7 @@ class Unfinished:
     turn: int
     prompt_ids: TokenIds
     output_ids: TokenIds
-    made_by: str  # a digest of the model and the sampling; only the same may continue it
+    made_by: str  # digests of the model and the settings; only the same may continue it
     server: str = ""  # the server that generated the newest ids
 
 

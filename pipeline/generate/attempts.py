@@ -106,7 +106,7 @@ class Attempts:
             return self._request.start
         if flight.has_other_weights(progress.weight_version):
             return self._request.start
-        made_by = client.signature(self._request.generation.sampling)
+        made_by = client.signature(self._request.generation)
         ids = (progress.prompt_ids, progress.output_ids)
         return Unfinished(self.conversation_id, self._turn, *ids, made_by, flight.server.url)
 

@@ -7,6 +7,7 @@ import re
 import secrets
 from dataclasses import dataclass, replace
 
+from pipeline.core.config import Generation
 from pipeline.core.records import Completion, Failure, Reason, TokenIds
 from pipeline.rules import checks
 from pipeline.server.request import Progress, Request, Route
@@ -39,14 +40,17 @@ class Client:
     weights: str = ""  # their path and version, as far as the server says
     special: SpecialTokens = SpecialTokens()
 
-    def signature(self, sampling: str) -> str:
-        """The `made_by` of this client's unfinished replies."""
-        return made_by(self.model, sampling) + _digest(self.weights)
+    def signature(self, generation: Generation) -> str:
+        """The `made_by` of this client's unfinished replies.
+
+        A stored `made_by` matches if it is a prefix of this, so a new part must go at the end.
+        """
+        return made_by(self.model, generation.sampling) + _digest(self.weights) + _digest(generation.reasoning)
 
     def adapt(self, request: Request) -> Request:
         """Drop a `start` that this server may not continue, and keep a deterministic server from repeating itself."""
         if start := request.start:
-            signature = self.signature(request.generation.sampling)
+            signature = self.signature(request.generation)
             may_continue = self.route.continues and signature.startswith(start.made_by)
             # A start must leave room for a token, also if max_tokens was lowered since.
             start = replace(start, output_ids=start.output_ids[: request.max_tokens - 1])

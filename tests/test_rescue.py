@@ -187,7 +187,7 @@ def test_the_loss_covers_the_reply_as_the_model_would_have_written_it(tmp_path, 
 
 def test_rows_that_cannot_be_stored_rightly_are_named_and_left_out(tmp_path, tokenizer):
     rows = {
-        "loop": {"prompt": "a", **SAID, "content": "I am sorry. " * 100},
+        "loop": {"prompt": "a", **SAID, "content": "I am sorry. " * 400},
         "tokens_after_stop": {"prompt": "b", **SAID, "content": "One.<|im_end|>Two."},
         "bad_tool_arguments": {"prompt": "c", **SAID, "tool_calls": call("{'city'")},
         "not_rendered": {"prompt": "d", **SAID, "content": "\ud83d"},

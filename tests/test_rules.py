@@ -23,6 +23,8 @@ NO_IDS = np.empty(0, np.int32)
 LATIN, CYRILLIC, GREEK, ARABIC = (0x61, 26), (0x430, 32), (0x3B1, 24), (0x628, 18)
 CHINESE, KANA, KOREAN = (0x4E00, 3000), (0x30A1, 86), (0xAC00, 2000)
 SCRIPTS = (LATIN, CYRILLIC, GREEK, ARABIC, CHINESE, KANA, KOREAN)
+RAW_CALL = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
+STEPS = "".join(f"Is 9973 divisible by {n}? No, the remainder is {9973 % n}.\n" for n in range(2, 200))
 ANSWER = "The sum of two and three is five, because counting on three from two gives three, four and five."
 
 
@@ -37,8 +39,12 @@ def prose(characters, seed=0):
     return " ".join(words(characters // 4, seed=seed))[: characters - 2] + ". "
 
 
-def call_with(arguments):
-    return json.dumps([{"id": "functions.f:0", "type": "function", "function": {"name": "f", "arguments": arguments}}])
+def call_with(*arguments):
+    return json.dumps([{"id": "c", "function": {"name": "f", "arguments": each}} for each in arguments])
+
+
+def pages(count):
+    return [json.dumps({"page": page}) for page in range(count)]
 
 
 def reply(output=(5, 6, STOP), **changes):
@@ -78,7 +84,7 @@ BAD = {
     "U+FFFD": (reply(content="a" + "\ufffd" * 12), Reason.GARBAGE),
     "two-token loop": (cut(reasoning="So" + " wait no" * 40, content=""), Reason.LOOP),
     "paragraph loop": (reply(reasoning="Start. " + PARAGRAPH * 8 + "Done."), Reason.LOOP),
-    "loop in the answer": (reply(content="I am sorry. " * 100), Reason.LOOP),
+    "loop in the answer": (reply(content="I am sorry. " * 400), Reason.LOOP),
     "loop in Chinese": (reply(reasoning="让我再想一想。" * 120), Reason.LOOP),
     "code loop until the cut": (cut(content="```\n" + "    x = f(x);\n" * 200), Reason.LOOP),
     "tokens after the stop": (reply((5, STOP, 6)), Reason.TOKENS_AFTER_STOP),
@@ -98,9 +104,17 @@ BAD = {
     "a long period, cut in its third round": (cut(reasoning=(prose(20_000) * 3)[:41_000], content=""), Reason.LOOP),
     "arguments that are not JSON": (reply(tool_calls=call_with("{'city': Oslo")), Reason.BAD_TOOL_ARGUMENTS),
     "arguments that are no object": (reply(tool_calls=call_with('"Oslo"')), Reason.BAD_TOOL_ARGUMENTS),
-    "dropped call": (reply(ids_show_call=True, tools="[]"), Reason.DROPPED_TOOL_CALL),
-    "dropped call, no content": (reply(content="", ids_show_call=True, tools="[]"), Reason.DROPPED_TOOL_CALL),
-    "unparsed call": (reply(content="<tool_call>{", ids_show_call=True, tools="[]"), Reason.UNPARSED_TOOL_CALL),
+    "dropped call": (reply(calls_in_ids=1, tools="[]"), Reason.DROPPED_TOOL_CALL),
+    "dropped call, no content": (reply(content="", calls_in_ids=1, tools="[]"), Reason.DROPPED_TOOL_CALL),
+    "unparsed call": (reply(content="<tool_call>{", calls_in_ids=1, tools="[]"), Reason.UNPARSED_TOOL_CALL),
+    "one of two calls dropped": (reply(tool_calls=CALL, calls_in_ids=2, tools="[]"), Reason.DROPPED_TOOL_CALL),
+    "one of two calls unparsed": (reply(content=RAW_CALL, tool_calls=CALL, tools="[]"), Reason.UNPARSED_TOOL_CALL),
+    "call in the think block": (reply(reasoning=RAW_CALL, calls_in_ids=1, tools="[]"), Reason.UNPARSED_TOOL_CALL),
+    "bad call before the one that was cut": (cut(tool_calls=call_with("{Oslo}", '{"c')), Reason.BAD_TOOL_ARGUMENTS),
+    "two calls in turn": (reply(tool_calls=call_with(*["{}", '{"a": 1}'] * 20)), Reason.LOOP),
+    "calls that count until the cut": (cut(tool_calls=call_with(*pages(400))), Reason.LOOP),
+    "table that counts until the cut": (cut(content="".join(f"| {n} | {3 * n} |\n" for n in range(400))), Reason.LOOP),
+    "data that no answer needs": (reply(content="CAG" * 6000), Reason.LOOP),
     "short answer twice": (reply(content="Five.\n</think>\n\nFive."), Reason.REPEATED_ANSWER),
     "more thought, then the answer twice": (reply(content="Hm.\nFive.</think>Five."), Reason.REPEATED_ANSWER),
 }
@@ -121,10 +135,15 @@ GOOD = {
     "banner": reply(content="# " + "!" * 70 + "\n# do not edit"),
     "refrain": reply(content="".join(f"Verse {n} goes here.\n{PARAGRAPH}" for n in range(8))),
     "Kimi's last id": reply((5, 163_839, STOP)),
-    "parsed call": reply(content="", tool_calls=CALL, ids_show_call=True, tools="[]"),
-    "call that was cut": cut(content="", ids_show_call=True, tools="[]"),
+    "parsed call": reply(content="", tool_calls=CALL, calls_in_ids=1, tools="[]"),
+    "call drafted, then made": reply(reasoning=RAW_CALL, tool_calls=CALL, calls_in_ids=2, tools="[]"),
+    "twenty rolls of a die": reply(tool_calls=call_with(*["{}"] * 20)),
+    "a call for each page": reply(tool_calls=call_with(*pages(100))),
+    "computed table until the cut": cut(content="".join(f"| {n} | {n * n} |\n" for n in range(400))),
+    "worked steps, and an answer that was cut": cut(reasoning=STEPS),
+    "call that was cut": cut(content="", calls_in_ids=1, tools="[]"),
     "arguments that were cut": cut(tool_calls=call_with('{"city": "Os')),
-    "thinks about the call's token": reply(reasoning="No <tool_call> is needed.", ids_show_call=True, tools="[]"),
+    "thinks about the call's token": reply(reasoning="No <tool_call> is needed.", calls_in_ids=1, tools="[]"),
     "quotes the tag in backticks": reply(content="`</think>`"),
     "shows a reply and its answer": reply(content=f"To get {ANSWER}, strip <think>Hm.</think>{ANSWER}"),
     "a long table row is many ids": reply([*range(20, 32)] * 99 + [STOP], content=f"| {ANSWER} |\n" * 99),
@@ -195,7 +214,8 @@ def test_a_loop_is_found_whatever_its_period_and_place():
     for _ in range(60):
         before, unit, after = (babble(random.randint(1, most)) for most in (600, 200, 300))
         assert checks.check(reply(reasoning=before + unit + after)) is None
-        assert checks.check(reply(reasoning=before + unit * max(8, 900 // len(unit)) + after)) == Reason.LOOP
+        loop = unit * max(8, 900 // len(unit))
+        assert checks.check(cut(reasoning=before + loop + after, content="")) == Reason.LOOP
 
 
 @pytest.mark.parametrize("period", [10_000, 20_000])
@@ -210,7 +230,7 @@ def test_a_loop_of_many_pages_is_ended_in_its_third_round(period):
 def test_a_degenerate_tail_is_ended_within_8000_characters_and_rejected_whole(tail, reason):
     start = prose(3333, seed=1)
     length, found = cut_point(start + tail)
-    assert found == reason == checks.check(reply(reasoning=start + tail))
+    assert found == reason == checks.check(cut(reasoning=start + tail, content=""))
     assert len(start) < length <= len(start) + 8000
 
 
@@ -219,6 +239,48 @@ def test_a_healthy_text_passes_as_reasoning_and_as_the_answer_at_every_prefix(te
     raw = f"{text}</think>{text}"
     assert cut_point(raw, with_ids=True) is None
     assert checks.check(reply([*byte_ids(raw), STOP], reasoning=text, content=text)) is None
+
+
+ENDING = {
+    "worked steps": STEPS,
+    "grid of words": ("black " * 13 + "black\n") * 14,
+    "grid of letters and dots": ".XX..X.\n" * 200,
+    "DNA": "CAG" * 1000,
+    "the prompt's sentence": "I will close the gate.\n" * 300,
+    "emoji": "🦩" * 300,
+}
+
+
+@pytest.mark.parametrize("text", ENDING.values(), ids=ENDING)
+def test_repetition_that_may_be_wanted_is_a_loop_only_if_it_never_ends(text):
+    raw, prompt = f"{text}</think>{text}", 'Write "I WILL close the gate" 300 times.'
+    assert cut_point(raw, with_ids=True, suspect=False, prompt=prompt) is None
+    assert checks.check(reply([*byte_ids(raw), STOP], reasoning=text, content=text), prompt) is None
+    assert checks.check(cut(byte_ids(text), reasoning=text, content=""), prompt) == Reason.LOOP
+
+
+@pytest.mark.parametrize("tail", [tail for tail, _ in DEGENERATE.values()], ids=DEGENERATE)
+def test_the_last_try_is_cut_only_if_the_reply_would_be_rejected_however_it_ends(tail):
+    _, reason = cut_point(tail, suspect=False) or (0, None)
+    assert reason == checks.check(reply(reasoning=tail))
+
+
+def test_a_part_that_has_ended_is_no_longer_suspected():
+    assert checks.check_growing(STEPS, NO_IDS, 0) == Reason.LOOP
+    assert checks.check_growing(f"{STEPS}</think>Yes", NO_IDS, 0) is None
+
+
+@pytest.mark.parametrize(
+    "quote",
+    ["\ufffd" * 10, "!" * 300, " " * 2000, " ".join(words(700, *SCRIPTS))],
+    ids=["U+FFFD", "!", "space", "jumble"],
+)
+def test_a_reply_may_quote_its_prompt_but_not_an_earlier_reply(quote):
+    content, said = f"You wrote '{quote}'.", {"content": f"What is '{quote}'?"}
+    for role, passes in (("user", True), ("tool", True), ("assistant", False)):
+        prompt = checks.prompt_text([{"role": role, **said}])
+        assert (checks.check(reply(content=content), prompt) is None) == passes
+        assert (cut_point(f"Hm.</think>{content}", prompt=prompt) is None) == passes
 
 
 def test_a_small_model_passes_at_usual_temperatures_and_its_gibberish_does_not():
@@ -262,7 +324,7 @@ def test_ids_end_a_growing_reply_before_its_text_would():
 
 
 @pytest.mark.parametrize("step", [7, 250, 5000])
-@pytest.mark.parametrize("fault", ["I am sorry. " * 60, " " * 1024, "!" * 200], ids=["loop", "flood", "bangs"])
+@pytest.mark.parametrize("fault", ["I am sorry. " * 400, " " * 1024, "!" * 200], ids=["loop", "flood", "bangs"])
 def test_the_verdict_does_not_depend_on_how_the_reply_is_chunked(step, fault):
     answer = f"{prose(700)}{fault}{prose(700, seed=1)}"
     assert cut_point(f"I add.</think>{answer}", step)[1] == checks.check(reply(content=answer))

@@ -131,7 +131,7 @@ READINGS = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(INPUTS.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(INPUTS.glob("*.*")), ids=lambda path: path.name)
 def test_each_shape_gives_its_right_reading(path):
     prompts, census = found = planned(path)
     assert outlines(found) == sorted(READINGS[path.name])

@@ -139,7 +139,7 @@ class Completion:
     tools: str | None
     reasoning_tokens: int | None = None  # counted in output_ids; None where the closing tag's id is unknown
     # The rest is not stored.
-    ids_show_call: bool = False  # output_ids hold the token that opens a tool call
+    calls_in_ids: int = 0  # how many tool calls output_ids open
     weight_version: str | None = None  # where the reply names one
     claims_reasoning: bool = False  # `usage` counts reasoning tokens. That explains a diagnosis, and decides nothing.
 

@@ -1,24 +1,23 @@
 """Is this generation good? The same pure functions judge a reply as it grows, a row as it is written, and `validate`.
 
 Each function returns the first rule that is broken, or None. A false reject biases the data, so it costs more than a
-miss: where a text could be healthy, it passes. docs/rules.md has the limits and the measurements.
+miss: where a text could be healthy, it passes. `prompt` is the text that the reply may quote, from `prompt_text`.
 """
 
 import re
+from collections.abc import Iterable
 
 import orjson
 
-from pipeline.core.records import Completion, Reason, TokenIds
-from pipeline.rules import loops
+from pipeline.core.records import Completion, Message, Reason, TokenIds
+from pipeline.rules import calls, loops
 from pipeline.rules.gibberish import has_gibberish
 from pipeline.rules.loops import Part
 
 FINISH_REASONS = ("stop", "tool_calls", "length")
 NAN = "nan"  # the finish reason given to a reply that the server ended for NaN logits
 REASONING_ENDS = ("</think>", "◁/think▷", "<|end|>")
-TOOL_CALL_MARKS = re.compile(
-    r"<\|tool_calls?_(section_)?begin\|>|<tool_call>|<｜tool▁calls?▁begin｜>|<｜DSML｜|<\|call\|>"
-)
+TOOL_CALL_MARKS = calls.MARKS
 LARGEST_TOKEN_ID = 2**21 - 1  # eight times Gemma's vocabulary of 262,144. Kimi's is 163,840.
 FLOOD, FLOOD_AT_END = 1024, 256  # characters of white space in a row
 REPEATED_OPENING = 64  # characters after a second closing tag that the answer already had
@@ -26,8 +25,9 @@ REPEATED_OPENING = 64  # characters after a second closing tag that the answer a
 _REASONING_END = re.compile("|".join(map(re.escape, REASONING_ENDS)))
 _REASONING_STARTS = ("<think>", "◁think▷", "<|start|>")
 _CLOSED_AT_ONCE = re.compile(r"\s*(<think>\s*)?</think>")
+_GARBAGE_RUNS = ("!" * 200, "\ufffd" * 8)
 _ZERO_TOKENS = bytes(4 * 16 + 3)  # sixteen ids of 0, wherever their bytes are aligned
-_RECENT_TOKENS = 4 * loops.ID_LOOP  # of a growing reply, which is checked more often than this
+_RECENT_TOKENS = 4 * loops.SUSPECTED.id_tokens  # of a growing reply, which is checked more often than this
 
 MEANINGS = {
     Reason.ABORTED: "the server aborted the generation",
@@ -41,7 +41,7 @@ MEANINGS = {
     Reason.UNEXPECTED_REASONING: "the model reasoned, though the config says `reasoning: none`",
     Reason.EMPTY_ANSWER: "the model stopped with no answer and no tool call",
     Reason.REPEATED_ANSWER: "the model closed its reasoning a second time, and gave its answer again",
-    Reason.UNPARSED_TOOL_CALL: "a tool call is in the content: it is malformed, or --tool-call-parser was missing",
+    Reason.UNPARSED_TOOL_CALL: "a tool call is still in the text: it is malformed, or --tool-call-parser was missing",
     Reason.DROPPED_TOOL_CALL: "the token ids show a tool call that the server's parser dropped, since it is malformed",
     Reason.BAD_TOOL_ARGUMENTS: "the arguments of a tool call are not a JSON object",
     Reason.LOOP: "the model repeats itself",
@@ -50,10 +50,14 @@ MEANINGS = {
 }
 
 
-def check(completion: Completion) -> Reason | None:
+def prompt_text(messages: Iterable[Message]) -> str:
+    """What the model was told. Its own earlier replies excuse nothing."""
+    return "\n".join(message["content"] for message in messages if message["role"] != "assistant")
+
+
+def check(completion: Completion, prompt: str = "") -> Reason | None:
     """Judge a finished generation."""
     cut = completion.finish_reason == "length"
-    text = completion.reasoning + completion.content + (completion.tool_calls or "")
     return (
         check_finish(completion.finish_reason)
         or _check_counts(completion)
@@ -67,17 +71,21 @@ def check(completion: Completion) -> Reason | None:
             cut=cut,
             thinking=completion.thinking,
             has_tools=completion.tools is not None,
+            prompt=prompt,
         )
-        or check_calls(completion.tool_calls, cut=cut)
-        or _check_id_loop(completion.output_ids, text, cut=cut)
+        or check_calls(completion.tool_calls, cut=cut, prompt=prompt)
+        or _check_id_loop(completion, cut=cut)
     )
 
 
-def check_growing(text: str, output_ids: TokenIds, checked: int, *, thinking: bool = True) -> Reason | None:
+def check_growing(
+    text: str, output_ids: TokenIds, checked: int, *, thinking: bool = True, suspect: bool = True, prompt: str = ""
+) -> Reason | None:
     """Judge the start of a reply, by the rules that no continuation can satisfy.
 
-    `text` is the raw reply so far: the reasoning, its closing tag, the answer and the tool calls. `checked` was its
-    length at the last call. `output_ids` is empty on a stream that gives no ids until the end.
+    With `suspect`, a repetition that may yet end by itself counts as a loop too. `text` is the raw reply so far: the
+    reasoning, its closing tag, the answer and the tool calls. `checked` was its length at the last call. `output_ids`
+    is empty on a stream that gives no ids until the end.
     """
     recent_ids = output_ids[-_RECENT_TOKENS:]
     if reason := _check_ids(recent_ids[:0], recent_ids):
@@ -85,9 +93,18 @@ def check_growing(text: str, output_ids: TokenIds, checked: int, *, thinking: bo
     if thinking and _CLOSED_AT_ONCE.match(text):
         return Reason.EMPTY_REASONING
     for part, start, end in _parts(text, thinking):
-        if end > checked and (reason := _check_part(text[start:end], part, max(checked - start, 0))):
+        if end <= checked:
+            continue
+        own, passed = text[start:end], max(checked - start, 0)
+        if reason := _check_characters(own[max(passed - FLOOD, 0) :], prompt, finished=False):
             return reason
-    return _check_id_loop(recent_ids, text, cut=False)
+        if part is Part.ANSWER and _repeats_answer(own, finished=False):
+            return Reason.REPEATED_ANSWER
+        if part is Part.TOOL_CALLS and calls.keep_repeating(calls.written(own)):
+            return Reason.LOOP
+        if reason := _check_words(own, part, prompt, passed, suspect=suspect and end == len(text)):
+            return reason
+    return Reason.LOOP if loops.has_id_loop(recent_ids, text, loops.SUSPECTED if suspect else loops.CERTAIN) else None
 
 
 def check_finish(finish_reason: str) -> Reason | None:
@@ -97,43 +114,53 @@ def check_finish(finish_reason: str) -> Reason | None:
 
 
 def check_text(
-    reasoning: str, content: str, *, called: bool, cut: bool, thinking: bool = True, has_tools: bool = False
+    reasoning: str,
+    content: str,
+    *,
+    called: bool,
+    cut: bool,
+    thinking: bool = True,
+    has_tools: bool = False,
+    prompt: str = "",
 ) -> Reason | None:
     """The rules for a finished reply that need no token ids, which therefore apply to other tools' data too.
 
     `called` says that the reply has tool calls, and `cut` that its tokens ran out.
     """
-    if reason := _check_characters(reasoning, finished=True) or _check_characters(content, finished=True):
-        return reason
+    for text in (reasoning, content):
+        if reason := _check_characters(text, prompt, finished=True):
+            return reason
     if thinking and _is_blank(reasoning):
         return Reason.UNSPLIT_REASONING if has_reasoning_end(content) else Reason.EMPTY_REASONING
     if not thinking and not _is_blank(reasoning):
         return Reason.UNEXPECTED_REASONING
-    if not cut and not called:
-        if _is_blank(content):
-            return Reason.EMPTY_ANSWER
-        if has_tools and TOOL_CALL_MARKS.search(content):
-            return Reason.UNPARSED_TOOL_CALL
+    if not cut and has_tools and _has_unparsed_call(reasoning, content, called):
+        return Reason.UNPARSED_TOOL_CALL
+    if not cut and not called and _is_blank(content):
+        return Reason.EMPTY_ANSWER
     if _repeats_answer(content, finished=True):
         return Reason.REPEATED_ANSWER
-    if reason := _check_words(reasoning, Part.REASONING) or _check_words(content, Part.ANSWER):
-        return reason
-    last_text, last_part = (content, Part.ANSWER) if content else (reasoning, Part.REASONING)
-    return Reason.LOOP if cut and loops.ends_in_loop(last_text, last_part) else None
+    ran_out = cut and not called
+    return _check_finished(reasoning, Part.REASONING, prompt, cut=ran_out and not content) or _check_finished(
+        content, Part.ANSWER, prompt, cut=ran_out
+    )
 
 
-def check_calls(tool_calls: str | None, *, cut: bool) -> Reason | None:
+def check_calls(tool_calls: str | None, *, cut: bool, prompt: str = "") -> Reason | None:
     """Judge the JSON list of a finished reply's tool calls. If the tokens ran out, the last may be incomplete."""
     if tool_calls is None:
         return None
     try:
-        arguments = [call["function"]["arguments"] for call in orjson.loads(tool_calls)]
-        complete = arguments[:-1] if cut else arguments
-        if not all(isinstance(orjson.loads(text), dict) for text in complete):
+        made = calls.parsed(tool_calls)
+        complete = made[:-1] if cut else made
+        if not all(isinstance(orjson.loads(arguments), dict) for _, arguments in complete):
             return Reason.BAD_TOOL_ARGUMENTS
-        return _check_part("".join(arguments), Part.TOOL_CALLS, 0)
+        text = "".join(arguments for _, arguments in made)
     except (orjson.JSONDecodeError, KeyError, TypeError):
         return Reason.BAD_TOOL_ARGUMENTS
+    if calls.keep_repeating(made):
+        return Reason.LOOP
+    return _check_characters(text, prompt, finished=False) or _check_finished(text, Part.TOOL_CALLS, prompt, cut=cut)
 
 
 def has_reasoning_end(text: str) -> bool:
@@ -163,15 +190,26 @@ def _check_stop_token(output_ids: TokenIds, stop_token: int | None) -> Reason | 
 
 
 def _check_dropped_call(completion: Completion) -> Reason | None:
-    if not completion.ids_show_call or completion.tool_calls is not None or completion.finish_reason == "length":
+    """Each call that the ids open must have been parsed, or still be in the text: quoted, or not parsed at all."""
+    if not completion.calls_in_ids or completion.finish_reason == "length":
         return None
-    # A mark that is still in the text was not dropped: the model quoted it, or no parser ran.
-    is_in_text = TOOL_CALL_MARKS.search(completion.reasoning) or TOOL_CALL_MARKS.search(completion.content)
-    return None if is_in_text else Reason.DROPPED_TOOL_CALL
+    tool_calls = completion.tool_calls or "[]"
+    in_text = len(TOOL_CALL_MARKS.findall(completion.reasoning + completion.content + tool_calls))
+    return Reason.DROPPED_TOOL_CALL if completion.calls_in_ids > len(calls.parsed(tool_calls)) + in_text else None
 
 
-def _check_id_loop(output_ids: TokenIds, text: str, *, cut: bool) -> Reason | None:
-    return Reason.LOOP if loops.has_id_loop(output_ids, text, cut=cut) else None
+def _has_unparsed_call(reasoning: str, content: str, called: bool) -> bool:
+    """The reasoning may name a mark, or draft a call that the reply then makes."""
+    if called:
+        return bool(calls.written(content))
+    return bool(TOOL_CALL_MARKS.search(content) or calls.written(reasoning))
+
+
+def _check_id_loop(completion: Completion, *, cut: bool) -> Reason | None:
+    ids, text = completion.output_ids, completion.reasoning + completion.content + (completion.tool_calls or "")
+    limits = loops.SUSPECTED if cut else loops.CERTAIN
+    ends_in_loop = cut and loops.has_id_loop(ids[-loops.AT_CUT.id_tokens :], text, loops.AT_CUT)
+    return Reason.LOOP if ends_in_loop or loops.has_id_loop(ids, text, limits) else None
 
 
 def _parts(text: str, thinking: bool) -> list[tuple[Part, int, int]]:
@@ -194,24 +232,14 @@ def _first_call(text: str, start: int) -> int:
     return mark.start() if mark else len(text)
 
 
-def _check_part(text: str, part: Part, checked: int) -> Reason | None:
-    """The rules for one part of a reply that may go on, of which `checked` characters have passed."""
-    if reason := _check_characters(text[max(checked - FLOOD, 0) :], finished=False):
-        return reason
-    if part is Part.ANSWER and _repeats_answer(text, finished=False):
-        return Reason.REPEATED_ANSWER
-    return _check_words(text, part, checked)
-
-
-def _check_characters(text: str, *, finished: bool) -> Reason | None:
-    if "!" * 200 in text or "\ufffd" * 8 in text:
-        return Reason.GARBAGE
+def _check_characters(text: str, prompt: str, *, finished: bool) -> Reason | None:
+    """A run of one character is a fault, unless the prompt has such a run."""
     # A shorter run of '!' is a banner in code, unless nothing follows it.
-    if finished and "!!!!" in text and (text.endswith("!" * 32) or not text.strip("! \n")):
+    ends_in_bangs = finished and "!!!!" in text and (text.endswith("!" * 32) or not text.strip("! \n"))
+    if (ends_in_bangs and "!" * 32 not in prompt) or any(run in text and run not in prompt for run in _GARBAGE_RUNS):
         return Reason.GARBAGE
-    if _has_flood(text) or (finished and len(text) - len(text.rstrip()) >= FLOOD_AT_END):
-        return Reason.WHITESPACE_FLOOD
-    return None
+    ends_in_space = finished and len(text) - len(text.rstrip()) >= FLOOD_AT_END
+    return Reason.WHITESPACE_FLOOD if ends_in_space or (_has_flood(text) and not _has_flood(prompt)) else None
 
 
 def _has_flood(text: str) -> bool:
@@ -225,10 +253,17 @@ def _has_flood(text: str) -> bool:
     return False
 
 
-def _check_words(text: str, part: Part, checked: int = 0) -> Reason | None:
-    if loops.has_loop(text, part, checked):
+def _check_finished(text: str, part: Part, prompt: str, *, cut: bool) -> Reason | None:
+    """`cut` says that the tokens ran out in this part. Any other part has ended by itself."""
+    if reason := _check_words(text, part, prompt, 0, suspect=cut):
+        return reason
+    return Reason.LOOP if cut and loops.ends_in_loop(text, part) else None
+
+
+def _check_words(text: str, part: Part, prompt: str, checked: int, *, suspect: bool) -> Reason | None:
+    if loops.has_loop(text, part, checked, suspect=suspect, prompt=prompt):
         return Reason.LOOP
-    return Reason.GIBBERISH if has_gibberish(text, checked) else None
+    return Reason.GIBBERISH if has_gibberish(text, checked) and not has_gibberish(prompt) else None
 
 
 def _repeats_answer(content: str, *, finished: bool) -> bool:

@@ -1,13 +1,15 @@
-"""Tell a loop from a table, a matrix or repetitive code.
+"""Tell a loop from worked steps, data and a refrain.
 
-The text is judged at fixed checkpoints, each of which looks back a bounded distance. The cost is therefore linear
-whatever the text, and a growing reply gets the same verdict however it is cut into chunks. There are three kinds:
+All of them repeat, but only a loop does not end by itself. So most repetition is only suspected: it counts against
+the part of a reply that is still growing or that ran out of tokens. Against a part that has ended, only repetition
+that nobody could have asked for counts. There are three kinds:
 
-- An exact loop. The distance back to the previous copy of the last few characters is its period.
-- A drifting loop, where a counter or a few words change. It is prose that compresses far better than prose does.
-- A loop of token ids that shows as little text or none, such as an emoji or a special token.
+- Exact repetition. The distance back to the previous copy of the last few characters is its period.
+- Drift, where a counter or a few words change. It is prose that compresses far better than prose does.
+- Repetition of token ids that shows as little text or none, such as an emoji or a special token.
 
-docs/rules.md has the measurements behind the limits.
+The text is judged at fixed checkpoints, each of which looks back a bounded distance, so the cost is linear. After
+changing a limit, run scripts/evaluate_rules.py.
 """
 
 import re
@@ -45,30 +47,37 @@ SEARCHES = (Search(128, 64, 1024), Search(512, 400, 4096), Search(1024, 2000, 32
 
 @dataclass(frozen=True)
 class Limits:
-    """The characters and rounds from which an exact repetition is a loop."""
+    """From which length an exact repetition is a loop. Lengths are in characters, unless they say otherwise."""
 
     prose: int
     filler: int  # a few marks, emoji or Chinese characters over and over
     data: int  # tables, code and numbers repeat for good reasons
-    rounds: int
-    into_third_round: int  # a long period needs only this many characters after its second round
+    rounds: int = 5
+    into_third_round: int = 2000  # a long period needs only this much after its second round
+    id_tokens: int = 512
+    tokens_per_character: float = 1.5  # from which a repetition is judged by its ids
 
 
-LIMITS = Limits(prose=500, filler=2000, data=16_000, rounds=5, into_third_round=2000)
-LIMITS_AT_CUT = Limits(prose=200, filler=1000, data=1000, rounds=3, into_third_round=400)
+# A letter grid, DNA and a refrain all look like prose. A character is four tokens at most, so ids count only if some
+# of them have no text.
+CERTAIN = Limits(prose=16_000, filler=2000, data=16_000, tokens_per_character=5)
+SUSPECTED = Limits(prose=500, filler=2000, data=16_000)
+# For a repetition that was still going when the tokens ran out.
+AT_CUT = Limits(prose=200, filler=1000, data=2000, rounds=3, into_third_round=400, id_tokens=256)
+# Whole sentences that are not the prompt's are a loop from here, even if they end. An answer may hold a chorus.
+OWN_SENTENCES = {Part.REASONING: 500, Part.ANSWER: 4096}
 LONGEST_FILLER = 8
-
-DRIFT_SHARE = 0.125  # of its size, below which compressed prose is a drifting loop
-SHORT_WINDOW, LONG_WINDOW = 4096, 16_384  # characters
-
-ID_LOOP, ID_LOOP_AT_CUT = 512, 256  # tokens
 LONGEST_ID_PERIOD = 16
-TOKENS_PER_CHARACTER = 1.5  # from which a repetition is judged by its ids
+
+DRIFT_SHARE = 0.125  # of its size, below which compressed prose is drift
+SHORT_WINDOW, LONG_WINDOW = 4096, 16_384  # characters
 
 _SAMPLE = 2000  # characters that decide whether a stretch is prose
 _LETTER = re.compile(r"[^\W\d_]")
+_NUMBER = re.compile(r"[0-9]+")
 _CODE = re.compile(r"""[][(){}<>=;&\t"\\]|,\S|\n  """)
 _SENTENCE_END = re.compile(r"\S[.?!]\s|[。？！]")
+_END_AFTER_WORD = re.compile(r"(?<=[^\W\d_A-Z]{2})(?:[.?!]\s|[。？！])")  # not the dots of a grid
 _THREE_WORDS = re.compile(r"[a-z] [a-z]{2,20} [a-z]")
 _RECORD = re.compile(r"""[\n"\[{<;]""")
 _FILLER = re.compile(r"[^A-Za-z0-9|]+")
@@ -79,15 +88,18 @@ def checkpoints(checked: int, length: int, stride: int) -> range:
     return range((checked // stride + 1) * stride, length + 1, stride)
 
 
-def has_loop(text: str, part: Part, checked: int = 0) -> bool:
-    """Whether there is a loop at a checkpoint after the first `checked` characters."""
-    passage = _Passage(text, part)
+def has_loop(text: str, part: Part, checked: int = 0, *, suspect: bool, prompt: str = "") -> bool:
+    """Whether there is a loop at a checkpoint after the first `checked` characters.
+
+    With `suspect`, whatever may be a loop counts. Without it, only what is one even if it ends.
+    """
+    passage, limits = _Passage(text, part, prompt), SUSPECTED if suspect else CERTAIN
     for search in SEARCHES:
-        if any(passage.repeats_at(end, search, LIMITS) for end in checkpoints(checked, len(text), search.stride)):
+        if any(passage.repeats_at(end, search, limits) for end in checkpoints(checked, len(text), search.stride)):
             return True
     # A user may ask for an answer that follows one pattern, such as a counting song, so an answer gets more room.
     windows = (SHORT_WINDOW, LONG_WINDOW) if part is Part.REASONING else (LONG_WINDOW,)
-    return any(
+    return suspect and any(
         passage.drifts_at(end, window) for window in windows for end in checkpoints(checked, len(text), window // 4)
     )
 
@@ -96,19 +108,32 @@ def ends_in_loop(text: str, part: Part) -> bool:
     """For a text whose tokens ran out. A repetition that never ended needs less evidence."""
     passage = _Passage(text, part)
     end = len(text.rstrip("\ufffd"))  # the cut may fall inside a character
-    repeats = any(passage.repeats_at(end, search, LIMITS_AT_CUT) for search in SEARCHES)
-    return repeats or passage.drifts_at(end, SHORT_WINDOW)
+    repeats = any(passage.repeats_at(end, search, AT_CUT) for search in SEARCHES)
+    return repeats or passage.drifts_at(end, SHORT_WINDOW) or _only_counts(text[:end])
 
 
-def has_id_loop(ids: TokenIds, text: str, *, cut: bool) -> bool:
+def has_id_loop(ids: TokenIds, text: str, limits: Limits) -> bool:
     """Whether `ids` repeat for many more tokens than `text` repeats for characters.
 
     Any other repetition is judged in the text, where a table can be told from a loop.
     """
-    tokens = _longest_repetition(ids, ID_LOOP)
-    if cut and not tokens:
-        tokens = _longest_repetition(ids[-ID_LOOP_AT_CUT:], ID_LOOP_AT_CUT)
-    return tokens > 0 and not _Passage(text, Part.ANSWER).repeats_for(int(tokens / TOKENS_PER_CHARACTER))
+    tokens = _longest_repetition(ids, limits.id_tokens)
+    return tokens > 0 and not _Passage(text, Part.ANSWER).repeats_for(int(tokens / limits.tokens_per_character))
+
+
+def _only_counts(text: str) -> bool:
+    """Whether the last window is one round over and over, in which each number moves by a fixed step."""
+    if len(text) < SHORT_WINDOW:
+        return False
+    window = text[-SHORT_WINDOW:]
+    shape = _NUMBER.sub("0", window)
+    period = shape.find(shape[: len(shape) // 2], 1)
+    if not 0 < period <= len(shape) / SUSPECTED.rounds or shape[period:] != shape[:-period]:
+        return False
+    per_round = shape.count("0", 0, period)
+    numbers = [int(number) for number in _NUMBER.findall(window)[1:-1]]  # the window may cut the outer two
+    steps = [later - earlier for earlier, later in zip(numbers, numbers[per_round:], strict=False)]
+    return per_round > 0 and steps[per_round:] == steps[:-per_round]
 
 
 def _longest_repetition(ids: TokenIds, shortest: int) -> int:
@@ -128,21 +153,25 @@ def _longest_repetition(ids: TokenIds, shortest: int) -> int:
 class _Passage:
     """One part of a reply. Each method looks back from the offset `end`."""
 
-    def __init__(self, text: str, part: Part) -> None:
+    def __init__(self, text: str, part: Part, prompt: str = "") -> None:
         self.text = text
         self.part = part
+        self.prompt = prompt
 
     def repeats_at(self, end: int, search: Search, limits: Limits) -> bool:
         period = self._period_at(end, search)
         if period is None:
             return False
         rounds_length = min(limits.rounds * period, 2 * period + limits.into_third_round)
-        if not self._is_periodic(end, period, max(rounds_length, limits.prose)):
+        if not self._is_periodic(end, period, max(rounds_length, AT_CUT.prose)):
             return False
-        if self._is_prose(end, 2 * period):
-            return True
         is_filler = period <= LONGEST_FILLER and _FILLER.fullmatch(self.text, end - period, end)
-        return self._is_periodic(end, period, limits.filler if is_filler else limits.data)
+        limit = limits.filler if is_filler else limits.data
+        if self._is_prose(end, 2 * period):
+            limit = min(limit, limits.prose)
+            if limit > OWN_SENTENCES[self.part] and self._has_own_sentence(end, rounds_length):
+                limit = OWN_SENTENCES[self.part]
+        return self._is_periodic(end, period, limit)
 
     def repeats_for(self, length: int) -> bool:
         """Whether a repetition of about `length` characters ends anywhere. The newest text is tried first."""
@@ -181,12 +210,21 @@ class _Passage:
         is_run_on_sentence = _THREE_WORDS.search(sample) and not _RECORD.search(sample)
         return bool(not _CODE.search(sample) or _SENTENCE_END.search(sample) or is_run_on_sentence)
 
+    def _has_own_sentence(self, end: int, length: int) -> bool:
+        """Whether the stretch has a whole sentence that the prompt does not have."""
+        sentences = _END_AFTER_WORD.split(self.text[end - min(length, _SAMPLE) : end])[1:-1]
+        return any(sentence.strip().casefold() not in self._folded_prompt for sentence in sentences)
+
     def _is_sentences(self, end: int) -> bool:
-        """Stricter than `_is_prose`, because logs and records compress as well as a drifting loop does."""
+        """Stricter than `_is_prose`, because logs and records compress as well as drift does."""
         sample = self.text[max(end - _SAMPLE, 0) : end]
         letters = len(_LETTER.findall(sample))
         sentences = len(_SENTENCE_END.findall(sample))
         return self._is_prose(end, _SAMPLE) and letters > len(sample) / 2 and sentences >= 4
+
+    @cached_property
+    def _folded_prompt(self) -> str:
+        return self.prompt.casefold()
 
     @cached_property
     def _fences(self) -> list[int]:

@@ -28,6 +28,7 @@ class SpecialTokens:
     stop: int | None = None
     reasoning_end: int | None = None
     calls_begin: int | None = None
+    call_begin: int | None = None  # where `calls_begin` opens a section of several calls, as Kimi's does
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,12 @@ class Client:
 
     async def complete(self, request: Request, progress: Progress) -> Completion:
         """A reply that passes the rules."""
+        progress.is_last_try, progress.prompt = request.is_last_try, checks.prompt_text(request.messages)
         completion = self._annotated(await self.send(request, progress))
         if self.context and completion.prompt_tokens > self.context - LEAST_ROOM:
             detail = f"the prompt fills the context of {self.context} tokens, and the server may have cut it"
             raise Failure(Reason.PROMPT_TOO_LONG, detail)
-        if reason := checks.check(completion):
+        if reason := checks.check(completion, progress.prompt):
             raise Failure(reason, checks.MEANINGS[reason], completion)
         return completion
 
@@ -99,12 +101,12 @@ class Client:
         has_stopped = completion.finish_reason != "length"
         if stop_token is None and has_stopped and _position(ids, self.special.stop) is not None:
             stop_token = self.special.stop  # servers name none after a tool call
-        reasoning_tokens = self._reasoning_tokens(completion)
+        openers = (token for token in (self.special.calls_begin, self.special.call_begin) if token is not None)
         return replace(
             completion,
             stop_token=stop_token,
-            reasoning_tokens=reasoning_tokens,
-            ids_show_call=_position(ids[reasoning_tokens or 0 :], self.special.calls_begin) is not None,
+            reasoning_tokens=self._reasoning_tokens(completion),
+            calls_in_ids=max((int((ids == token).sum()) for token in openers), default=0),
         )
 
     def _reasoning_tokens(self, completion: Completion) -> int | None:

@@ -24,6 +24,7 @@ class Request:
     start: Unfinished | None = None  # the part of the reply that exists already
     retry_key: str | None = None  # new for each retry; it avoids the prefix cache and a router's choice of worker
     seed: int | None = None
+    is_last_try: bool = False  # a reply that is only suspected of looping is not cut, since it may end by itself
 
     @property
     def template_kwargs(self) -> dict[str, Any]:
@@ -46,6 +47,8 @@ class Progress:
 
     thinking: bool = True
     may_cut: bool = True  # the probe's short replies are judged whole
+    is_last_try: bool = False  # this and the next are the request's, and `Client.complete` sets them
+    prompt: str = ""  # the text that the reply may quote
     on_tokens: Callable[[int], None] = lambda count: None
     prompt_ids: TokenIds = field(default_factory=lambda: NO_IDS)
     output_ids: TokenIds = field(default_factory=lambda: NO_IDS)  # empty on a stream that gives its ids at the end
@@ -74,7 +77,15 @@ class Progress:
         self.on_tokens(tokens)
 
     def check(self) -> Reason | None:
-        reason = checks.check_growing(self.text, self.output_ids, self._checked_text, thinking=self.thinking)
+        """Why the reply so far should be neither finished nor continued."""
+        reason = checks.check_growing(
+            self.text,
+            self.output_ids,
+            self._checked_text,
+            thinking=self.thinking,
+            suspect=not self.is_last_try,
+            prompt=self.prompt,
+        )
         if reason is None:
             self._checked_tokens, self._checked_text = self.tokens, len(self.text)
         return reason

@@ -110,8 +110,8 @@ UNREADABLE = {
     "another program's": (lambda data: b"Dear diary", 0),
     "a later format": (lambda data: data.replace(b'"turn"', b'"new":1,"turn"'), 0),
     "a damaged first line": (lambda data: data.replace(b"Okay", b"Oops", 1), 1),
-    "a damaged last line": (lambda data: data[:-2] + b"}", 1),
-    "a torn line in the middle": (lambda data: data[:50] + data, 2),
+    "a damaged last line": (lambda data: data[:-3] + b"}", 1),
+    "a torn line in the middle": (lambda data: data[:50] + b"\n" + data, 2),
 }
 
 

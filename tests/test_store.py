@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import threading
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from storing import ids, kills, name, reject, reply, row, store, viewed, write
 
 from pipeline.core.records import Share
 from pipeline.progress.counts import count
-from pipeline.store import journal, unfinished, views
+from pipeline.store import journal, jsonl, unfinished, views
 from pipeline.store import writer as writer_module
 from pipeline.store.inventory import read_ended, take_inventory
 from pipeline.store.layout import Folder, write_lock
@@ -396,6 +397,32 @@ def test_a_withdrawn_reject_is_pending_and_was_never_retried(folder, monkeypatch
     for out, _ in copies:
         assert len(list(read_rejects(Folder(out, "d")))) in (1, 3)
     assert (list(take_inventory(folder).rejected), retried_ids(folder)) == ([name(1)], set())
+
+
+def test_add_returns_only_once_its_row_has_been_synced(folder, monkeypatch):
+    synced = {}  # the size of each file at its last fsync, by inode
+
+    def slow_fsync(descriptor):
+        before = os.fstat(descriptor)
+        time.sleep(0.002)
+        synced[before.st_ino] = before.st_size
+
+    async def add(writer, number):
+        await asyncio.sleep(number / 1000)  # some rows arrive during another's fsync
+        await writer.add(row(number))
+        (path,) = folder.journal_files()
+        assert row(number).id.encode() in path.read_bytes()[: synced.get(path.stat().st_ino, 0)]
+        assert folder.journals.stat().st_ino in synced
+
+    monkeypatch.setattr(os, "fsync", slow_fsync)
+    write(folder, lambda writer: asyncio.gather(*(add(writer, number) for number in range(8))))
+
+
+@pytest.mark.parametrize("before", [b'{"id":"1"}\n{"id":"to', b'\n{"id":"1"}\n{"id":"to', b'\n{"id":"1"}'])
+def test_a_line_that_follows_a_torn_one_or_an_earlier_releases_is_whole(tmp_path, before):
+    (path := tmp_path / "log.jsonl").write_bytes(before)
+    jsonl.append(path, [b'{"id":"2"}'])
+    assert [line for line in jsonl.lines_of(path) if b"to" not in line] == [b'{"id":"1"}\n', b'{"id":"2"}\n']
 
 
 def test_waiting_for_the_lock_leaves_the_event_loop_free(folder):

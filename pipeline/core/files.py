@@ -50,16 +50,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     publish(path)
 
 
-def append(path: Path, data: bytes) -> None:
-    is_new = not path.exists()
-    with path.open("ab") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    if is_new:
-        sync_directory(path.parent)
-
-
 def copy(source: Path, target: Path) -> None:
     with source.open("rb") as original, replacing(target) as file:
         shutil.copyfileobj(original, file)

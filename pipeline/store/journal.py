@@ -13,12 +13,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import orjson
 
 from pipeline.core import files
+from pipeline.store import jsonl
 from pipeline.store.hashes import ADDED_COLUMNS, checksum
 from pipeline.store.schema import RECORD_KEYS, Record, changed, conversation_of
 
@@ -26,11 +29,10 @@ SYNC_GAP = 0.05  # seconds between fsyncs. A worker that waits for one holds no 
 
 
 def _line(record: Record, is_edit: bool) -> bytes:
-    body = {"id": record["id"], **record}  # `is_torn` knows our lines by this first key
+    body = {"id": record["id"], **record}  # `jsonl.is_torn` knows our lines by this first key
     if is_edit:
         body["edit"] = True
-    # The line break comes first, so that a record written after a torn one still has a line to itself.
-    return b"\n" + orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+    return orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 class Journal:
@@ -39,15 +41,13 @@ class Journal:
     def __init__(self, path: Path, executor: Executor) -> None:
         self.path = path
         self._executor = executor
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._descriptor = jsonl.open_for_append(path)
         self._written = self._synced = 0
         self._synced_at = 0.0
         self._syncing: asyncio.Future[None] | None = None
 
     def append(self, record: Record, is_edit: bool = False) -> None:
-        line = _line(record, is_edit)
-        while line:
-            line = line[os.write(self._descriptor, line) :]
+        jsonl.write(self._descriptor, [_line(record, is_edit)])
         self._written += 1
 
     async def synced(self) -> None:
@@ -73,13 +73,12 @@ class Journal:
 
 
 def write_journal(path: Path, records: Iterable[Record], edits: Iterable[Record] = ()) -> None:
-    with files.replacing(path) as file:
-        file.writelines(_line(record, is_edit=False) for record in records)
-        file.writelines(_line(record, is_edit=True) for record in edits)
+    new = (_line(record, is_edit=False) for record in records)
+    jsonl.replace(path, chain(new, (_line(record, is_edit=True) for record in edits)))
 
 
-def _parse(line: bytes) -> tuple[Record, bool] | None:
-    """The row and whether it is an edit, or None unless the line is intact and every key is known."""
+def _parse(dataset: str, line: bytes) -> tuple[Record, bool] | None:
+    """The row and whether it is an edit, or None unless it is intact, of this dataset, and has only known keys."""
     try:
         record = {**ADDED_COLUMNS, **orjson.loads(line)}
         is_edit = record.pop("edit", False)
@@ -87,19 +86,16 @@ def _parse(line: bytes) -> tuple[Record, bool] | None:
         is_intact = record.keys() == RECORD_KEYS and record["checksum"] == checksum(record)
     except (ValueError, KeyError, TypeError, OverflowError):
         return None
-    return (record, is_edit) if is_intact else None
-
-
-def is_torn(line: bytes) -> bool:
-    """Whether this is a file's last line, begins as ours do, and was cut short."""
-    start = b'{"id":"'
-    return line[: len(start)] == start[: len(line)] and not line.endswith((b"\n", b"}"))
+    return (record, is_edit) if is_intact and record["dataset"] == dataset else None
 
 
 def read_journal(path: Path) -> Iterator[Record]:
     """The intact rows, in the order in which they were written."""
-    with path.open("rb") as file:
-        yield from (parsed[0] for parsed in map(_parse, file) if parsed)
+    return (record for record, _ in _read(path))
+
+
+def _read(path: Path, unreadable: dict[Path, int] | None = None) -> Iterator[tuple[Record, bool]]:
+    return jsonl.read(path, partial(_parse, path.parent.parent.name), unreadable)
 
 
 @dataclass
@@ -117,7 +113,7 @@ def read_journals(paths: Iterable[Path]) -> Journalled:
     turns: dict[str, dict[int, Record]] = defaultdict(dict)
     edits: dict[str, dict[int, Record]] = defaultdict(dict)
     for path in paths:
-        for record, is_edit in _intact_lines(path, found.unreadable):
+        for record, is_edit in _read(path, found.unreadable):
             conversation = conversation_of(record)
             if is_edit:
                 edits[conversation][record["revision"]] = record
@@ -134,18 +130,6 @@ def read_journals(paths: Iterable[Path]) -> Journalled:
     for conversation, by_revision in edits.items():
         found.edits[conversation] = [by_revision[revision] for revision in sorted(by_revision)]
     return found
-
-
-def _intact_lines(path: Path, unreadable: dict[Path, int]) -> Iterator[tuple[Record, bool]]:
-    """Count the other lines in `unreadable`. A row of another dataset is one of those."""
-    dataset = path.parent.parent.name
-    with path.open("rb") as file:
-        for line in file:
-            parsed = _parse(line)
-            if parsed and parsed[0]["dataset"] == dataset:
-                yield parsed
-            elif line.strip() and not is_torn(line):
-                unreadable[path] = unreadable.get(path, 0) + 1
 
 
 def read_conversations(paths: Iterable[Path]) -> dict[str, list[Record]]:

@@ -3,10 +3,10 @@
 These files are for people to read. A line that cannot be parsed counts for nothing, and stays where it is.
 """
 
-import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import orjson
 
 from pipeline.core import files
 from pipeline.core.records import Reject, Share
+from pipeline.store import jsonl
 from pipeline.store.layout import Folder
 
 RETRIED = "rejects.retried.jsonl"
@@ -22,21 +23,6 @@ DISCARDED = "discarded.jsonl"
 
 def _lock(folder: Folder) -> AbstractContextManager[None]:
     return files.locked(folder.path / ".rejects.lock")
-
-
-def _lines(path: Path) -> Iterator[bytes]:
-    if path.exists():
-        with path.open("rb") as file:
-            yield from (line.rstrip(b"\n") for line in file if line.strip())
-
-
-def _append(path: Path, lines: Iterable[bytes]) -> None:
-    with path.open("a+b") as file:
-        if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
-            file.write(b"\n")  # a crash tore the last line
-        file.writelines(line + b"\n" for line in lines)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _object(line: bytes) -> dict[str, Any]:
@@ -58,16 +44,16 @@ def _parse(line: bytes) -> Reject | None:
 
 def add_reject(folder: Folder, reject: Reject) -> None:
     with _lock(folder):
-        _append(folder.rejects, [orjson.dumps(reject)])
+        jsonl.append(folder.rejects, [orjson.dumps(reject)])
 
 
 def read_rejects(folder: Folder) -> Iterator[Reject]:
-    return filter(None, map(_parse, _lines(folder.rejects)))
+    return jsonl.read(folder.rejects, _parse)
 
 
 def unreadable_rejects(folder: Folder) -> int:
     """How many lines cannot be parsed. Their conversations are pending again."""
-    return sum(_parse(line) is None for line in _lines(folder.rejects))
+    return sum(_parse(line) is None for line in jsonl.lines_of(folder.rejects))
 
 
 def retry_rejects(folder: Folder, share: Share) -> None:
@@ -86,27 +72,26 @@ def _remove(folder: Folder, choose: Callable[[Reject], bool], move_to: Path | No
         return reject is not None and choose(reject)
 
     with _lock(folder):
-        if not any(map(is_chosen, _lines(folder.rejects))):
+        if not any(map(is_chosen, jsonl.lines_of(folder.rejects))):
             return
         if move_to:
-            _append(move_to, filter(is_chosen, _lines(folder.rejects)))
-        with files.replacing(folder.rejects) as file:
-            file.writelines(line + b"\n" for line in _lines(folder.rejects) if not is_chosen(line))
+            jsonl.append(move_to, filter(is_chosen, jsonl.lines_of(folder.rejects)))
+        jsonl.replace(folder.rejects, filterfalse(is_chosen, jsonl.lines_of(folder.rejects)))
 
 
 def retried_ids(folder: Folder) -> set[str]:
     """The conversations that were rejected or cut short once, and then retried."""
-    return {reject.conversation_id for reject in map(_parse, _lines(folder.path / RETRIED)) if reject}
+    return {reject.conversation_id for reject in jsonl.read(folder.path / RETRIED, _parse)}
 
 
 def add_discarded(folder: Folder, tokens_by_reason: Mapping[str, int]) -> None:
     with _lock(folder):
-        _append(folder.path / DISCARDED, [orjson.dumps(tokens_by_reason)])
+        jsonl.append(folder.path / DISCARDED, [orjson.dumps(tokens_by_reason)])
 
 
 def read_discarded(folder: Folder) -> dict[str, int]:
     """Output tokens that a server generated and no row holds, by reason, over all runs."""
     total = Counter[str]()
-    for line in _lines(folder.path / DISCARDED):
+    for line in jsonl.lines_of(folder.path / DISCARDED):
         total.update({reason: tokens for reason, tokens in _object(line).items() if isinstance(tokens, int)})
     return dict(total)

@@ -12,7 +12,7 @@ A conversation's reply is in one log only: a new writer first moves its share's 
 import base64
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,9 @@ import xxhash
 
 from pipeline.core import files
 from pipeline.core.records import Share, TokenIds, Unfinished
+from pipeline.store import jsonl
 from pipeline.store.inventory import last_checksums
-from pipeline.store.journal import Journalled, is_torn, read_journals
+from pipeline.store.journal import Journalled, read_journals
 from pipeline.store.layout import Folder, read_lock, share_of
 from pipeline.store.schema import Record
 
@@ -41,10 +42,10 @@ class Kept:
     parts: list[Part]
 
 
-@dataclass
+@dataclass(frozen=True)
 class LogContents:
-    replies: dict[str, Kept] = field(default_factory=dict)  # by conversation id
-    unreadable: int = 0  # lines; a torn last line is not counted
+    replies: dict[str, Kept]  # by conversation id
+    unreadable: int  # lines; a torn last line is not counted
 
 
 def _pack(ids: TokenIds) -> str:
@@ -56,7 +57,7 @@ def _unpack(text: str) -> TokenIds:
 
 
 def _encode(body: dict[str, Any]) -> bytes:
-    return b"\n" + orjson.dumps(files.with_checksum(body))
+    return orjson.dumps(files.with_checksum(body))
 
 
 def _line(kept: Kept, start: int = 0) -> bytes:
@@ -69,40 +70,35 @@ def _line(kept: Kept, start: int = 0) -> bytes:
 
 
 def read_log(path: Path) -> LogContents:
-    contents = LogContents()
+    replies: dict[str, Kept] = {}
     pieces: dict[str, list[TokenIds]] = {}
     lengths: dict[str, int] = {}
-    with path.open("rb") as file:
-        for line in file:
-            body = files.parse_checked(line)
-            if body is None:
-                contents.unreadable += bool(line.strip()) and not is_torn(line)
-                continue
-            name = body["id"]
-            if body.get("dropped"):
-                contents.replies.pop(name, None)
-                pieces.pop(name, None)
-                continue
-            ids, parts = _unpack(body["ids"]), [(server, when) for server, when in body["parts"]]
-            if body["start"] == 0:
-                reply = Unfinished(name, body["turn"], _unpack(body["prompt_ids"]), ids, body["made_by"])
-                contents.replies[name] = Kept(reply, body["after"], parts)
-                pieces[name], lengths[name] = [ids], len(ids)
-            elif name in pieces and body["start"] == lengths[name]:
-                contents.replies[name] = replace(contents.replies[name], parts=parts)
-                pieces[name].append(ids)
-                lengths[name] += len(ids)
-    for name, kept in contents.replies.items():
+    unreadable: dict[Path, int] = {}
+    for body in jsonl.read(path, files.parse_checked, unreadable):
+        name = body["id"]
+        if body.get("dropped"):
+            replies.pop(name, None)
+            pieces.pop(name, None)
+            continue
+        ids, parts = _unpack(body["ids"]), [(server, when) for server, when in body["parts"]]
+        if body["start"] == 0:
+            reply = Unfinished(name, body["turn"], _unpack(body["prompt_ids"]), ids, body["made_by"])
+            replies[name] = Kept(reply, body["after"], parts)
+            pieces[name], lengths[name] = [ids], len(ids)
+        elif name in pieces and body["start"] == lengths[name]:
+            replies[name] = replace(replies[name], parts=parts)
+            pieces[name].append(ids)
+            lengths[name] += len(ids)
+    for name, kept in replies.items():
         reply = replace(kept.reply, output_ids=np.concatenate(pieces.pop(name)), server=kept.parts[-1][0])
-        contents.replies[name] = replace(kept, reply=reply)
-    return contents
+        replies[name] = replace(kept, reply=reply)
+    return LogContents(replies, unreadable.get(path, 0))
 
 
 def write_log(path: Path, replies: Iterable[Kept]) -> None:
     """Replace a log. One with no replies is deleted."""
     if replies := list(replies):
-        with files.replacing(path) as file:
-            file.writelines(map(_line, replies))
+        jsonl.replace(path, map(_line, replies))
     else:
         path.unlink(missing_ok=True)
 
@@ -228,11 +224,9 @@ class ReplyLog:
         """Calls must come one at a time, in the order of `take_lines`."""
         if lines:
             self._path.parent.mkdir(exist_ok=True)
-            files.append(self._path, b"".join(lines))
+            jsonl.append(self._path, lines)
         if compact:
-            replies = read_log(self._path).replies.values()
-            with files.replacing(self._path) as file:  # it stays even if empty, since a reader may have listed it
-                file.writelines(map(_line, replies))
+            jsonl.replace(self._path, map(_line, read_log(self._path).replies.values()))
 
 
 def _remember(kept: Kept, size: int) -> _Logged:

@@ -5,9 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import orjson
+
+from pipeline.core.records import Message
 from pipeline.rules import checks
 from pipeline.store import views
 from pipeline.store.hashes import checksum
@@ -159,20 +163,24 @@ class Inspector:
         return dataset == self.folder.name and (self._models is None or set(models) <= set(self._models))
 
     def _good_rows(self, rows: list[tuple[Record, bytes]], verdict: Verdict) -> Iterator[Record]:
-        for record, mask in rows:
-            if problem := self._row_problem(record, mask):
-                verdict.problems[problem] += 1
-            else:
-                yield record
+        for _, turns in groupby(rows, lambda row: conversation_of(row[0])):
+            told: list[Message] = []
+            for record, mask in turns:
+                if problem := self._row_problem(record, mask, told):
+                    verdict.problems[problem] += 1
+                else:
+                    yield record
 
-    def _row_problem(self, record: Record, mask: bytes) -> str | None:
+    def _row_problem(self, record: Record, mask: bytes, told: list[Message]) -> str | None:
+        """`told` gathers the conversation's messages, which a reply may quote."""
         if record["checksum"] != checksum(record):
             return Damage.CHANGED_ROW
         if not self._belongs(record["dataset"], [record["model"]]):
             return Damage.FOREIGN_FILE
         if mask != mask_of(record):
             return Damage.WRONG_MASK
-        return checks.check(to_row(record).completion)
+        told += orjson.loads(record["new_messages"])
+        return checks.check(to_row(record).completion, checks.prompt_text(told))
 
     def _is_sound(self, turns: list[Record], verdict: Verdict) -> bool:
         if conversation_of(turns[0]) in self._seen or len({record["id"] for record in turns}) < len(turns):

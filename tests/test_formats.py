@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from pipeline.core.records import ToolResult
 from pipeline.planning.plan import decode, encode
+from pipeline.prompts import glaive
 from pipeline.prompts.build import build_prompt
-from pipeline.prompts.formats import all_formats, glaive
+from pipeline.prompts.formats import FORMATS
 from pipeline.prompts.transcript import Unusable
 from support import WEATHER, weather
 
@@ -22,7 +23,7 @@ CHAT = (
 
 
 def prompt_of(name, row, turns="all", seed=0):
-    found = all_formats()[name]
+    found = FORMATS[name]
     return build_prompt(found.parse(row, found.keys[0]), turns, seed, False)
 
 
@@ -112,7 +113,7 @@ MESSAGES = st.lists(st.fixed_dictionaries({"role": LEAVES, "content": LEAVES}, o
 
 @given(ANY_JSON | MESSAGES, ANY_JSON, st.sampled_from(["all", "first", "random"]))
 def test_no_format_crashes_on_any_json(value, tools, turns):
-    for name, found in all_formats().items():
+    for name, found in FORMATS.items():
         for row in ({found.keys[0]: value}, {found.keys[0]: value, "tools": tools}):
             with suppress(Unusable):
                 assert prompt_of(name, row, turns)[0].exchanges
@@ -140,6 +141,6 @@ def test_the_id_does_not_depend_on_the_format_or_the_sources_answer():
         "alpaca": {"instruction": "Hi", "input": ""},
         "prompt": {"prompt": [[{"role": "user", "content": "Hi"}]]},
     }
-    assert set(rows) == set(all_formats())
+    assert set(rows) == set(FORMATS)
     # Stored rows are found by this value, so it may never change.
     assert {prompt_of(name, row)[0].id for name, row in rows.items()} == {"e3c7cd1df9f120f7fbc4618f"}

@@ -18,7 +18,7 @@ from pipeline.prompts.columns import (
     look_up,
     may_belong_in,
 )
-from pipeline.prompts.formats import Format, all_formats, candidates
+from pipeline.prompts.formats import FORMATS, Format, candidates
 from pipeline.prompts.readers import Rows
 from pipeline.prompts.transcript import (
     COMMON_COLUMNS,
@@ -83,7 +83,7 @@ class RowParser:
         row, paths = self._unwrapped(lower_keys(raw))
         if self._template:
             keys = self._template.columns
-            found, others = all_formats()["prompt"], _without(row, keys)
+            found, others = FORMATS["prompt"], _without(row, keys)
             transcript = question_of(_for_format(others, None), self._template.fill(raw))
         else:
             key, found, transcript = self._parse(row)

@@ -6,8 +6,6 @@ from typing import Any
 
 from pipeline.prompts.transcript import Call, SourceRow, Transcript, Turn, Unusable, call_of, text_of
 
-KEYS = ("chat",)
-
 _TURN = re.compile(r"(?:\A\s*|(?<!\n)(?:\r?\n){2,})(USER|ASSISTANT|FUNCTION RESPONSE):[ ]?")
 _ROLES = {"USER": "user", "ASSISTANT": "assistant", "FUNCTION RESPONSE": "tool"}
 _NAME = re.compile(r'"name"\s*:\s*"([^"]*)"')

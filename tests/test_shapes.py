@@ -128,6 +128,12 @@ READINGS = {
         "user:Print two labels that say FRAGILE. +print_label",
         "user:Add a mandatory postcode field to form 12. +add_field",
     ],
+    "16_templated_prompts.jsonl": ["system:Be brief. user:Why is ice slippery?"],
+    "17_think_in_history.jsonl": ["user:Is 21 prime? | user:And 23?"],
+    "18_list_on_each_line.jsonl": ["user:Why do cats purr?", "user:Name a soft metal. | user:And a hard one?"],
+    "19_wrapped_rows.json": ["user:What day follows Friday?", "user:What is half of 18?"],
+    "20_turn_pairs.jsonl": ["user:Name a tall tree. | user:Where does it grow?"],
+    "21_gemini_requests.jsonl": ["system:Be brief. user:Why do leaves fall?"],
 }
 
 
@@ -135,10 +141,116 @@ READINGS = {
 def test_each_shape_gives_its_right_reading(path):
     prompts, census = found = planned(path)
     assert outlines(found) == sorted(READINGS[path.name])
-    assert (census.skipped, census.overlooked, census.secrets) == ({}, [], 0)
+    overlooked = ["note"] if "wrapped" in path.name else []
+    assert (census.skipped, census.overlooked, census.secrets) == ({}, overlooked, 0)
     for schema in (schema for prompt in prompts for schema in schemas(prompt).values()):
         Draft202012Validator.check_schema(schema)
         assert schema["type"] == "object"
+
+
+@pytest.mark.parametrize("name", list(READINGS)[15:])
+def test_a_shape_excludes_its_prompts_as_plain_text(plan, name):
+    question = READINGS[name][0].split("user:")[1].removesuffix(" | ")
+    assert outlines(plan([{"prompt": question}, {"prompt": "Hi"}], exclude=(str(INPUTS / name),))) == ["user:Hi"]
+
+
+TEMPLATED = {
+    "Kimi": "<|im_system|>system<|im_middle|>S<|im_end|><|im_user|>user<|im_middle|>Q<|im_end|>"
+    "<|im_assistant|>assistant<|im_middle|><think>",
+    "Llama 3": "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\nS<|eot_id|>"
+    "<|start_header_id|>user<|end_header_id|>\n\nQ<|eot_id|>",
+    "Llama 2": "<s>[INST] <<SYS>>\nS\n<</SYS>>\n\nQ [/INST]",
+    "DeepSeek": "<｜begin▁of▁sentence｜>S<｜User｜>Q<｜Assistant｜><think>\n",
+    "Zephyr": "<|system|>\nS</s>\n<|user|>\nQ</s>\n<|assistant|>\nAn answer.</s>\n",
+}
+
+
+@pytest.mark.parametrize("text", TEMPLATED.values(), ids=TEMPLATED)
+def test_a_rendered_chat_is_read_as_its_messages(plan, text):
+    assert outlines(plan([{"prompt": text}])) == ["system:S user:Q"]
+
+
+def test_a_mention_of_a_template_stays_text_and_one_that_cannot_be_read_is_skipped(plan):
+    mentions = ["<|user|> and <|assistant|> mean what?", f"Explain this: {TEMPLATED['Kimi']}"]
+    with_image = "<|im_start|>user\n<|image_pad|>What is this?<|im_end|>"
+    found = plan([{"prompt": text} for text in (*mentions, with_image)])
+    assert outlines(found) == [f"user:{text}" for text in mentions]
+    assert ["holds a chat template" in reason for reason in found[1].skipped] == [True]
+
+
+@pytest.mark.parametrize(
+    ("said", "sent"),
+    [
+        ("<think>21 is 3 times 7.</think>No.", "No."),
+        ("It is 3 times 7.\n</think>\n\nNo.", "No."),
+        ("No. I end with `</think>`.", "No. I end with `</think>`."),
+    ],
+)
+def test_another_models_reasoning_is_left_out_of_the_history(plan, said, sent):
+    (row,) = rows_of("17_think_in_history.jsonl")
+    row["messages"][1]["content"] = said
+    assert outlines(plan([row], turns="last")) == [f"user:Is 21 prime? assistant:{sent} user:And 23?"]
+    assert "3 times" not in str([outlines(plan([row], turns="random", seed=seed)) for seed in range(6)])
+
+
+def test_an_array_is_one_conversation_only_if_its_items_are_nothing_but_messages(tmp_path):
+    def read(value, **keys):
+        (tmp_path / "a.json").write_text(json.dumps(value, indent=1))
+        return outlines(planned(tmp_path / "a.json", **keys))
+
+    first, second = rows_of("18_list_on_each_line.jsonl")
+    assert read(second) == ["user:Name a soft metal. | user:And a hard one?"]
+    assert read([first, second]) == sorted(READINGS["18_list_on_each_line.jsonl"])
+    assert read(first, column="content") == ["user:Often for comfort.", "user:Why do cats purr?"]
+    assert read([{"role": "user", "prompt": "A"}, {"role": "user", "prompt": "B"}]) == ["user:A", "user:B"]
+
+
+def test_a_torn_line_among_lists_costs_only_itself(tmp_path):
+    (tmp_path / "a.jsonl").write_text((INPUTS / "18_list_on_each_line.jsonl").read_text() + '[{"role": "us')
+    prompts, census = planned(tmp_path / "a.jsonl")
+    assert (len(prompts), census.skipped) == (2, {"not valid JSON": 1})
+
+
+def test_one_of_several_wrapped_lists_is_chosen_by_column(plan):
+    whole = {"system": "S", "train": [{"question": "A"}], "test": [{"question": "B"}, {"question": "C"}]}
+    with pytest.raises(UsageError, match=r"several lists of rows \(train, test\).*--column"):
+        plan([whole])
+    assert outlines(plan([whole], column="test.question")) == ["system:S user:B", "system:S user:C"]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"dialog": [{"question": "A"}, {"question": "And then?"}]}] * 2,
+        [{"history": [{"user": "ann", "question": "A", "answer": "B"}]}] * 2,
+        [{"contents": "A passage.", "history": "Unwell since May."}],
+    ],
+    ids=["a list in each row", "a pair with other text", "names with another meaning"],
+)
+def test_an_ambiguous_shape_is_refused_with_the_flag_that_settles_it(plan, rows):
+    with pytest.raises(UsageError, match="--column"):
+        plan(rows)
+
+
+def test_geminis_calls_results_and_tools_are_read(plan):
+    call = {"functionCall": {"name": "f", "args": {"a": 1}}}
+    contents = [
+        {"parts": [{"text": "Tide?"}]},
+        {"role": "model", "parts": [{"text": "Hm.", "thought": True}, call]},
+        {"role": "user", "parts": [{"functionResponse": {"name": "f", "response": {"at": 4}}}]},
+    ]
+    tools = [{"functionDeclarations": [{"name": "f", "parameters": {"type": "OBJECT"}}]}]
+    image = {"contents": [{"parts": [{"text": "What is it?"}, {"inlineData": {"data": "AAAA"}}]}]}
+    rows = [{"contents": contents, "tools": tools, "generationConfig": {"topK": 1}}, image]
+    (prompt,), census = plan(rows)
+    assert (outline(prompt), schemas(prompt)) == ('user:Tide? f{"a": 1}={"at": 4} +f', {"f": {"type": "object"}})
+    assert (census.skipped, census.overlooked) == ({"content is not text": 1}, [])
+    assert outlines(plan(rows, turns="last")) == ['user:Tide? assistant: tool:{"at": 4} +f']
+
+
+def test_a_table_with_no_header_is_told_so():
+    with pytest.raises(UsageError, match="no header line"):
+        planned(INPUTS / "refused/no_header.tsv")
 
 
 def schemas_in(name):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pipeline.core.records import Exchange, Message, Prompt, ToolResult
 from pipeline.prompts import hashes
-from pipeline.prompts.markup import without_markup
+from pipeline.prompts.markup import without_think_block, without_tool_markup
 from pipeline.prompts.tools import as_json, declared_tools, mended
 from pipeline.prompts.transcript import Call, Transcript, Turn, Unusable
 
@@ -12,13 +12,13 @@ from pipeline.prompts.transcript import Call, Transcript, Turn, Unusable
 def build_prompt(transcript: Transcript, turns: str, seed: int, drop_system: bool) -> tuple[Prompt, set[str]]:
     """The prompt, and a note for each thing that was left out of it or changed."""
     notes: set[str] = set()
-    transcript = without_markup(transcript, notes)
+    transcript = without_tool_markup(transcript, notes)
     declared = declared_tools(transcript.tools, notes)
     kept = _from_first_user_message(transcript.turns, drop_system, notes)
     if turns == "random":
         history, places = _history(kept, notes)
         length = places[hashes.turn_choice(seed, history, len(places))] if places else len(history)
-        exchanges = [Exchange(tuple(history[:length]))]
+        exchanges = [Exchange(_without_reasoning(history[:length], notes))]
     elif turns == "last":
         exchanges = [_last_turn(kept, notes)]
     elif turns == "first":
@@ -116,7 +116,15 @@ def _history(turns: Sequence[Turn], notes: set[str]) -> tuple[list[Message], lis
 
 def _last_turn(turns: Sequence[Turn], notes: set[str]) -> Exchange:
     history, places = _history(turns, notes)
-    messages = history[: places[-1]] if places else history
+    messages = _without_reasoning(history[: places[-1]] if places else history, notes)
     if {"role": "assistant", "content": ""} in messages:
         raise Unusable("an earlier turn has no answer, which `turns: last` needs; use `turns: all` (--turns all)")
-    return Exchange(tuple(messages))
+    return Exchange(messages)
+
+
+def _without_reasoning(history: list[Message], notes: set[str]) -> tuple[Message, ...]:
+    """The source's reasoning is another model's, wherever it is kept."""
+    kept = [{**m, "content": without_think_block(m["content"])} if m["role"] == "assistant" else m for m in history]
+    if kept != history:
+        notes.add("a think block in an earlier answer is left out")
+    return tuple(kept)

@@ -18,7 +18,8 @@ _KNOWN_NAMES = """
     chosen rejected ground_truth gold eval_logs generated_patch patch unit_tests test tests test_cases test_list
     entry_point target_tools other extra extra_info generation_algorithm llm_judgement reasoning_content reward_model
     input_ids loss_mask attention_mask tool_choice response_format stream_options stop logit_bias reasoning_effort
-    chat_template_kwargs extra_body thinking created_at updated_at finish_reason ability
+    chat_template_kwargs extra_body thinking created_at updated_at finish_reason ability canary
+    generationconfig generation_config safetysettings safety_settings toolconfig tool_config
 """
 _KNOWN_ENDINGS = """
     answer response output completion solution label target reference reasoning rationale explanation generation cot

@@ -21,6 +21,8 @@ from pipeline.prompts.transcript import (
     turns_of,
 )
 
+# These names have other uses too. They count only in a row that has no other known column, and if they hold messages.
+WEAK_KEYS = ("contents", "history")
 _ALPACA_INPUTS = ("input", "context")
 
 
@@ -51,7 +53,7 @@ def _turns(row: SourceRow, key: str) -> Transcript:
     """A list of user messages, as in MT-Bench."""
     turns = []
     for item in listed(row[key], key):
-        turns += [turn_of(item)] if isinstance(item, dict) else [Turn("user", text_of(item)), Turn("assistant", "")]
+        turns += turns_of([item]) if isinstance(item, dict) else [Turn("user", text_of(item)), Turn("assistant", "")]
     return transcript_of(row, turns)
 
 
@@ -89,8 +91,8 @@ def _exam_question(row: SourceRow, question: str) -> Transcript:
 
 # A row that fits several formats is read by the first.
 _IN_ORDER = (
-    Format("messages", ("messages",), _messages),
-    Format("sharegpt", ("conversations", "conversation"), _messages),
+    Format("messages", ("messages", "contents"), _messages),
+    Format("sharegpt", ("conversations", "conversation", "history"), _messages),
     # Its observations answer the original actions, so one turn is generated, on that history.
     Format("swe_agent", ("trajectory",), _swe_agent, turns="random"),
     Format("glaive", ("chat",), glaive.parse),
@@ -107,4 +109,5 @@ def candidates(name: str | None, column: str | None) -> dict[str, Format]:
         raise UsageError(f"There is no format named {name}. {suggest(name, FORMATS)}")
     if column is not None:
         return {column.strip().lower(): FORMATS[(name or "prompt").lower()]}
-    return {key: found for found in ([FORMATS[name.lower()]] if name else _IN_ORDER) for key in found.keys}
+    by_key = {key: found for found in ([FORMATS[name.lower()]] if name else _IN_ORDER) for key in found.keys}
+    return {key: by_key[key] for key in sorted(by_key, key=WEAK_KEYS.__contains__)}

@@ -1,6 +1,7 @@
 """Every usable prompt of a source, in the source's order."""
 
 import logging
+import re
 import time
 from collections.abc import Iterator
 from itertools import islice
@@ -13,13 +14,14 @@ from pipeline.prompts import hub
 from pipeline.prompts.census import MOST_COLUMNS, Census
 from pipeline.prompts.columns import is_answer_or_metadata
 from pipeline.prompts.parsing import NO_KNOWN_COLUMN, Reading, RowParser
-from pipeline.prompts.readers import Rows, read_rows
+from pipeline.prompts.readers import TABLES, Rows, kind_of, read_rows
 from pipeline.prompts.sources import is_on_hub, local_files, source_files
 from pipeline.prompts.transcript import Unusable
 
 __all__ = ["Census", "RowParser", "describe_cost", "load_prompts", "may_declare_tools", "read_source"]
 PROGRESS_SECONDS = 20
 HOPELESS_ROWS = 1000  # a Hub source is not streamed further if none of these has a known column
+_SENTENCE = re.compile(r"(?:\S+ ){4}|[?？。]")  # in what should be a column's name
 log = logging.getLogger(__name__)
 
 
@@ -38,7 +40,8 @@ def may_declare_tools(dataset: Dataset) -> bool:
 def read_source(dataset: Dataset, census: Census, files: dict[str, int] | None = None) -> Iterator[tuple[str, Reading]]:
     """Each usable row with its place. `files` spares listing the source again."""
     parser, on_hub = RowParser(dataset), is_on_hub(dataset)
-    source = _Source(dataset, parser, census, files or source_files(dataset))
+    files = files or source_files(dataset)
+    source = _Source(dataset, parser, census, files)
     seen: dict[str, None] = {}  # the columns of skipped rows
     for place, row in parser.with_trees_joined(source.rows()):
         try:
@@ -58,7 +61,8 @@ def read_source(dataset: Dataset, census: Census, files: dict[str, int] | None =
         source.judged.update(reading.judged)
         yield place, reading
     if not census.read:
-        raise UsageError(_nothing_usable(dataset, census, [*seen, *census.ignored], parser))
+        is_table = all(kind_of(name)[0] in TABLES for name in files)
+        raise UsageError(_nothing_usable(dataset, census, [*seen, *census.ignored], parser, is_table))
 
 
 def describe_cost(files: dict[str, int]) -> str:
@@ -84,7 +88,7 @@ class _Source:
         for number, name in enumerate(self._files, 1):
             prefix = f"{PurePosixPath(name).name!a:.80} " if len(self._files) > 1 else ""
             try:
-                for place, row in read_rows(name, self._parser.keys, self._wanted):
+                for place, row in self._parser.of_file(read_rows(name, self._parser.keys, self._wanted)):
                     self._census.rows += 1
                     if time.monotonic() > next_report:
                         next_report = time.monotonic() + PROGRESS_SECONDS
@@ -107,9 +111,15 @@ class _Source:
         return wanted or names[:1]
 
 
-def _nothing_usable(dataset: Dataset, census: Census, columns: list[str], parser: RowParser) -> str:
+def _nothing_usable(dataset: Dataset, census: Census, columns: list[str], parser: RowParser, is_table: bool) -> str:
     if not census.rows:
         return f"{dataset.source} has no rows. Check the path; a CSV needs a header line, such as `prompt`."
+    if is_table and (text := next((name for name in columns if _SENTENCE.search(name)), None)):
+        return (
+            f"{dataset.source} seems to have no header line: its first line has {text!r:.60}. Add a line above it that "
+            "names each column, and calls the prompts' column `prompt`. Name the prompt's column with --column "
+            "(`column:`) if that line is the header."
+        )
     lines = [f"{dataset.source} has no usable row.", *census.lines()]
     if names := list(dict.fromkeys(columns))[:MOST_COLUMNS]:
         lines.append(f"Its columns are: {', '.join(f'{name!r:.40}' for name in names)}.")

@@ -1,14 +1,17 @@
-"""Tools that a source wrote into its text, in another model's markup: Hermes' and Qwen's tags, and Kimi's declaration.
+"""Another model's markup in a source's text: a chat template, a think block, or tools in tags.
 
-Sent as text, they would declare the tools twice and order the model to write calls that its parser does not read.
+Sent as text, a template would be wrapped in a second one. Tools would be declared twice, and the model would be ordered
+to write calls that its parser does not read.
 """
 
 import ast
+import re
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from pipeline.prompts.transcript import Transcript, Turn, calls_of, result_text, structured
+from pipeline.prompts.transcript import Transcript, Turn, Unusable, calls_of, result_text, structured, turn_of
 
 _KIMI = ("<|im_system|>tool_declare<|im_middle|>", "<|im_end|>")
 _TOOLS = ("<tools>", "</tools>")
@@ -16,9 +19,78 @@ _CALL = ("<tool_call>", "</tool_call>")
 _RESPONSE = ("<tool_response>", "</tool_response>")
 _LONGEST_LITERAL = 1 << 20  # characters; Python's parser needs several hundred bytes for each
 
+# What opens a turn in each family of templates. The group names the role.
+_HEADERS = [
+    re.compile(header)
+    for header in (
+        r"<\|im_start\|>(\w+)(?:<\|im_sep\|>)?",  # ChatML
+        r"<\|im_[a-z]+\|>(\w+)<\|im_middle\|>",  # Kimi
+        r"<\|start_header_id\|>(\w+)<\|end_header_id\|>",  # Llama 3
+        r"<start_of_turn>(\w+)",  # Gemma
+        r"<｜(begin▁of▁sentence|User|Assistant)｜>",  # DeepSeek
+        r"<\|(system|user|assistant)\|>",  # GLM, Phi and Zephyr
+        r"<\|start\|>(\w+)(?:<\|message\|>)?",  # gpt-oss
+        r"(\[/?INST\]|<</?SYS>>)",  # Llama 2 and Mistral
+    )
+]
+_HEADER_ROLES = {
+    **dict.fromkeys(("begin▁of▁sentence", "<<SYS>>"), "system"),
+    **dict.fromkeys(("[INST]", "<</SYS>>"), "user"),
+    "[/INST]": "assistant",
+}
+_TEXT_START = re.compile(r"\s*(?:<s>|<bos>|<\|begin_of_text\|>|\[gMASK\]<sop>)?\s*")
+_TURN_END = re.compile(
+    r"(?:<\|(?:im_end|eot_id|end|endoftext)\|>|<end_of_turn>|<｜end▁of▁sentence｜>|</s>(?:<s>)?)\s*\Z"
+)
+_CONTROL_TOKEN = re.compile(r"<[|｜][\w▁]+[|｜]>")
+_THINK_BLOCK = re.compile(r"\s*(?:<think>|◁think▷)(.*?)(?:</think>|◁/think▷|\Z)", re.S)
 
-def without_markup(transcript: Transcript, notes: set[str]) -> Transcript:
-    """The same conversation, with its tools, calls and results taken out of the text."""
+
+def without_template(transcript: Transcript, notes: set[str]) -> Transcript:
+    """If the only user message is a whole rendered chat, that chat takes its place."""
+    asked = [index for index, turn in enumerate(transcript.turns) if turn.role == "user"]
+    if len(asked) != 1 or not (chat := _rendered_chat(transcript.turns[asked[0]].text)):
+        return transcript
+    notes.add("text that already holds a chat template is read as its messages")
+    earlier = [turn for turn in transcript.turns[: asked[0]] if turn not in chat]  # a `system` column may be a copy
+    return replace(transcript, turns=[*earlier, *chat, *transcript.turns[asked[0] + 1 :]])
+
+
+def _rendered_chat(text: str) -> list[Turn]:
+    """The turns of a text that opens a turn, and ends one or leaves the last to be written. Others mention a tag."""
+    text = _TEXT_START.split(text, maxsplit=1)[1]
+    if not (header := next((header for header in _HEADERS if header.match(text)), None)):
+        return []
+    _, *pieces = header.split(text)
+    roles, written = [_HEADER_ROLES.get(name, name).lower() for name in pieces[::2]], pieces[1::2]
+    is_rendered = written[-1].strip() in ("", "<think>") or any(_TURN_END.search(each) for each in written)
+    if not is_rendered or "user" not in roles:
+        return []
+    said = [_TURN_END.sub("", each).strip() for each in written]
+    with suppress(Unusable):
+        if not any(map(_CONTROL_TOKEN.search, said)):
+            return [turn_of({"role": role, "content": words}) for role, words in zip(roles, said, strict=True) if words]
+    raise Unusable("the text already holds a chat template, with markup that cannot be read: save it as `messages`")
+
+
+def split_think_block(text: str) -> tuple[str, str]:
+    """The reasoning and the answer of a text that opens with a think block. Any other text is all answer."""
+    block = _THINK_BLOCK.match(text)
+    return (block[1], text[block.end() :]) if block else ("", text)
+
+
+def without_think_block(text: str) -> str:
+    """Where the template opened the block, only its end is in the text. A quoted tag follows a space or a quote."""
+    _, answer = split_think_block(text)
+    if answer != text:
+        return answer.lstrip()
+    before, tag, after = text.partition("</think>")
+    is_quoted = before.endswith((" ", "`", "'", '"')) or "<think>" in before or before.count("```") % 2
+    return after.lstrip() if tag and not is_quoted else text
+
+
+def without_tool_markup(transcript: Transcript, notes: set[str]) -> Transcript:
+    """The same conversation, with Hermes', Qwen's or Kimi's tools, calls and results taken out of the text."""
     if not transcript.turns or transcript.turns[0].role != "system":
         return transcript
     system, *rest = transcript.turns

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 from pipeline.core.config import Dataset
@@ -18,19 +19,22 @@ from pipeline.prompts.columns import (
     look_up,
     may_belong_in,
 )
-from pipeline.prompts.formats import FORMATS, Format, candidates
+from pipeline.prompts.formats import FORMATS, WEAK_KEYS, Format, candidates
+from pipeline.prompts.markup import without_template
 from pipeline.prompts.readers import Rows
 from pipeline.prompts.transcript import (
     COMMON_COLUMNS,
     SourceRow,
     Transcript,
     Unusable,
+    are_messages,
     lower_keys,
     question_of,
     structured,
 )
 
 NO_KNOWN_COLUMN = "no known column, or it is empty"
+NOT_OBJECT = "not an object"
 _TREE_COLUMNS = ("message_id", "parent_id", "role", "text", "deleted")
 _CHOSEN = ""  # the key under which a format is given the value of `column`
 _EMPTY: tuple[Any, ...] = (None, "", [], MISSING)
@@ -67,6 +71,7 @@ class RowParser:
         if not self._template:
             self.columns.update(name for found in self._formats.values() for name in found.optional)
         if not self._is_told:
+            self.keys.difference_update(WEAK_KEYS)  # "History" may be the title above a CSV's header
             self.keys.update((*WRAPPERS, "message_id"))
             self.columns.update((*WRAPPERS, *_TREE_COLUMNS))
 
@@ -78,7 +83,7 @@ class RowParser:
         if isinstance(raw, Unusable):
             raise raw
         if not isinstance(raw, dict | str):
-            raise Unusable("not an object")
+            raise Unusable(NOT_OBJECT)
         raw = raw if isinstance(raw, dict) else {"prompt": raw}
         row, paths = self._unwrapped(lower_keys(raw))
         if self._template:
@@ -90,14 +95,16 @@ class RowParser:
             keys, others = [key], _without(row, [key])
         dataset = self._dataset
         turns = dataset.turns or found.turns
-        prompt, notes = build_prompt(transcript, turns, dataset.seed, dataset.drop_system)
+        notes: set[str] = set()
+        transcript = without_template(transcript, notes)
+        prompt, left_out = build_prompt(transcript, turns, dataset.seed, dataset.drop_system)
         read = [*keys, *(name for name in transcript.columns if name in others)]
         unread = [name for name in others if name not in read]
         judged = [name for name in unread if not is_answer_or_metadata(name) and holds_content(row[name])]
         is_api_shape = found.name == "messages" or (found.name == "prompt" and "history" not in read)
         return Reading(
             prompt=prompt,
-            notes=notes,
+            notes=notes | left_out,
             transcript=transcript,
             may_be_request=turns != "first" and is_api_shape and not isinstance(structured(row.get(keys[0])), str),
             read=[paths.get(name, name) for name in read],
@@ -119,7 +126,8 @@ class RowParser:
         return key, found, found.parse({**_for_format(_without(row, [key]), key), _CHOSEN: value}, _CHOSEN)
 
     def _key_in(self, row: SourceRow) -> str | None:
-        return next((key for key in self._formats if row.get(key) not in _EMPTY), None)
+        filled = (key for key in self._formats if row.get(key) not in _EMPTY)
+        return next((key for key in filled if key not in WEAK_KEYS or are_messages(structured(row[key]))), None)
 
     def _unwrapped(self, row: SourceRow) -> tuple[SourceRow, dict[str, str]]:
         """The row with the fields of its nested request in place of that request, and their dotted names."""
@@ -142,13 +150,42 @@ class RowParser:
             column = self.sought[0]
             return None if self._template or column in row else column.rpartition(".")[0] or None
         key = self._key_in(row)
-        if key is not None and not isinstance(row[key], dict):
+        if key is not None and key not in WEAK_KEYS and not isinstance(row[key], dict):
             return None
         for outer in (name for name in WRAPPERS if name in row):
             for path in (outer, *(f"{outer}.{inner}" for inner in WRAPPERS)):
                 if isinstance(request := structured(look_up(row, path)), dict) and self._key_in(lower_keys(request)):
                     return path
         return None
+
+    def of_file(self, rows: Rows) -> Rows:
+        """A file that is one object may keep its rows in a list. Each of them also gets the object's other columns."""
+        first = list(islice(rows, 2))
+        whole = lower_keys(first[0][1]) if len(first) == 1 and isinstance(first[0][1], dict) else {}
+        lists = {} if self._has_prompt(whole) else {name: self._listed_rows(whole, name) for name in whole}
+        names = [name for name, listed in lists.items() if listed]
+        if not names:
+            yield from chain(first, rows)
+        elif len(names) == 1:
+            yield from ((f"row {number}", row) for number, row in enumerate(lists[names[0]], 1))
+        else:
+            cure = f"name one with --column (`column:`), such as {names[0]}.COLUMN"
+            yield first[0][0], Unusable(f"it holds several lists of rows ({', '.join(names):.80}): {cure}")
+
+    def _listed_rows(self, whole: SourceRow, name: str) -> list[Any]:
+        """The rows that `whole[name]` lists, if some have a prompt. A column `name.x` means the `x` of each."""
+        if not isinstance(items := whole[name], list):
+            return []
+        others = {key: value for key, value in whole.items() if not isinstance(value, list) or key in COMMON_COLUMNS}
+        if any(column.startswith(f"{name}.") for column in self.sought):
+            items = [{name: item} for item in items]
+        rows = [others | lower_keys(item) if isinstance(item, dict) else item for item in items]
+        return rows if any(isinstance(row, dict) and self._has_prompt(row) for row in rows) else []
+
+    def _has_prompt(self, row: SourceRow) -> bool:
+        if self._is_told:
+            return all(look_up(row, column) is not MISSING for column in self.sought)
+        return self._key_in(row) is not None or self._request_path(row) is not None
 
     def with_trees_joined(self, rows: Rows) -> Rows:
         """OASST has a message in each row. Those rows are held back, and then come as whole conversations."""

@@ -23,11 +23,13 @@ from fsspec.compression import compr
 from pipeline.core.errors import UsageError
 from pipeline.prompts import columnar, hub, limits
 from pipeline.prompts.limits import TOO_LONG, Allowance, BrokenFile
-from pipeline.prompts.transcript import MAX_DEPTH, Unusable
+from pipeline.prompts.transcript import MAX_DEPTH, Unusable, are_messages, lower_keys, turn_of
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
+TABLES = (".csv", ".tsv")
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _DAMAGED = (EOFError, OSError, lzma.LZMAError, pa.ArrowException, zipfile.BadZipFile, zlib.error, zstandard.ZstdError)
+_BLOCK = 1 << 20  # characters
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 Rows = Iterator[tuple[str, Any]]  # a place, and a row or an Unusable
@@ -115,12 +117,29 @@ def _parsed(line: str | None) -> Any:
         return Unusable(f"nested more than {MAX_DEPTH} levels deep")
 
 
-def _json(file: _Text, _: Collection[str]) -> Rows:
-    """One value per line, or an array, or indented objects: the suffix does not tell which."""
+def _json(file: _Text, keys: Collection[str]) -> Rows:
+    """One value per line, or an array, or indented values: the suffix does not tell which."""
     _check_start(head := file.read(4096))
-    if re.match(r"\s*(\[|\{[ \t]*\n)", head):
-        yield from _json_values(head, file)
-        return
+    if head.lstrip().startswith("["):
+        head += file.read(_BLOCK)
+    is_chat = _opens_with_conversation(head, keys)
+    is_on_lines = not re.match(r"\s*[\[{][ \t]*\n", head) and (is_chat or not head.lstrip().startswith("["))
+    for place, row in _json_lines(head, file) if is_on_lines else _json_values(head, file, splits_arrays=not is_chat):
+        yield place, {"messages": row} if isinstance(row, list) and are_messages(row) else row
+
+
+def _opens_with_conversation(head: str, keys: Collection[str]) -> bool:
+    """Whether the file's first value is an array of messages, which is one row, and not an array of rows."""
+    try:
+        first = json.JSONDecoder().raw_decode(head.lstrip())[0][0]
+        opens_chat = isinstance(first, dict) and turn_of(first).role in ("system", "user")
+    except (ValueError, RecursionError, LookupError, TypeError, Unusable):
+        return False
+    return opens_chat and "messages" in keys and not (lower_keys(first).keys() - {"content"}) & set(keys)
+
+
+def _json_lines(head: str, file: _Text) -> Rows:
+    """`head` is the part of the file read so far."""
     if indented := re.search(r"^[\[{][ \t]*\n[ \t]", head, re.MULTILINE):  # its inner lines would be read as rows
         start = head.count("\n", 0, indented.start()) + 1
         raise BrokenFile(f"the indented JSON at line {start} has other text above it. Remove that text.")
@@ -135,25 +154,23 @@ def _json(file: _Text, _: Collection[str]) -> Rows:
             yield f"line {number}", _parsed(line)
 
 
-def _json_values(text: str, file: _Text) -> Rows:
-    """The items of an array, or values that follow each other. `text` is the part of the file read so far."""
+def _json_values(text: str, file: _Text, splits_arrays: bool) -> Rows:
+    """Values that follow each other, or the items of arrays. `text` is the part of the file read so far."""
     decoder, line = json.JSONDecoder(), 1
-    in_array = text.lstrip().startswith("[")
+    in_array = False
     position = counted = 0
-    if in_array:
-        position = text.index("[") + 1
     while True:
         position = gap.end() if (gap := _BETWEEN_VALUES.match(text, position)) else position
         line += text.count("\n", counted, position)
         counted = position
-        if text.startswith("]" if in_array else "[", position):
+        if splits_arrays and text.startswith("]" if in_array else "[", position):
             position, in_array = position + 1, not in_array
             continue
         try:
             value, position = decoder.raw_decode(text, position)
         except (ValueError, RecursionError):  # the value may go on in the next block
             text, position, counted = text[position:], 0, 0
-            if len(text) <= limits.MAX_ROW and (more := file.read(max(len(text), 1 << 20))):
+            if len(text) <= limits.MAX_ROW and (more := file.read(max(len(text), _BLOCK))):
                 text += more
                 continue
             if not text and not in_array:
@@ -219,7 +236,7 @@ def _txt(file: _Text, _: Collection[str]) -> Rows:
 
 _TEXT: dict[str, Callable[[_Text, Collection[str]], Rows]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
-    **dict.fromkeys((".csv", ".tsv"), _csv),
+    **dict.fromkeys(TABLES, _csv),
     ".txt": _txt,
 }
 _BINARY = {".parquet": columnar.parquet_rows, ".arrow": columnar.arrow_rows}

@@ -8,9 +8,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.prompts.transcript import Unusable, check_depth, decoded, structured
+from pipeline.prompts.transcript import Unusable, check_depth, decoded, listed, lower_keys, structured
 
 Tool = dict[str, Any]
+_SCHEMA_KEYS = ("input_schema", "parametersJsonSchema", "parameters_json_schema")  # Anthropic's and Gemini's
 _TYPE_NAMES = {
     "string": "str text char varchar enum uuid date datetime time timestamp bytes binary",
     "integer": "int uint long short bigint smallint tinyint",
@@ -37,7 +38,7 @@ _KEYWORD_TYPES: dict[str, tuple[type, ...]] = {
 def declared_tools(declared: Sequence[Any], notes: set[str]) -> list[Tool]:
     """Each tool once, as {"type": "function", "function": ...}. The prompt's id is made from this form."""
     tools: dict[str, Tool] = {}
-    for tool in (decoded(tool, "a tool") for tool in declared):
+    for tool in (tool for entry in declared for tool in _tools_in(decoded(entry, "a tool"))):
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise Unusable("a tool has no name")
@@ -52,6 +53,12 @@ def declared_tools(declared: Sequence[Any], notes: set[str]) -> list[Tool]:
     return list(tools.values())
 
 
+def _tools_in(entry: Any) -> list[Any]:
+    """Gemini lists several functions in one tool."""
+    fields = lower_keys(entry) if isinstance(entry, dict) else {}
+    return listed(fields.get("functiondeclarations", fields.get("function_declarations", [entry])), "tools")
+
+
 def as_json(tools: list[Tool]) -> str | None:
     if not tools:
         return None
@@ -63,8 +70,8 @@ def as_json(tools: list[Tool]) -> str | None:
 
 def mended(tool: Tool) -> Tool:
     function = dict(tool["function"])
-    if "input_schema" in function and "parameters" not in function:  # Anthropic's
-        function["parameters"] = function.pop("input_schema")
+    if "parameters" not in function and (other_name := next(filter(function.__contains__, _SCHEMA_KEYS), None)):
+        function["parameters"] = function.pop(other_name)
         function = {key: value for key, value in function.items() if key not in ("type", "cache_control")}
     if function.get("parameters") is not None:
         parameters = structured(function["parameters"])

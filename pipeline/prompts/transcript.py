@@ -7,7 +7,10 @@ from typing import Any
 
 SourceRow = dict[str, Any]  # keys in lower case, nulls left out
 MAX_DEPTH = 64
-SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "instructions")
+SYSTEM_COLUMNS = (
+    *("system", "system_prompt", "system_message", "instructions"),
+    *("systeminstruction", "system_instruction"),  # Gemini's
+)
 TOOL_COLUMNS = ("tools", "functions", "function", "available_tools")
 MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 COMMON_COLUMNS = (*SYSTEM_COLUMNS, *TOOL_COLUMNS, *MEDIA_COLUMNS, "history")
@@ -18,6 +21,9 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
+# The keys of an object that holds one question and its answer.
+_QUESTION_KEYS = ("user", "human", "question", "query", "input")
+_ANSWER_KEYS = ("assistant", "bot", "gpt", "answer", "response", "output")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("reasoning", "thinking", "redacted_thinking")
 _CALL_PARTS = ("tool_use", "tool_call")
@@ -84,6 +90,8 @@ def text_of(content: Any) -> str:
         return content or ""
     if isinstance(content, int | float) and not isinstance(content, bool):
         return str(content)
+    if isinstance(content, dict):
+        content = lower_keys(content).get("parts", content)
     texts = []
     for part in content if isinstance(content, list) else [content]:
         fields = lower_keys(part) if isinstance(part, dict) else {"text": part}
@@ -92,6 +100,14 @@ def text_of(content: Any) -> str:
             raise Unusable("content is not text" + ("" if kind == "text" else f" ({kind:.30})"))
         texts.append(text)
     return "".join(texts)
+
+
+def reasoning_of(message: Any) -> str:
+    """The text of the reasoning parts in a message's content."""
+    content = _fields(message).get("content")
+    parts = content if isinstance(content, list) else []
+    thoughts = (lower_keys(part) for part in parts if _kind(part) in _REASONING_PARTS)
+    return "".join(text_of(part.get("thinking", part.get("text", part.get("value")))) for part in thoughts)
 
 
 def result_text(content: Any) -> str:
@@ -125,16 +141,17 @@ def call_of(value: Any) -> Call:
 
 def are_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and not {"role", "from"}.isdisjoint(lower_keys(first))
+    fields = lower_keys(first) if isinstance(first, dict) else {}
+    return "role" in fields or "from" in fields or isinstance(fields.get("parts"), list) or bool(_pair(fields))
 
 
 def turn_of(message: Any) -> Turn:
-    """One message, in OpenAI's spelling or ShareGPT's."""
+    """One message, in OpenAI's spelling, ShareGPT's or Gemini's."""
     return _turn(_fields(message))
 
 
 def turns_of(messages: Iterable[Any]) -> list[Turn]:
-    """A list of messages. It may also hold the items of OpenAI's Responses API and Anthropic's tool results."""
+    """A list of messages. It may also hold pairs of question and answer, Responses API items and tool results."""
     turns: list[Turn] = []
     for fields in map(_fields, messages):
         item = None if "role" in fields or "from" in fields else _kind(fields)
@@ -144,7 +161,7 @@ def turns_of(messages: Iterable[Any]) -> list[Turn]:
         elif item == "function_call_output":
             turns.append(_result(fields.get("output"), fields.get("call_id")))
         elif item != "reasoning":
-            turns += _results_then_turn(fields)
+            turns += _pair(fields) or _results_then_turn(fields)
     return turns
 
 
@@ -200,7 +217,33 @@ def _kind(part: Any) -> str | None:
 def _fields(message: Any) -> SourceRow:
     if not isinstance(message := decoded(message, "a message"), dict):
         raise Unusable("a message is not an object")
-    return lower_keys(message)
+    fields = lower_keys(message)
+    if isinstance(parts := fields.get("parts"), list) and "content" not in fields:  # Gemini's
+        return {"role": "user", **fields, "content": [_typed_part(part) for part in parts]}
+    return fields
+
+
+def _typed_part(part: Any) -> Any:
+    """Gemini names a part's kind by its key. This gives it a `type`, as in Anthropic's API."""
+    if not isinstance(part, dict) or _kind(part):
+        return part
+    fields = {key.replace("_", ""): value for key, value in lower_keys(part).items()}
+    if isinstance(call := fields.get("functioncall"), dict):
+        return {**call, "type": "tool_use", "input": lower_keys(call).get("args")}
+    if isinstance(result := fields.get("functionresponse"), dict):
+        result = lower_keys(result)
+        answers = result.get("id", result.get("name"))
+        return {"type": "tool_result", "content": result.get("response"), "tool_use_id": answers}
+    return {**fields, "type": "thinking" if fields.get("thought") else "text"}
+
+
+def _pair(fields: SourceRow) -> list[Turn]:
+    """The turns of an object such as {"user": ..., "bot": ...}. It has none if other text in it would be lost."""
+    texts = {key: value for key, value in fields.items() if isinstance(value, str) and not key.endswith("id")}
+    system = [Turn("system", texts.pop("system"))] if "system" in texts else []
+    question = next((texts.pop(key) for key in _QUESTION_KEYS if key in texts), None)
+    answer = next((texts.pop(key) for key in _ANSWER_KEYS if key in texts), "")
+    return [] if question is None or texts else [*system, Turn("user", question), Turn("assistant", answer)]
 
 
 def _turn(fields: SourceRow) -> Turn:

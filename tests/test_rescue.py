@@ -27,6 +27,7 @@ SPACED_TEMPLATE = (
 )
 KIMI_LIKE_TEMPLATE = Path(toy_language.__file__).with_name("toy_template.jinja").read_text()
 MODEL = "stand-in"
+REPLIES = Path(__file__).with_name("inputs") / "replies"
 SAID = {"reasoning_content": "I add.", "content": "Five."}
 
 
@@ -91,6 +92,62 @@ def test_validate_gives_the_line_of_each_bad_row(tmp_path):
     assert "line 42" in said
     (found,) = json.loads(command("validate", path, "--json", "--lines").out)["shards"]
     assert found["lines"] == {"empty_reasoning": list(range(2, 42, 3)), "unreadable_row": [42]}
+
+
+def problems(path, *flags):
+    (found,) = json.loads(command("validate", path, "--json", *flags).out)["shards"]
+    return found["problems"]
+
+
+PROBLEMS = {
+    **{name: {} for name in ("worked_steps", "letter_data", "asked_to_repeat", "quoted_mojibake", "matrix_at_the_cut")},
+    **{name: {} for name in ("inline_think", "other_tools_replies")},
+    "repeated_call": {"loop": 1},
+    "counting_loop_in_answer": {"loop": 1},
+    "../18_list_on_each_line": {"empty_reasoning": 2},
+}
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_validate_gives_each_kind_of_reply_its_right_verdict(name):
+    assert problems(REPLIES / f"{name}.jsonl") == PROBLEMS[name]
+
+
+def test_a_think_block_in_the_content_is_reasoning_also_when_none_is_wanted():
+    assert problems(REPLIES / "inline_think.jsonl", "--reasoning", "none") == {"unexpected_reasoning": 2}
+
+
+def test_an_answer_that_is_not_read_is_not_called_empty(tmp_path):
+    rows = [{"prompt": "a", "reasoning": "I add.", "final": "Five."}, {"reasoning": "I", "finish_reason": "length"}]
+    elsewhere = command("validate", write_jsonl(tmp_path / "a.jsonl", rows), "--write-bad", tmp_path / "bad.jsonl")
+    not_text = command("validate", REPLIES / "unreadable_message.jsonl")
+    assert (elsewhere.code, not_text.code, (tmp_path / "bad.jsonl").exists()) == (2, 2, False)
+    assert "'final'" in elsewhere.err
+    assert "content is not text" in not_text.err
+
+    rows += [{"prompt": "b", "reasoning": "I add.", "content": None}, {"prompt": "c", "generation": ["One.", "Two."]}]
+    mixed = write_jsonl(tmp_path / "b.jsonl", rows)
+    assert problems(mixed) == {"no_reply": 1, "empty_answer": 1, "unreadable_row": 1}
+    assert "1: generation is not text" in command("validate", mixed).out
+
+
+def test_a_reply_is_ingested_alike_wherever_its_row_keeps_the_reasoning(tmp_path, tokenizer):
+    inline = "<think>I add.</think>Five."
+    parts = [{"type": "thinking", "thinking": "I add."}, {"type": "text", "text": "Five."}]
+    rows = [
+        {"conversations": [user("a"), {"role": "assistant", "content": inline}]},
+        {"messages": [user("b"), {"role": "assistant", "content": parts}]},
+        {"messages": [user("c"), {"role": "assistant", "content": "Hi."}, user("d")], "generation": inline},
+        {"prompt": "e", "reasoning": "I add.", "content": inline},
+    ]
+    ingest(project := Project(tmp_path), rows, tokenizer)
+    assert [output(row) for row in project.rows()] == ["I add.</think>Five.<|im_end|>"] * 4
+
+
+def test_ingest_keeps_a_reply_that_quotes_its_prompt(tmp_path, tokenizer):
+    row = json.loads((REPLIES / "quoted_mojibake.jsonl").read_text(encoding="utf-8"))
+    assert "garbage 1" in ingest(project := Project(tmp_path), [row, {**row, "prompt": "Why?"}], tokenizer).out
+    assert [stored["content"] for stored in project.rows()] == [row["content"]]
 
 
 def test_write_bad_holds_the_bad_prompts_and_replaces_no_other_file(tmp_path):

@@ -10,11 +10,14 @@ from pathlib import Path
 from pipeline.core import files
 from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError
+from pipeline.core.records import Reason
+from pipeline.core.text import counted, one_line
 from pipeline.prompts.transcript import Unusable
-from pipeline.rescue.rows import ForeignRow, PromptReader, check_is_file, read_foreign
+from pipeline.rescue.rows import ANSWER_KEYS, ForeignRow, PromptReader, check_is_file, read_foreign
 from pipeline.rules import checks
 
 NAMED_COLUMNS = 30
+_WHERE = f"{', '.join(f'`{key}`' for key in ANSWER_KEYS)}, or an assistant turn of `messages` or `conversations`"
 
 
 class Flaw(StrEnum):
@@ -30,8 +33,8 @@ class Flaw(StrEnum):
 
 MEANINGS: dict[str, str] = {
     **{str(reason): meaning for reason, meaning in checks.MEANINGS.items()},
-    Flaw.UNREADABLE_ROW: "the line is not a JSON object of text: the writer may have been killed",
-    Flaw.NO_REPLY: "the row has no `content`, and no assistant turn in `conversations` or `messages`",
+    Flaw.UNREADABLE_ROW: "the row cannot be read, so it was not judged and is not written to --write-bad",
+    Flaw.NO_REPLY: f"the row has no answer where one is read: {_WHERE}",
     Flaw.NO_PROMPT: "the row has no prompt that can be read: name its column with --column or --template",
     Flaw.UNCLEAR_TURNS: "it is not clear which message a reply answers: say so with --turns first or --turns last",
     Flaw.OTHER_MODEL: "the row's `model` is another model: if it is the same one, pass --model or --accept-changes",
@@ -47,6 +50,7 @@ class Audit:
     path: Path
     rows: int = 0
     places: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # of the bad rows, by reason
+    unreadable: Counter[str] = field(default_factory=Counter)  # those of `unreadable_row`, by cause
 
     @property
     def problems(self) -> Counter[str]:
@@ -100,34 +104,47 @@ class Auditor:
         self.audits = [Audit(path) for path in paths]
         self.bad_prompts = BadPrompts(write_bad, paths, dataset) if write_bad else None
         self._dataset = dataset
+        self._prompts = PromptReader(dataset)
 
     def run(self) -> None:
         for audit, row in self.rows():
-            if problem := check_row(row, self._dataset.generation.thinking):
+            if problem := self.problem_of(row):
                 self.note(audit, row, problem)
         self.finish()
 
     def rows(self) -> Iterator[tuple[Audit, ForeignRow]]:
+        """Raises after a file in which no answer was found: its rows may be good, and only laid out in another way."""
         for audit in self.audits:
-            columns: dict[str, None] = {}
-            without_reply = 0
+            unread: dict[str, None] = {}  # the columns of the rows that gave no reply
+            has_answers = False
             for row in read_foreign(audit.path, self._dataset.turns):
                 audit.rows += 1
-                if row.readable and not row.replies:
-                    without_reply += 1
-                    if len(columns) < NAMED_COLUMNS:
-                        columns.update(dict.fromkeys(row.source))
+                has_answers |= row.shows_answer
+                if not row.replies and len(unread) < NAMED_COLUMNS:
+                    unread.update(dict.fromkeys(row.columns))
+                if row.unreadable:
+                    audit.unreadable[one_line(row.unreadable)] += 1
                 yield audit, row
-            if without_reply == audit.rows:
-                has = f"Its columns are {', '.join(map(ascii, columns))}" if columns else "It is empty"
+            if not audit.rows or (unread and not has_answers):
+                has = f"Its columns are {', '.join(map(ascii, unread))}" if unread else "It is empty"
+                causes = f" Rows that cannot be read: {counted(audit.unreadable)}." if audit.unreadable else ""
                 raise UsageError(
-                    f"{audit.path} holds no replies to check. {has}; a row needs `content`, `response`, "
-                    "`conversations` or `messages`."
+                    f"{audit.path} holds no replies to check. {has}.{causes}\nAn answer is read as text from {_WHERE}. "
+                    "If it is elsewhere, the rows may be good: move it there, and do not generate them again."
                 )
+
+    def problem_of(self, row: ForeignRow) -> str | None:
+        if row.unreadable:
+            return Flaw.UNREADABLE_ROW
+        if not row.replies:
+            return Flaw.NO_REPLY
+        thinking = self._dataset.generation.thinking
+        # The prompt can only excuse a fault, so it is not read for a good row.
+        return _broken_rule(row, thinking, "") and _broken_rule(row, thinking, self._prompts.text(row))
 
     def note(self, audit: Audit, row: ForeignRow, problem: str) -> None:
         audit.places[problem].append(row.place)
-        if self.bad_prompts:
+        if self.bad_prompts and not row.unreadable:
             self.bad_prompts.add(row)
 
     def finish(self) -> None:
@@ -135,21 +152,21 @@ class Auditor:
             self.bad_prompts.write()
 
 
-def check_row(row: ForeignRow, thinking: bool) -> str | None:
-    """The first problem of a row."""
-    if not row.readable:
-        return Flaw.UNREADABLE_ROW
-    if not row.replies:
-        return Flaw.NO_REPLY
+def _broken_rule(row: ForeignRow, thinking: bool, prompt: str) -> Reason | None:
     has_tools = row.source.get("tools") not in (None, [], "", "[]")
     for reply in row.replies:
-        called = reply.tool_calls is not None
         reason = (
             checks.check_finish(reply.finish_reason)
             or checks.check_text(
-                reply.reasoning, reply.content, called=called, cut=reply.cut, thinking=thinking, has_tools=has_tools
+                reply.reasoning,
+                reply.content,
+                called=reply.tool_calls is not None,
+                cut=reply.cut,
+                thinking=thinking,
+                has_tools=has_tools,
+                prompt=prompt,
             )
-            or checks.check_calls(reply.tool_calls, cut=reply.cut)
+            or checks.check_calls(reply.tool_calls, cut=reply.cut, prompt=prompt)
         )
         if reason:
             return reason

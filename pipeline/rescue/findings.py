@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.core.records import Reason
 from pipeline.core.text import one_line
-from pipeline.rescue.audit import MEANINGS, Audit, BadPrompts
+from pipeline.rescue.audit import MEANINGS, Audit, BadPrompts, Flaw
 
 SHOWN_PLACES = 10
 
@@ -25,11 +25,17 @@ def describe(audit: Audit, all_lines: bool) -> Iterator[str]:
         more = f" and {len(places) - len(shown):,} more (--lines lists them)" if len(shown) < len(places) else ""
         yield f"  {reason} {len(places):,}: {MEANINGS[reason]}"
         yield f"    {unit} {', '.join(str(_number(place)) for place in shown)}{more}"
+        if reason == Flaw.UNREADABLE_ROW:
+            yield from (f"    {count:,}: {cause}" for cause, count in audit.unreadable.most_common(SHOWN_PLACES))
     unsplit = audit.problems[Reason.UNSPLIT_REASONING]
     lacking = unsplit + audit.problems[Reason.EMPTY_REASONING]
     if unsplit or 2 * lacking > audit.rows:
         cause = "was missing or wrong" if unsplit else "was missing, or thinking was off"
         yield f"{lacking:,} rows have no reasoning: the server's reasoning parser {cause}."
+        if unsplit:
+            yield "To keep a row whose content is REASONING</think>ANSWER, put <think> in front of it."
+        else:
+            yield "If their reasoning is in another column, rename that to `reasoning_content`: they may be good."
         yield "Before you generate them again, restart SGLang with --reasoning-parser kimi_k2 (for Kimi-K2.5)."
 
 

@@ -17,7 +17,7 @@ from pipeline.core.records import Origin, Prompt, Reason, Row, Share, conversati
 from pipeline.generate.conversation import Conversation
 from pipeline.generate.provenance import check_modes, update_settings
 from pipeline.prompts.transcript import Unusable
-from pipeline.rescue.audit import Auditor, Flaw, check_row
+from pipeline.rescue.audit import Auditor, Flaw
 from pipeline.rescue.retokenize import Retokenizer
 from pipeline.rescue.rows import ForeignRow, PromptReader
 from pipeline.rules import checks
@@ -159,7 +159,7 @@ class Intake:
     def _prompt_of(self, foreign: ForeignRow) -> Prompt:
         """The prompt of a row that passes every check which needs no token ids."""
         target = self._target
-        if problem := check_row(foreign, target.dataset.generation.thinking):
+        if problem := self._auditor.problem_of(foreign):
             raise _Refused(problem)
         model = foreign.source.get("model")
         if isinstance(model, str) and not (target.accept_changes or _may_be(model, self._names)):
@@ -187,7 +187,7 @@ class Intake:
                 completion = self._retokenizer.completion(conversation.history, prompt.tools, reply)
             except Exception:  # a template may raise anything
                 raise _Refused(Flaw.NOT_RENDERED) from None
-            if reason := checks.check(completion):
+            if reason := checks.check(completion, checks.prompt_text(conversation.history)):
                 raise _Refused(reason)
             new_messages = orjson.dumps(conversation.new_messages).decode()
             ending = conversation.advance(completion)

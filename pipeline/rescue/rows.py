@@ -2,20 +2,34 @@
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError
-from pipeline.prompts.parsing import Reading, RowParser
+from pipeline.prompts.markup import split_think_block
+from pipeline.prompts.parsing import NOT_OBJECT, Reading, RowParser
 from pipeline.prompts.readers import read_rows
-from pipeline.prompts.transcript import SourceRow, Turn, Unusable, listed, lower_keys, structured, text_of, turn_of
+from pipeline.prompts.transcript import (
+    SourceRow,
+    Turn,
+    Unusable,
+    listed,
+    lower_keys,
+    reasoning_of,
+    structured,
+    text_of,
+    turn_of,
+)
+from pipeline.rules.checks import prompt_text
 
+ANSWER_KEYS = ("content", "response", "generation")
+CONVERSATION_KEYS = ("conversations", "messages", "conversation")
 _REASONING_KEYS = ("reasoning_content", "reasoning")
 _REPLY_KEYS = {"content", *_REASONING_KEYS}
-_NOT_OF_THE_PROMPT = {*_REPLY_KEYS, "response", "tool_calls", "finish_reason", "generated"}
+_NOT_OF_THE_PROMPT = {*ANSWER_KEYS, *_REASONING_KEYS, "tool_calls", "finish_reason", "generated"}
 _EXPORTED_ID = re.compile(r".+-([0-9a-f]{24})(?:\.(\d{1,6}))?")
 
 
@@ -35,12 +49,14 @@ class Reply:
 @dataclass(frozen=True)
 class ForeignRow:
     place: str  # "line 7", or "row 7" of a Parquet file
-    readable: bool = True
+    unreadable: str | None = None  # why the row cannot be read
     replies: list[Reply] = field(default_factory=list)
     source: SourceRow = field(default_factory=dict)  # the row without its reply, as `run --input` reads it
     turns: str = "all"  # the `turns` setting under which the replies answer `source`
     is_conversation: bool = False  # the replies stand among the messages, and not beside them
     exported_as: tuple[str, int] | None = None  # the prompt id and the sample, if `export` wrote the row
+    shows_answer: bool = False  # it has one of the places from which an answer is read, even if that is empty
+    columns: Sequence[str] = ()  # all of them, as the file spells them
 
 
 def check_is_file(path: Path) -> None:
@@ -51,11 +67,14 @@ def check_is_file(path: Path) -> None:
 
 def read_foreign(path: Path, turns: str | None) -> Iterator[ForeignRow]:
     """`turns` says which of a conversation's assistant turns are the model's; None leaves that to the row."""
-    for place, raw in read_rows(str(path.absolute()), {*_REPLY_KEYS, "response"}, None):
+    for place, raw in read_rows(str(path.absolute()), {*ANSWER_KEYS, *_REASONING_KEYS, *CONVERSATION_KEYS}, None):
+        if not isinstance(raw, dict):
+            yield ForeignRow(place, str(raw) if isinstance(raw, Unusable) else NOT_OBJECT)
+            continue
         try:
-            yield _foreign_row(place, raw, turns)
-        except Unusable:
-            yield ForeignRow(place, readable=False)
+            yield replace(_foreign_row(place, raw, turns), columns=list(raw))
+        except Unusable as error:
+            yield ForeignRow(place, str(error), columns=list(raw))
 
 
 class PromptReader:
@@ -70,20 +89,33 @@ class PromptReader:
         """Raises Unusable."""
         return self._parsers[row.turns].read(row.source)
 
+    def text(self, row: ForeignRow) -> str:
+        """What the row's replies may quote."""
+        try:
+            turns = self.read(row).transcript.turns
+        except Unusable:
+            return ""
+        return prompt_text({"role": turn.role, "content": turn.text} for turn in turns)
 
-def _foreign_row(place: str, raw: Any, turns: str | None) -> ForeignRow:
-    if not isinstance(raw, dict):
-        raise Unusable("not an object")
+
+def _foreign_row(place: str, raw: dict[str, Any], turns: str | None) -> ForeignRow:
     row = lower_keys(raw)
     source = {name: value for name, value in row.items() if name not in _NOT_OF_THE_PROMPT}
-    key = "conversations" if "conversations" in row else "messages"
+    key = next((name for name in CONVERSATION_KEYS if name in row), "messages")
+    answer_key = next((name for name in ANSWER_KEYS if name in row), None)
+    turns_of_request = _turns_of_request(row, key)
     if _REPLY_KEYS.isdisjoint(row):
         conversation = _conversation(place, row, source, key, turns)
-        if conversation.replies or not isinstance(row.get("response"), str):
+        if answer_key is None or (conversation.replies and turns_of_request != "last"):
             return conversation
-    message = {"role": "assistant", "content": row.get("content", row.get("response"))}
-    reply = _reply(row, turn_of({**message, "tool_calls": row.get("tool_calls")}), None)
-    return ForeignRow(place, replies=[reply], source=source, turns=turns or _turns_of_request(row, key))
+    answer = row[answer_key] if answer_key else None
+    if answer_key != "content" and isinstance(answer, dict | list):  # a raw API reply, or several samples
+        raise Unusable(f"{answer_key} is not text")
+    message = {"role": "assistant", "content": answer, "tool_calls": row.get("tool_calls")}
+    reply = _reply(row, turn_of(message), None)
+    shows_answer = bool(reply.tool_calls) or any(name.strip().lower() in ANSWER_KEYS for name in raw)
+    replies = [reply] if shows_answer or reply.cut else []
+    return ForeignRow(place, None, replies, source, turns or turns_of_request, shows_answer=shows_answer)
 
 
 def _turns_of_request(row: SourceRow, key: str) -> str:
@@ -119,7 +151,7 @@ def _conversation(place: str, row: SourceRow, source: SourceRow, key: str, turns
     source = {**source, key: [_without_reasoning(message) for message in shown]}
     exported = _EXPORTED_ID.fullmatch(str(row.get("id"))) if is_export else None
     exported_as = (exported[1], int(exported[2] or 0)) if exported else None
-    return ForeignRow(place, True, replies, source, turns, is_conversation=True, exported_as=exported_as)
+    return ForeignRow(place, None, replies, source, turns, True, exported_as, shows_answer=True)
 
 
 def _without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
@@ -127,9 +159,12 @@ def _without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _reply(fields: SourceRow, turn: Turn, question: str | None) -> Reply:
-    reasoning = text_of(fields.get("reasoning_content") or fields.get("reasoning"))
+    separate = text_of(fields.get("reasoning_content") or fields.get("reasoning")) or reasoning_of(fields)
+    reasoning, content = split_think_block(turn.text)
+    if separate.strip() not in ("", reasoning.strip()):  # some tools keep the reasoning in both places
+        reasoning, content = separate, turn.text
     finish_reason = str(fields.get("finish_reason", "stop")).strip().lower()
-    return Reply(reasoning, turn.text, _tool_calls(fields, turn), finish_reason, question)
+    return Reply(reasoning, content, _tool_calls(fields, turn), finish_reason, question)
 
 
 def _tool_calls(fields: SourceRow, turn: Turn) -> str | None:

@@ -114,7 +114,7 @@ class _Source:
 def _nothing_usable(dataset: Dataset, census: Census, columns: list[str], parser: RowParser, is_table: bool) -> str:
     if not census.rows:
         return f"{dataset.source} has no rows. Check the path; a CSV needs a header line, such as `prompt`."
-    if is_table and (text := next((name for name in columns if _SENTENCE.search(name)), None)):
+    if is_table and (text := next((name for name in columns if _SENTENCE.search(name[:200])), None)):
         return (
             f"{dataset.source} seems to have no header line: its first line has {text!r:.60}. Add a line above it that "
             "names each column, and calls the prompts' column `prompt`. Name the prompt's column with --column "

@@ -52,7 +52,7 @@ MEANINGS = {
 
 def prompt_text(messages: Iterable[Message]) -> str:
     """What the model was told. Its own earlier replies excuse nothing."""
-    return "\n".join(message["content"] for message in messages if message["role"] != "assistant")
+    return "\n".join(str(message.get("content")) for message in messages if message.get("role") != "assistant")
 
 
 def check(completion: Completion, prompt: str = "") -> Reason | None:

@@ -4,7 +4,8 @@ Language repeats its small words and its punctuation. So do lists, tables, code 
 their few symbols. Gibberish repeats almost nothing. Nor does a list of words with only spaces between them, so a
 second sign is needed: the words are fused from unrelated tokens, or they keep changing script.
 
-Only the text is used, because some streams give no ids until the end and other tools' data has none.
+Only the text is used, because some streams give no ids until the end and other tools' data has none. The limits
+separate the replies in tests/small_model_replies.jsonl: sound up to temperature 1, and gibberish from 2.
 """
 
 import re

@@ -205,10 +205,16 @@ def test_an_array_is_one_conversation_only_if_its_items_are_nothing_but_messages
     assert read([{"role": "user", "prompt": "A"}, {"role": "user", "prompt": "B"}]) == ["user:A", "user:B"]
 
 
-def test_a_torn_line_among_lists_costs_only_itself(tmp_path):
-    (tmp_path / "a.jsonl").write_text((INPUTS / "18_list_on_each_line.jsonl").read_text() + '[{"role": "us')
+def test_a_bad_line_among_lists_costs_only_itself(tmp_path):
+    image = json.dumps([{"role": "user", "content": [{"type": "image"}]}])
+    (tmp_path / "a.jsonl").write_text(f"{image}\n{(INPUTS / '18_list_on_each_line.jsonl').read_text()}{image[:9]}")
     prompts, census = planned(tmp_path / "a.jsonl")
-    assert (len(prompts), census.skipped) == (2, {"not valid JSON": 1})
+    assert (len(prompts), census.skipped) == (2, {"content is not text (image)": 1, "not valid JSON": 1})
+
+
+def test_a_pair_may_have_a_label_and_the_last_may_lack_its_answer(plan):
+    pairs = [{"system": "S", "input": "A", "output": "B", "lang": "en"}, {"input": "C"}]
+    assert outlines(plan([{"conversation": pairs}], turns="last")) == ["system:S user:A assistant:B user:C"]
 
 
 def test_one_of_several_wrapped_lists_is_chosen_by_column(plan):

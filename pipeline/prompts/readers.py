@@ -23,7 +23,7 @@ from fsspec.compression import compr
 from pipeline.core.errors import UsageError
 from pipeline.prompts import columnar, hub, limits
 from pipeline.prompts.limits import TOO_LONG, Allowance, BrokenFile
-from pipeline.prompts.transcript import MAX_DEPTH, Unusable, are_messages, lower_keys, turn_of
+from pipeline.prompts.transcript import MAX_DEPTH, Unusable, are_messages, lower_keys, role_of
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
 TABLES = (".csv", ".tsv")
@@ -131,11 +131,13 @@ def _json(file: _Text, keys: Collection[str]) -> Rows:
 def _opens_with_conversation(head: str, keys: Collection[str]) -> bool:
     """Whether the file's first value is an array of messages, which is one row, and not an array of rows."""
     try:
-        first = json.JSONDecoder().raw_decode(head.lstrip())[0][0]
-        opens_chat = isinstance(first, dict) and turn_of(first).role in ("system", "user")
-    except (ValueError, RecursionError, LookupError, TypeError, Unusable):
+        items = json.JSONDecoder().raw_decode(head.lstrip())[0]
+    except (ValueError, RecursionError):  # it is broken, or too long to be one conversation
         return False
-    return opens_chat and "messages" in keys and not (lower_keys(first).keys() - {"content"}) & set(keys)
+    if "messages" not in keys or not are_messages(items):
+        return False
+    has_own_prompt = any(name in keys and name != "content" for name in lower_keys(items[0]))
+    return not has_own_prompt and set(map(role_of, items)) not in ({None}, {"assistant"})
 
 
 def _json_lines(head: str, file: _Text) -> Rows:

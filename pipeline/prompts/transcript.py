@@ -24,6 +24,7 @@ _ROLES = {
 # The keys of an object that holds one question and its answer.
 _QUESTION_KEYS = ("user", "human", "question", "query", "input")
 _ANSWER_KEYS = ("assistant", "bot", "gpt", "answer", "response", "output")
+_NOT_OF_A_PAIR = ("role", "from", "content", "text", "prompt", "instruction", "context")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("reasoning", "thinking", "redacted_thinking")
 _CALL_PARTS = ("tool_use", "tool_call")
@@ -145,6 +146,11 @@ def are_messages(value: Any) -> bool:
     return "role" in fields or "from" in fields or isinstance(fields.get("parts"), list) or bool(_pair(fields))
 
 
+def role_of(message: Any) -> str | None:
+    """None for what is no message, or has an unknown role."""
+    return _ROLES.get(_written_role(_fields(message))) if isinstance(message, dict) else None
+
+
 def turn_of(message: Any) -> Turn:
     """One message, in OpenAI's spelling, ShareGPT's or Gemini's."""
     return _turn(_fields(message))
@@ -238,16 +244,22 @@ def _typed_part(part: Any) -> Any:
 
 
 def _pair(fields: SourceRow) -> list[Turn]:
-    """The turns of an object such as {"user": ..., "bot": ...}. It has none if other text in it would be lost."""
-    texts = {key: value for key, value in fields.items() if isinstance(value, str) and not key.endswith("id")}
-    system = [Turn("system", texts.pop("system"))] if "system" in texts else []
-    question = next((texts.pop(key) for key in _QUESTION_KEYS if key in texts), None)
-    answer = next((texts.pop(key) for key in _ANSWER_KEYS if key in texts), "")
-    return [] if question is None or texts else [*system, Turn("user", question), Turn("assistant", answer)]
+    """The turns of an object such as {"user": ..., "bot": ...}. It has none if another key may be the question's."""
+    texts = {key: value for key, value in fields.items() if isinstance(value, str)}
+    questions = [key for key in (*_QUESTION_KEYS, *_NOT_OF_A_PAIR) if key in texts]
+    answer = next((texts[key] for key in _ANSWER_KEYS if key in texts), None)
+    if len(questions) != 1 or questions[0] in _NOT_OF_A_PAIR or (answer is None and len(texts) > 1):
+        return []
+    system = [Turn("system", texts["system"])] if "system" in texts else []
+    return [*system, Turn("user", texts[questions[0]]), Turn("assistant", answer or "")]
+
+
+def _written_role(fields: SourceRow) -> str:
+    return str(fields.get("role", fields.get("from", ""))).strip().lower()
 
 
 def _turn(fields: SourceRow) -> Turn:
-    written = str(fields.get("role", fields.get("from", ""))).strip().lower()
+    written = _written_role(fields)
     if (role := _ROLES.get(written)) is None:
         raise Unusable(f"unknown role {written!r:.30}" if written else "a message has no role")
     content = fields.get("content", fields.get("value", fields.get("text")))

@@ -117,6 +117,12 @@ def test_a_think_block_in_the_content_is_reasoning_also_when_none_is_wanted():
     assert problems(REPLIES / "inline_think.jsonl", "--reasoning", "none") == {"unexpected_reasoning": 2}
 
 
+def test_a_finish_reason_of_another_api_is_no_abort(tmp_path):
+    reasons = ["end_turn", "MAX_TOKENS", {"type": "stop", "matched": 9}, {"type": "abort"}]
+    rows = [{"prompt": "a", **SAID, "finish_reason": reason} for reason in reasons]
+    assert problems(write_jsonl(tmp_path / "a.jsonl", rows)) == {"aborted": 1}
+
+
 def test_an_answer_that_is_not_read_is_not_called_empty(tmp_path):
     rows = [{"prompt": "a", "reasoning": "I add.", "final": "Five."}, {"reasoning": "I", "finish_reason": "length"}]
     elsewhere = command("validate", write_jsonl(tmp_path / "a.jsonl", rows), "--write-bad", tmp_path / "bad.jsonl")

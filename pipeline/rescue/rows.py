@@ -30,6 +30,10 @@ CONVERSATION_KEYS = ("conversations", "messages", "conversation")
 _REASONING_KEYS = ("reasoning_content", "reasoning")
 _REPLY_KEYS = {"content", *_REASONING_KEYS}
 _NOT_OF_THE_PROMPT = {*ANSWER_KEYS, *_REASONING_KEYS, "tool_calls", "finish_reason", "generated"}
+_FINISH_REASONS = {  # as other APIs name them
+    **dict.fromkeys(("end_turn", "stop_sequence", "eos", "eos_token", "tool_use", "function_call"), "stop"),
+    "max_tokens": "length",
+}
 _EXPORTED_ID = re.compile(r".+-([0-9a-f]{24})(?:\.(\d{1,6}))?")
 
 
@@ -163,8 +167,15 @@ def _reply(fields: SourceRow, turn: Turn, question: str | None) -> Reply:
     reasoning, content = split_think_block(turn.text)
     if separate.strip() not in ("", reasoning.strip()):  # some tools keep the reasoning in both places
         reasoning, content = separate, turn.text
-    finish_reason = str(fields.get("finish_reason", "stop")).strip().lower()
-    return Reply(reasoning, content, _tool_calls(fields, turn), finish_reason, question)
+    return Reply(reasoning, content, _tool_calls(fields, turn), _finish_reason(fields), question)
+
+
+def _finish_reason(fields: SourceRow) -> str:
+    written = fields.get("finish_reason", "stop")
+    if isinstance(written, dict):  # as /generate returns it
+        written = written.get("type")
+    name = str(written).strip().lower()
+    return _FINISH_REASONS.get(name, name)
 
 
 def _tool_calls(fields: SourceRow, turn: Turn) -> str | None:

@@ -7,7 +7,8 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -35,6 +36,13 @@ class Parser(argparse.ArgumentParser):
 
     def add_datasets(self) -> None:
         self.add_argument("--dataset", nargs="+", action="extend", metavar="NAME", help="default: all")
+
+    def add_choice(self) -> None:
+        add = self.add_argument_group("which conversations (all that is given must hold)").add_argument
+        add("ids", nargs="*", type=words, metavar="ID", help="of a row or a conversation, or its start")
+        add("--matching", type=words, metavar="TEXT", help="in a prompt or a reply, whatever its case and spacing")
+        add("--model", type=words, metavar="NAME", help="those that this model had a part in")
+        add("--superseded", action="store_true", help="those whose prompt has left the plan")
 
     def add_audit(self) -> None:
         add = self.add_argument_group("another tool's rows").add_argument
@@ -80,10 +88,17 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def whole(least: int) -> Callable[[str], int]:
+def words(text: str) -> str:
+    if not text.strip():  # an unset variable in a script must not choose everything
+        raise argparse.ArgumentTypeError("it is empty")
+    return text.strip()
+
+
+def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.replace("_", "").isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        if not text.replace("_", "").isdecimal() or not least <= int(text) <= most:
+            wanted = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {wanted}")
         return int(text)
 
     return parse
@@ -145,13 +160,38 @@ def start_logging() -> None:
     log.setLevel(logging.INFO)
 
 
+@contextmanager
+def _outside_any_event_loop() -> Iterator[None]:
+    """Set aside the caller's running loop, such as a notebook's, so that the command can run one of its own.
+
+    A thread would do that too, but only the main thread gets Ctrl-C. The caller's loop is blocked either way.
+    """
+    asyncio = sys.modules.get("asyncio")  # no loop is running unless it has been imported
+    loop = asyncio and asyncio._get_running_loop()
+    if not asyncio or not loop:
+        yield
+        return
+    if task := asyncio.current_task():
+        asyncio._leave_task(loop, task)
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio.set_event_loop(loop)
+        asyncio._set_running_loop(loop)
+        if task:
+            asyncio._enter_task(loop, task)
+
+
 def execute(parser: Parser, command: Callable[[argparse.Namespace], int], argv: Sequence[str] | None) -> int:
     """Run a command, and turn what can go wrong into a message and an exit code."""
     start_logging()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a prompt or a path may hold what the locale cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code = command(parser.parse_args(argv))
+        flags = parser.parse_args(argv)
+        with _outside_any_event_loop():
+            code = command(flags)
         sys.stdout.flush()
         return code
     except PipelineError as error:

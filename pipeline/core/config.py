@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -24,6 +24,8 @@ from pipeline.core.errors import UsageError, suggest
 
 PACKAGED = Path(__file__).parents[1] / "datasets.yaml"
 DATASET_NAME = re.compile(r"\w[\w.-]{0,99}")
+MOST_TOKENS = 1 << 20  # of one reply: the longest context of a served model
+MOST_CHARACTERS = 1_000_000  # of a config, in its file and with its aliases and inherited settings written out
 # The pipeline sets these itself; another value would break what a row means.
 RESERVED = {
     *("input_ids", "max_completion_tokens", "max_tokens", "messages", "model", "n", "return_token_ids"),
@@ -41,7 +43,7 @@ def _one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0, lt=1 << 63)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
 
 
@@ -85,7 +87,7 @@ class Server(Section):
 
 
 class Generation(Section):
-    max_tokens: Count = 16384
+    max_tokens: Annotated[Count, Field(le=MOST_TOKENS)] = 16384
     temperature: float = Field(default=1.0, ge=0)
     top_p: float = Field(default=0.95, gt=0, le=1)
     reasoning: Literal["required", "none"] = "required"
@@ -142,6 +144,7 @@ class Dataset(Section):
     turns: Literal["all", "first", "last", "random"] | None = None
     seed: int = 0
     drop_system: bool = False
+    system: str | None = None
     licence: str = "not stated"
     template: str | None = None
     data_files: Texts = ()
@@ -149,6 +152,13 @@ class Dataset(Section):
     samples: Count = 1
     generation: Generation
     variants: Variants = ()
+
+    @field_validator("system")
+    @classmethod
+    def _says_something(cls, text: str | None) -> str | None:
+        if text is not None and not text.encode().strip():  # encoding refuses half an emoji
+            raise ValueError("expected some text (for no system message, set `drop_system: true`)")
+        return text
 
     @property
     def generations(self) -> list[Generation]:
@@ -216,8 +226,10 @@ def load_config(path: Path | None, flags: dict[str, Any] | None = None) -> Confi
     """
     if path is None:
         path = Path("datasets.yaml") if Path("datasets.yaml").exists() else PACKAGED
+    if flags and flags.get("max_tokens", 0) > MOST_TOKENS:
+        raise UsageError(f"--max-tokens may be {MOST_TOKENS:,} at most. Lower it to the model's context length.")
     try:
-        raw = yaml.load(path.read_bytes(), _Loader) or {}
+        raw = _read_yaml(path) or {}
     except OSError as error:
         raise UsageError(f"Cannot read the config {path}: {error.strerror}. Check --config.") from None
     except yaml.MarkedYAMLError as error:
@@ -226,13 +238,38 @@ def load_config(path: Path | None, flags: dict[str, Any] | None = None) -> Confi
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not YAML ({str(error).splitlines()[0]}). Save it as YAML in UTF-8.") from None
     try:
-        config = Config.model_validate(_with_inherited(raw, path, flags or {}))
+        config = Config.model_validate(_not_too_large(_with_inherited(raw, path, flags or {}), path))
     except ValidationError as error:
         raise UsageError(f"{path}: {_explain(error)}") from None
     sections: list[Config | Dataset] = [config, *config.datasets.values()]
     for section in sections:
         for generation in (section.generation, *(variant.generation for variant in section.variants)):
             _check_switches(generation, path)
+    return config
+
+
+def _read_yaml(path: Path) -> Any:
+    with path.open("rb") as file:
+        loader = _Loader(_not_too_large(file.read(MOST_CHARACTERS + 1), path))
+    # Until they are constructed, aliases cost nothing.
+    document = _not_too_large(loader.get_single_node(), path)
+    return document and loader.construct_document(document)
+
+
+def _not_too_large(config: Any, path: Path) -> Any:
+    """`config` is bytes, YAML nodes or plain values. Counting stops at the limit, so a cycle ends it too."""
+    size, waiting = 0, [config]
+    while waiting and size <= MOST_CHARACTERS:
+        value = waiting.pop()
+        value = value.value if isinstance(value, yaml.Node) else value
+        size += len(value) if isinstance(value, Sized) else 0
+        if isinstance(value, dict | list | tuple):
+            waiting += value.items() if isinstance(value, dict) else value
+    if size > MOST_CHARACTERS:
+        raise UsageError(
+            f"{path} is too large. A config may have {MOST_CHARACTERS:,} characters, with its aliases (*name) and "
+            "inherited settings written out. Check --config, and look for aliases that hold aliases."
+        )
     return config
 
 

@@ -1,5 +1,6 @@
 """For tests of the store alone: rows made by hand, and a copy of OUT at every moment at which a kill could come."""
 
+import ast
 import asyncio
 import hashlib
 import json
@@ -7,6 +8,7 @@ import os
 import shutil
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -67,13 +69,23 @@ def store(folder, rows, **options):
     write(folder, add, **options)
 
 
-def plan_of(folder, numbers, excluded=()):
+def plan_of(folder, numbers, texts=None, excluded=()):
     """Freeze a plan of these prompts, and ask for all of it."""
     dataset = Config(exclude=["eval.jsonl"] if excluded else []).for_input("d.jsonl")
-    prompts = [Prompt(name(n), (Exchange(({"role": "user", "content": f"Question {n}."},)),), None) for n in numbers]
+    texts = {number: f"Question {number}." for number in numbers} | (texts or {})
+    prompts = [Prompt(name(n), (Exchange(({"role": "user", "content": text},)),), None) for n, text in texts.items()]
     folder.create()
     plan.freeze(folder.path, dataset, map(plan.encode, prompts), lambda: vars(Census()), lambda: map(name, excluded))
     plan.ask_for(folder.path, dataset, None)
+
+
+def copy_of_fixture(name, project):
+    """Of format1 or format2. The sources get the times that the plans recorded, since git keeps none."""
+    shutil.copytree(Path(__file__).with_name(name), project.folder, dirs_exist_ok=True)
+    for header in (json.loads(path.read_text()) for path in project.out.glob("*/plan.json")):
+        for file, _, modified in header["files"] + header.get("exclude_files", []):
+            os.utime(project.folder / ast.literal_eval(file), ns=(modified, modified))
+    return project
 
 
 def viewed(directory):

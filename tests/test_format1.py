@@ -1,14 +1,12 @@
 """An OUT that commit 8c5f3f0 wrote opens whole, with every command. See format1/README.md."""
 
-import ast
 import fcntl
 import json
-import os
 import shutil
 from pathlib import Path
 
 import pytest
-from storing import viewed
+from storing import copy_of_fixture, viewed
 
 from pipeline.core import files
 from pipeline.core.records import conversation_id
@@ -49,13 +47,7 @@ PENDING = ["Hanoi: 4", "Question 3.0", "Question 3.1", "Question after the tools
 
 @pytest.fixture
 def old(tmp_path, server):
-    """A copy, in which the sources have the times that the plans recorded. Git keeps no times."""
-    project = Project(tmp_path, server.url)
-    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
-    for plan in project.out.glob("*/plan.json"):
-        ((name, _, modified),) = json.loads(plan.read_text())["files"]
-        os.utime(tmp_path / ast.literal_eval(name), ns=(modified, modified))
-    return project
+    return copy_of_fixture("format1", Project(tmp_path, server.url))
 
 
 def old_records():
@@ -163,6 +155,7 @@ def test_it_is_not_upgraded_under_a_live_run_of_the_old_version(old):
     assert files.read_checked(old.out / "settings.json")["format"] == 1
 
 
+@pytest.mark.slow
 def test_datasets_opens_old_and_new_shards_together(old):
     import datasets
 

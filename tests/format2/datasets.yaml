@@ -1,0 +1,7 @@
+datasets:
+  chat:
+    source: chat.jsonl
+    samples: 2
+    exclude: eval.jsonl
+  tools:
+    source: tools.jsonl

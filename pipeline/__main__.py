@@ -7,7 +7,7 @@ from importlib import import_module
 from pipeline import __version__, cli
 from pipeline.core.errors import UsageError, suggest
 
-COMMANDS = ("run", "validate", "doctor", "status", "show", "export", "report", "convert", "measure", "ingest")
+COMMANDS = ("run", "validate", "doctor", "status", "show", "remove", "export", "report", "convert", "measure", "ingest")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

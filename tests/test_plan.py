@@ -19,15 +19,15 @@ def numbers(server):
     return [int(text.split()[1]) for text in asked(server)]
 
 
-def test_the_sample_is_seeded_and_spread_over_the_source(project, server):
-    project.configure({"count": 100}).prompts(questions(2000)).run()
-    first = set(numbers(server))
+def test_the_sample_is_seeded_and_spread_over_the_source(project):
+    def sample(seed, rows):
+        project.out = project.folder / f"out-{seed}-{rows[0]['prompt']}"
+        project.configure({"count": 100, "seed": seed}).prompts(rows).run("--plan-only")
+        return set(map(int, re.findall(r"Question (\d+)", (project.out / "d/plan.jsonl").read_text())))
+
+    first = sample(0, questions(2000))
     assert {number // 200 for number in first} == set(range(10))
-    for seed, same in ((0, True), (1, False)):
-        server.bodies.clear()
-        project.out = project.folder / f"seed-{seed}"
-        project.configure({"count": 100, "seed": seed}).prompts(questions(2000)[::-1]).run()
-        assert (set(numbers(server)) == first) == same
+    assert sample(0, questions(2000)[::-1]) == first != sample(1, questions(2000))
 
 
 def test_count_is_of_usable_distinct_prompts(project):
@@ -82,6 +82,7 @@ def test_a_dry_run_prints_any_text_in_any_locale(project):
     assert child.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_source_that_fails_late_lets_the_planned_datasets_finish(project):
     (project.folder / "e.json").write_text(json.dumps(questions(100))[:-20])
     project.prompts(questions(500)).config.write_text("datasets: {d: {source: d.jsonl}, e: {source: e.json}}")
@@ -163,6 +164,7 @@ sys.exit(max(*codes, main([*sys.argv[1:], "--out", "second"])))
 """
 
 
+@pytest.mark.slow
 def test_planning_works_from_a_script_with_no_main_guard_and_from_a_pool(project):
     (project.folder / "scripts").mkdir()
     (script := project.folder / "scripts/mine.py").write_text(SCRIPT)

@@ -3,7 +3,7 @@ import re
 import pytest
 from exporting import copy_of, generated
 
-from pipeline.reporting import lookup, terminal
+from pipeline.reporting import lookup, transcript
 from pipeline.store.journal import write_journal
 from pipeline.store.layout import Folder
 from pipeline.store.shards import read_rows
@@ -62,6 +62,25 @@ def test_a_row_id_a_conversation_id_and_their_starts_find_the_same_conversation(
         assert headings(show(stored, typed)) == [(f"d-{prompt_id}", "complete")]
 
 
+def test_text_model_and_ids_choose_together(stored):
+    oslo, long = (f"d-{row_asking(stored, text)['prompt_id']}" for text in ("Oslo", "Long"))
+
+    def chosen(*flags):
+        return {name for name, _ in headings(show(stored, *flags))}
+
+    assert chosen("--matching", "weather  IN\noslo") == chosen("--matching", '"city": "Oslo"') == {oslo}
+    assert len(chosen("--matching", "question 1", "--model", "stand-in")) == 11
+    assert chosen(oslo, long) == {oslo, long}
+    assert chosen(oslo, long, "--matching", "Oslo") == {oslo}
+    assert chosen("--matching", "Question .") == chosen("--matching", "role") == chosen("--superseded") == set()
+    assert "Did you mean stand-in?" in show(stored, "--model", "standin", code=2)
+
+
+def test_a_reason_narrows_the_rejected(stored):
+    assert [state for _, state in headings(show(stored, "--rejected", "--reason", "empty_answer"))] == ["turn_failed"]
+    assert "Did you mean loop?" in show(stored, "--reason", "loops", code=2)
+
+
 def test_an_id_that_matches_nothing_or_several_is_refused(stored):
     assert "has the id zzz" in show(stored, "zzz", code=2)
     assert "25 ids start with d-" in show(stored, "d-", code=2)
@@ -101,7 +120,7 @@ def test_a_terminal_gets_wrapped_lines_and_a_pipe_whole_ones(stored):
     row = row_asking(stored, "Long")
     assert row["reasoning"] in show(stored, row["id"])
     (found,) = lookup.truncated(lookup.locate_all(Folder(stored.out, "d")))
-    text = [line for line in terminal.lines_of(found, 60) if line.startswith(" ")]
+    text = [line for line in transcript.lines_of(found, 60) if line.startswith(" ")]
     assert max(map(len, text)) <= 60
     assert " ".join(text).split() == ["Long", *row["reasoning"].split()]
 

@@ -345,6 +345,7 @@ def test_a_reply_from_one_server_in_one_run_has_no_earlier_parts(folder):
 
 
 @pytest.mark.parametrize("choice", [("--server", "http://a"), ("--until", "1970-01-01T00:00:01.5Z")])
+@pytest.mark.slow
 def test_a_kill_anywhere_in_a_redo_leaves_no_way_back_for_quarantined_tokens(folder, monkeypatch, choice):
     async def steps(writer):
         writer.reopen(next(read_ended(folder, "truncated")))

@@ -3,9 +3,13 @@
 import pytest
 from storing import name, plan_of, row, store
 
+from pipeline.core.config import load_config
 from pipeline.core.errors import PipelineError
+from pipeline.planning.sampling import read_prompts
 from pipeline.planning.superseded import superseded_ids
+from pipeline.prompts.census import Census
 from pipeline.store.layout import Folder
+from support import asked, dialogues, weather
 
 
 @pytest.fixture
@@ -29,3 +33,32 @@ def test_a_damaged_plan_supersedes_nothing(folder, file):
     assert superseded_ids(folder) == set()
     with pytest.raises(PipelineError, match="--plan-only"):
         superseded_ids(folder, strict=True)
+
+
+def test_fixing_a_typo_in_the_system_prompt_is_seen_before_anything_is_spent(project, server):
+    project.configure({"system": "Be helpfull."}).prompts(dialogues(3)).run()
+    project.configure({"system": "Be helpful."})
+    warning = "3 prompts are new, and 3 stored conversations (6 rows) are superseded"
+    assert warning in project.run("--dry-run").out
+    said = project.run().err
+    assert said.index("`system` has changed") < said.index(warning) < said.index(" is well")
+    assert (project.status()["done"], project.status()["superseded"]) == (6, 3)
+    assert "d superseded: 3 stored conversations" in project("status").out
+    shown = project("show", "--superseded").out
+    assert (shown.count("Be helpfull."), shown.count("Be helpful.")) == (3, 0)
+
+    assert project("remove", "--superseded", "--yes").code == 0
+    assert not any(b"helpfull" in path.read_bytes() for path in project.out.rglob("*") if path.is_file())
+    project.assert_complete(6)
+    server.bodies.clear()
+    project.configure({"system": "Be very helpful."}).run()  # the user's messages were not what was removed
+    assert len(asked(server)) == 6
+
+
+def test_the_system_key_gives_the_prompts_that_the_same_message_in_the_source_would(project):
+    def prompts(in_source, keys):
+        rows = [weather("Oslo", then="Thanks."), {"messages": [{"role": "user", "content": "Hi"}]}]
+        project.configure(keys).prompts([{**one, "system": in_source} for one in rows])
+        return [one.prompt for _, one in read_prompts(load_config(project.config).datasets["d"], Census(), None)]
+
+    assert prompts("Theirs.", {"system": "Ours."}) == prompts("Ours.", {}) != prompts("Theirs.", {})

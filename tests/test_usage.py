@@ -1,5 +1,7 @@
 """A mistake gets one clear line."""
 
+import json
+
 import pytest
 
 from pipeline.core.config import PACKAGED, load_config
@@ -25,6 +27,7 @@ def assert_one_line(result, said):
         (["--config", "missing.yaml"], "Cannot read the config"),
         (["--input", "missing.jsonl"], "does not exist"),
         (["--input", "x.jsonl", "--dataset", "../up"], "cannot name a dataset's folder"),
+        (["--max-tokens", "1048577"], "--max-tokens may be 1,048,576 at most"),
         (["--datset", "x"], "unrecognized arguments"),
     ],
 )
@@ -46,6 +49,11 @@ def test_a_mistyped_flag(tmp_path, monkeypatch, flags, said):
         ("generation: {extra_body: {stream: true}}", "the pipeline sets stream itself"),
         ("generation: {extra_body: {chat_template_kwargs: {thinking: false}}}", "contradicts"),
         ("server:\n\tbase_url: x", "line 2"),
+        ("generation: {max_tokens: 1000000000}", "less than or equal to 1048576"),
+        ("datasets: {d: {source: d.jsonl, samples: 1000000000}}", "more than 10,000,000 conversations"),
+        ("datasets: {d: {source: d.jsonl, count: 100000000000000000000}}", "should be less than"),
+        ("datasets: {d: {source: d.jsonl, system: ' '}}", "set `drop_system: true`"),
+        ('datasets: {d: {source: d.jsonl, system: "\\ud83d"}}', "datasets.d.system"),
         ("- a list", "must be a mapping"),
         ("", "lists no datasets"),
     ],
@@ -53,6 +61,40 @@ def test_a_mistyped_flag(tmp_path, monkeypatch, flags, said):
 def test_a_mistake_in_the_config(project, config, said):
     project.prompts(questions(1)).config.write_text(config)
     assert_one_line(command("run", *project.flags("--dry-run")), said)
+
+
+def nested(level):
+    """Nine levels, each of which holds the one before it nine times."""
+    lines = (f"a{n}: &a{n} " + level.format(", ".join([f"*a{n - 1}"] * 9)) for n in range(1, 10))
+    return "\n".join(["a0: &a0 {k: v}", *lines])
+
+
+SHARED = "generation: {extra_body: {a: &a %s, b: [%s]}}\n" % ("x" * 1000, "*a," * 100)  # noqa: UP031
+TOO_LARGE = {
+    "aliases": nested("[{}]"),
+    "merges": nested("{{<<: [{}]}}"),
+    "a cycle": "generation: {extra_body: {a: &a [*a]}}",
+    "inherited": SHARED + f"datasets: {json.dumps({f'd{n}': {'source': 'x'} for n in range(20)})}",
+    "a data file": '{"prompt": "Question"}\n' * 50_000,
+}
+
+
+@pytest.mark.parametrize("config", TOO_LARGE.values(), ids=TOO_LARGE)
+def test_a_config_that_is_too_large_once_written_out_is_refused(tmp_path, config):
+    (tmp_path / "c.yaml").write_text(config)
+    assert_one_line(command("run", "--dry-run", "--config", tmp_path / "c.yaml"), "may have 1,000,000 characters")
+
+
+def test_aliases_and_merges_of_an_ordinary_size_work(tmp_path):
+    (tmp_path / "c.yaml").write_text("datasets:\n  a: &a {source: x, count: 5}\n  b: {<<: *a, source: y}")
+    assert [(one.source, one.count) for one in load_config(tmp_path / "c.yaml").select(None)] == [("x", 5), ("y", 5)]
+
+
+@pytest.mark.parametrize("samples", [10**9, 10**6])
+def test_too_many_samples_are_refused_and_not_recorded(project, server, samples):
+    said = project.prompts(questions(11)).run("--samples", samples, code=2).err
+    assert ("more than 10,000,000 conversations" in said, server.bodies) == (True, [])
+    assert project.status().get("pending", 0) == 0
 
 
 @pytest.mark.parametrize("name", ["validate", "status", "export", "report"])

@@ -1,10 +1,11 @@
 """The frozen plan of one dataset.
 
 plan.jsonl holds the prompts in order, plan.json says what they were drawn from, and excluded.json lists the prompts
-that `exclude` matched.
+that `exclude` matched. `remove` leaves a placeholder for each prompt that it erases, so that `count` and --limit go on
+meaning the same prompts.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields, replace
 from itertools import islice
@@ -20,11 +21,14 @@ from pipeline.core.errors import PipelineError, UsageError
 from pipeline.core.records import Exchange, Prompt, ToolResult, conversation_id
 from pipeline.prompts.hashes import ID_LENGTH, exchanges_as_json
 from pipeline.prompts.sources import excluded_source, is_on_hub, local_files
+from pipeline.store.removed import fingerprint
 
 HEADER, LINES, EXCLUDED = "plan.json", "plan.jsonl", "excluded.json"
 VERSION = 2
+MOST_CONVERSATIONS = 10_000_000  # that `samples` may make of one dataset. A run holds all their ids in memory.
 _ID = slice(len('{"id":"'), len('{"id":"') + ID_LENGTH)
 _NO_TOOLS = (b',"tools":null,"one_turn":true}\n', b',"tools":null,"one_turn":false}\n')
+_PLACEHOLDER_END = b'","removed":true}\n'
 # The shipped B7_sharegpt names this file. Plans of version 1 were drawn before it did, and stay as they are.
 _SHAREGPT_FILES = ("ShareGPT_V4.3_unfiltered_cleaned_split.json",)
 
@@ -73,6 +77,7 @@ def plan_key(dataset: Dataset) -> dict[str, Any]:
         "template": dataset.template,
         "data_files": list(dataset.data_files),
         "exclude": [ascii(Path(source).name)[1:-1] for source in dataset.exclude],
+        "system": dataset.system and fingerprint(dataset.system),  # its text stays where `remove` can erase it
     }
     return key | {name: value for name, value in added.items() if value}
 
@@ -117,13 +122,17 @@ def read_plan(folder: Path) -> Plan | None:
 
 
 def read_lines(folder: Path, count: int | None) -> Iterator[bytes]:
+    """The prompts among the plan's first `count` lines, or all."""
+    return (line for line in islice(_every_line(folder), count) if not line.endswith(_PLACEHOLDER_END))
+
+
+def _every_line(folder: Path) -> Iterator[bytes]:
     if (folder / LINES).exists():
         with (folder / LINES).open("rb", 1 << 20) as file:
-            yield from islice(file, count)
+            yield from file
 
 
 def prompt_ids(folder: Path, count: int | None = None) -> Iterator[str]:
-    """Of the plan's first `count` lines, or of all."""
     return map(id_of, read_lines(folder, count))
 
 
@@ -155,9 +164,9 @@ def damaged(what: object, unknown: str) -> PipelineError:
 def current_plan(folder: Path, dataset: Dataset) -> Plan | None:
     """The frozen plan, unless it is damaged, too short or drawn from something else. Its source may be gone."""
     plan = read_plan(folder)
-    if not plan or _differences(plan, dataset) or not plan.is_long_enough(dataset.count):
+    if not plan or differences(plan, dataset) or not plan.is_long_enough(dataset.count):
         return None
-    return plan if is_intact(folder, plan) else None
+    return plan if _is_intact(folder, plan) else None
 
 
 def changes(folder: Path, dataset: Dataset) -> list[str]:
@@ -166,9 +175,9 @@ def changes(folder: Path, dataset: Dataset) -> list[str]:
     if not plan:
         return []
     said = []
-    if differences := _differences(plan, dataset):
+    if found := differences(plan, dataset):
         said.append(
-            f"Since the last run, {'; '.join(differences)}. The plan is drawn again. Stored rows stay, and only "
+            f"Since the last run, {'; '.join(found)}. The plan is drawn again. Stored rows stay, and only "
             "prompts that have none are generated."
         )
     if "exclude" in plan.settings and not dataset.exclude:
@@ -222,7 +231,7 @@ def freeze(
         xxh3=digest.hexdigest(),
         census=census(),
         version=VERSION,
-        samples=dataset.samples,
+        samples=before.samples if before else 1,
         count=dataset.count,
         exclude_files=exclude_stamps,
     )
@@ -238,33 +247,68 @@ def ask_for(folder: Path, dataset: Dataset, limit: int | None) -> None:
         if plan := read_plan(folder):
             highest = max(plan.planned, plan.wanted(dataset, limit))
             planned = min(highest, plan.wanted(dataset, None))
+            check_samples(dataset, planned)
             asked = replace(plan, planned=planned, samples=dataset.samples, count=dataset.count)
             if asked != plan:
                 _write_header(folder, asked)
+
+
+def check_samples(dataset: Dataset, prompts: int) -> None:
+    if dataset.samples > 1 and dataset.samples * prompts > MOST_CONVERSATIONS:
+        raise UsageError(
+            f"{dataset.samples:,} samples of each prompt would give {dataset.name} more than {MOST_CONVERSATIONS:,} "
+            "conversations, which is the limit. Lower --samples (`samples`) or `count`."
+        )
+
+
+def erase_prompts(folder: Path, ids: Container[str]) -> None:
+    """Put placeholders for these prompts, and drop the header's quotations from excluded ones.
+
+    The header is written before the lines are published. After a kill between the two, the same call writes the same
+    lines, which then match it. A damaged plan keeps its old checksum, and so stays damaged.
+    """
+    before, after = xxhash.xxh3_64(), xxhash.xxh3_64()
+    has_any = any(one in ids for one in prompt_ids(folder))
+    if has_any:
+        with files.drafting(folder / LINES) as file:
+            for line in _every_line(folder):
+                kept = line[: _ID.stop] + _PLACEHOLDER_END if id_of(line) in ids else line
+                file.write(kept)
+                before.update(line)
+                after.update(kept)
+    if plan := read_plan(folder):
+        erased = replace(plan, census={key: value for key, value in plan.census.items() if key != "examples"})
+        if plan.xxh3 == before.hexdigest():
+            erased = replace(erased, xxh3=after.hexdigest())
+        if has_any or plan.census.get("examples"):
+            _write_header(folder, erased)
+    if has_any:
+        files.publish(folder / LINES)
 
 
 def _write_header(folder: Path, plan: Plan) -> None:
     files.write_json(folder / HEADER, files.with_checksum(vars(plan)))
 
 
-def _differences(plan: Plan, dataset: Dataset) -> list[str]:
+def differences(plan: Plan, dataset: Dataset) -> list[str]:
     """What makes the plan stale. Files that are gone do not, so a resume needs no source."""
     if plan.version == 1 and dataset.data_files == _SHAREGPT_FILES:
         dataset = dataset.model_copy(update={"data_files": ()})
     before, now = plan.settings, plan_key(dataset)
     if before != now:
         names = [name for name in before | now if before.get(name) != now.get(name)]
-        return [f"`{name}` was {_shown(before.get(name))} and is now {_shown(now.get(name))}" for name in names]
-    differences = []
+        return [_change(name, before.get(name), now.get(name)) for name in names]
+    found = []
     if _stamps(dataset) not in (plan.files, []):
-        differences.append("the source's files have changed")
+        found.append("the source's files have changed")
     if _exclude_stamps(dataset) not in (plan.exclude_files, []):
-        differences.append("the files of `exclude` have changed")
-    return differences
+        found.append("the files of `exclude` have changed")
+    return found
 
 
-def _shown(setting: Any) -> str:
-    return "not set" if setting is None else repr(setting)
+def _change(name: str, *settings: Any) -> str:
+    before, now = ("not set" if setting is None else repr(setting) for setting in settings)
+    return "`system` has changed" if name == "system" else f"`{name}` was {before} and is now {now}"
 
 
 def _stamps(dataset: Dataset) -> Stamps:
@@ -279,7 +323,13 @@ def _exclude_stamps(dataset: Dataset) -> Stamps:
     return [stamp for source in dataset.exclude for stamp in _stamps(excluded_source(dataset, source))]
 
 
-def is_intact(folder: Path, plan: Plan) -> bool:
+def is_damaged(folder: Path) -> bool:
+    """A dataset with no plan at all, as `ingest` makes, is not."""
+    plan = read_plan(folder)
+    return not _is_intact(folder, plan) if plan else (folder / HEADER).exists() or (folder / LINES).exists()
+
+
+def _is_intact(folder: Path, plan: Plan) -> bool:
     try:
         excluded_ids(folder)
     except PipelineError:

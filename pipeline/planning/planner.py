@@ -19,8 +19,9 @@ import orjson
 from pipeline.core.config import Dataset
 from pipeline.core.errors import PipelineError
 from pipeline.planning.child import ChildDied, in_child
-from pipeline.planning.plan import current_plan, freeze, id_of, planning, read_lines, read_plan
-from pipeline.planning.sampling import Sample
+from pipeline.planning.plan import check_samples, current_plan, freeze, planning, prompt_ids, read_plan
+from pipeline.planning.sampling import Sample, read_prompts
+from pipeline.planning.superseded import describe_new_plan
 from pipeline.prompts.census import Census
 from pipeline.prompts.hub import HubUnreachable
 from pipeline.prompts.loading import describe_cost, read_source
@@ -28,6 +29,8 @@ from pipeline.prompts.sources import excluded_source, is_on_hub, source_files
 from pipeline.store.inventory import take_inventory
 from pipeline.store.journal import read_conversations
 from pipeline.store.layout import Folder, all_folders
+from pipeline.store.removed import read_removed
+from pipeline.store.schema import prompt_of
 from pipeline.store.shards import read_rows
 
 CHECKED_PROMPTS = 50
@@ -64,8 +67,6 @@ class Planner:
         self._slots = {on_hub: asyncio.Semaphore(AT_ONCE) for on_hub in (False, True)}
         self._checking = asyncio.create_task(self._check_all(datasets))
         self._plans = [asyncio.create_task(self._plan(dataset)) for dataset in datasets]
-        self._in_order = iter(self._plans)
-        self._was_checked = False
 
     async def declares_tools(self) -> bool:
         """Whether the first prompts of any source do. Raises for a wrong source, but not for an outage of the Hub."""
@@ -86,15 +87,6 @@ class Planner:
                 outcome = Outcome(outcome.name, [*outcome.lines, *shared])
             unreported.remove(outcome.name)
             yield outcome
-
-    async def next(self) -> Any:
-        if not self._was_checked:
-            self._was_checked = True
-            return await self.declares_tools()
-        outcome = await next(self._in_order)
-        if outcome.error:
-            raise outcome.error
-        return outcome.lines
 
     async def close(self) -> None:
         tasks = [self._checking, *self._plans]
@@ -138,10 +130,11 @@ async def start_planner(out: Path, datasets: Sequence[Dataset]) -> AsyncIterator
         await planner.close()
 
 
-def touched_ids(folder: Folder) -> set[str]:
-    """The prompts that have cost GPU time."""
+def start_sample(folder: Folder, dataset: Dataset, census: Census) -> tuple[Sample, set[str]]:
+    """An empty sample, and the prompts that are not new: those of the present plan, and those that cost GPU time."""
     inventory = take_inventory(folder)
-    return {name.partition(".")[0] for name in (*inventory.done, *inventory.rejected, *inventory.unfinished)}
+    touched = set(map(prompt_of, (*inventory.done, *inventory.rejected, *inventory.unfinished)))
+    return Sample(dataset, census, touched, read_removed(folder.out)), touched.union(prompt_ids(folder.path))
 
 
 def draw_sample(folder: Folder, sample: Sample, readings: Iterable[Any], scratch: Path | None) -> Iterator[bytes]:
@@ -168,14 +161,14 @@ def shared_prompts(ids: Collection[str], others: Mapping[str, Iterable[str]]) ->
     ]
 
 
-def frozen_ids(folder: Folder) -> Iterator[str]:
+def _frozen_ids(folder: Folder) -> Iterator[str]:
     plan = read_plan(folder.path)
-    return map(id_of, read_lines(folder.path, min(plan.size, plan.count or plan.size) if plan else 0))
+    return prompt_ids(folder.path, plan.count if plan else 0)
 
 
 def _shared_in_out(folder: Folder, left_out: set[str]) -> list[str]:
-    others = {other.name: frozen_ids(other) for other in all_folders(folder.out) if other.name not in left_out}
-    return shared_prompts(set(frozen_ids(folder)), others)
+    others = {other.name: _frozen_ids(other) for other in all_folders(folder.out) if other.name not in left_out}
+    return shared_prompts(set(_frozen_ids(folder)), others)
 
 
 def _explained(error: PipelineError | OSError, name: str) -> PipelineError:
@@ -189,6 +182,7 @@ def _explained(error: PipelineError | OSError, name: str) -> PipelineError:
 def check_source(dataset: Dataset) -> Check:
     census = Census()
     try:
+        check_samples(dataset, 1)
         for source in dataset.exclude:
             source_files(excluded_source(dataset, source))
         files = source_files(dataset)
@@ -213,7 +207,8 @@ def _make_plan(folder: Folder, dataset: Dataset, files: dict[str, int] | None) -
         if current_plan(folder.path, dataset):  # another rank was first
             return
         census = Census()
-        sample = Sample(dataset, census, touched_ids(folder))
-        lines = draw_sample(folder, sample, read_source(dataset, census, files), folder.path)
+        sample, earlier = start_sample(folder, dataset, census)
+        lines = draw_sample(folder, sample, read_prompts(dataset, census, files), folder.path)
         plan = freeze(folder.path, dataset, lines, lambda: vars(census), lambda: sample.excluded)
     yield from census.summary(plan.size, dataset.count)
+    yield from describe_new_plan(folder, earlier, set(prompt_ids(folder.path)), sample.excluded)

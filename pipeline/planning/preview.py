@@ -13,12 +13,13 @@ import orjson
 from pipeline.core.config import Dataset, Generation
 from pipeline.core.errors import UsageError
 from pipeline.core.records import Share, conversation_id
-from pipeline.planning.plan import Plan, changes, current_plan, decode, id_of, read_lines
-from pipeline.planning.planner import check_source, draw_sample, shared_prompts, touched_ids
-from pipeline.planning.sampling import Sample
+from pipeline.planning.plan import Plan, changes, check_samples, current_plan, decode, id_of, prompt_ids, read_lines
+from pipeline.planning.planner import check_source, draw_sample, shared_prompts, start_sample
+from pipeline.planning.sampling import read_prompts
+from pipeline.planning.superseded import describe_new_plan
 from pipeline.prompts.census import Census
 from pipeline.prompts.hub import HubUnreachable
-from pipeline.prompts.loading import describe_cost, read_source
+from pipeline.prompts.loading import describe_cost
 from pipeline.prompts.secrets import masked
 from pipeline.prompts.sources import is_on_hub, source_files
 from pipeline.server.chat import chat_body
@@ -36,7 +37,9 @@ class _Draft:
 
     census: Census
     ids: list[str]
+    within_limit: list[str]
     first_line: bytes | None
+    news: Sequence[str] = ()
     cost: str | None = None  # of planning a source on the Hub
     is_partial: bool = False
 
@@ -53,7 +56,7 @@ def preview(
     for dataset in datasets:
         folder = Folder(out, dataset.name)
         try:
-            draft = _draft(folder, dataset, plans[dataset.name])
+            draft = _draft(folder, dataset, plans[dataset.name], limit)
         except HubUnreachable as failure:
             unreachable.append(str(failure))
             continue
@@ -67,18 +70,21 @@ def preview(
         raise UsageError("\n".join(unreachable))
 
 
-def _draft(folder: Folder, dataset: Dataset, plan: Plan | None) -> _Draft:
+def _draft(folder: Folder, dataset: Dataset, plan: Plan | None, limit: int | None) -> _Draft:
     if plan:
-        return _Draft(Census(**plan.census), *_ids_and_first(read_lines(folder.path, plan.wanted(dataset, None))))
+        ids, first = _ids_and_first(read_lines(folder.path, plan.wanted(dataset, None)))
+        return _Draft(Census(**plan.census), ids, list(prompt_ids(folder.path, plan.wanted(dataset, limit))), first)
     census, files = Census(), source_files(dataset)
-    readings = read_source(dataset, census, files)
-    sample = Sample(dataset, census, touched_ids(folder))
-    if not is_on_hub(dataset):
-        return _Draft(census, *_ids_and_first(draw_sample(folder, sample, readings, None)))
-    first = list(islice(readings, HUB_PROMPTS))
-    is_partial = len(first) == HUB_PROMPTS
-    lines = sample.lines(first, None) if is_partial else draw_sample(folder, sample, first, None)
-    return _Draft(census, *_ids_and_first(lines), describe_cost(files), is_partial)
+    readings = read_prompts(dataset, census, files)
+    sample, earlier = start_sample(folder, dataset, census)
+    cost, is_partial = None, False
+    if is_on_hub(dataset):
+        start = list(islice(readings, HUB_PROMPTS))
+        readings, cost, is_partial = iter(start), describe_cost(files), len(start) == HUB_PROMPTS
+    lines = sample.lines(readings, None) if is_partial else draw_sample(folder, sample, readings, None)
+    ids, first = _ids_and_first(lines)
+    news = [] if is_partial else describe_new_plan(folder, earlier, set(ids), sample.excluded)
+    return _Draft(census, ids, ids[:limit], first, news, cost, is_partial)
 
 
 def _ids_and_first(lines: Iterator[bytes]) -> tuple[list[str], bytes | None]:
@@ -89,10 +95,12 @@ def _ids_and_first(lines: Iterator[bytes]) -> tuple[list[str], bytes | None]:
 def _headline(folder: Folder, dataset: Dataset, draft: _Draft, limit: int | None, share: Share) -> str:
     if draft.is_partial:
         most = min(filter(None, (dataset.count, limit)), default=None)
+        check_samples(dataset, 1)
         amount = f"Up to {_amount(most * dataset.samples, dataset)}" if most else "All of its prompts are"
         return f"only its first {draft.census.rows:,} rows were read. {amount} to generate."
     inventory = take_inventory(folder)
-    own = filter(share.owns, draft.ids[:limit])
+    check_samples(dataset, len(draft.within_limit))
+    own = filter(share.owns, draft.within_limit)
     pending = sum(not inventory.settled(conversation_id(one, n)) for one in own for n in range(dataset.samples))
     return f"{draft.census.summary(len(draft.ids), dataset.count)[0]}. {_amount(pending, dataset)} to generate."
 
@@ -103,6 +111,7 @@ def _amount(conversations: int, dataset: Dataset) -> str:
 
 
 def _details(dataset: Dataset, draft: _Draft) -> Iterator[str]:
+    yield from draft.news
     if draft.cost:
         yield draft.cost
     if draft.census.read:  # an older plan did not record its columns

@@ -7,30 +7,50 @@ Candidates wait in a scratch file. Memory holds 8 bytes for each row, and 8 more
 import tempfile
 from array import array
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from pipeline.core.config import Dataset
+from pipeline.core.records import Prompt
 from pipeline.planning.exclusion import Exclusion, Match
 from pipeline.planning.plan import encode
 from pipeline.prompts.census import EXAMPLES, SECRETS, Census
-from pipeline.prompts.hashes import sampling_key
+from pipeline.prompts.hashes import prompt_id, sampling_key
+from pipeline.prompts.loading import read_source
 from pipeline.prompts.parsing import Reading
 from pipeline.prompts.secrets import holds_secret
+from pipeline.store.removed import Removed
 
 _UNTOUCHED = 1 << 63  # added to a key, it sorts after every touched prompt's
 _NOT_A_REQUEST = 0
 
 
+def read_prompts(dataset: Dataset, census: Census, files: dict[str, int] | None) -> Iterator[tuple[str, Reading]]:
+    """The source's usable rows with their places, and with the dataset's `system` in place of their own."""
+    if dataset.system is None:
+        return read_source(dataset, census, files)
+    readings = read_source(dataset.model_copy(update={"drop_system": True}), census, files)
+    return ((place, replace(one, prompt=_with_system(one.prompt, dataset.system))) for place, one in readings)
+
+
+def _with_system(prompt: Prompt, text: str) -> Prompt:
+    """It gets the id that it would have if the source held this system message."""
+    first, *later = prompt.exchanges
+    exchanges = (replace(first, messages=({"role": "system", "content": text}, *first.messages)), *later)
+    return replace(prompt, id=prompt_id(exchanges, prompt.tools), exchanges=exchanges)
+
+
 class Sample:
     """Prompts in `touched` have cost GPU time, so they come first."""
 
-    def __init__(self, dataset: Dataset, census: Census, touched: Collection[str]) -> None:
+    def __init__(self, dataset: Dataset, census: Census, touched: Collection[str], removed: Removed) -> None:
         self._dataset = dataset
         self._census = census
         self._touched = touched
+        self._removed = removed
         self.exclusion = Exclusion(dataset) if dataset.exclude else None
         self.excluded: set[str] = set()
         self.unseen = set(touched)  # those that the source has not shown
@@ -50,7 +70,9 @@ class Sample:
             for place, reading in readings:
                 self.unseen.discard(reading.prompt.id)
                 request = self._note_prefixes(reading) if reading.may_be_request else _NOT_A_REQUEST
-                if not self._is_excluded(place, reading):
+                if self._removed.bars(self._dataset.name, reading.prompt, reading.prompt.id in self._touched):
+                    self._census.mark(self._census.skipped, "it was erased with `remove`", place)
+                elif not self._is_excluded(place, reading):
                     self._consider(place, reading, request, spill)
             for offset in self._chosen():
                 spill.seek(offset)
@@ -77,10 +99,10 @@ class Sample:
                 self.exclude(reading.prompt.id, place, match)
         return reading.prompt.id in self.excluded
 
-    def exclude(self, prompt_id: str, place: str, match: Match) -> None:
-        self.excluded.add(prompt_id)
+    def exclude(self, excluded_id: str, place: str, match: Match) -> None:
+        self.excluded.add(excluded_id)
         self._census.excluded[match.source] += 1
-        self._census.excluded_stored += prompt_id in self._touched
+        self._census.excluded_stored += excluded_id in self._touched
         if len(examples := self._census.examples.setdefault(match.source, [])) < EXAMPLES:
             examples.append(f'{place} and {match.place} of {Path(match.source).name} share "{match.words}"')
 

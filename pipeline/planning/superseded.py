@@ -5,7 +5,7 @@ were never in a plan.
 """
 
 from pipeline.core.records import Origin
-from pipeline.planning.plan import LINES, damaged, excluded_ids, is_intact, prompt_ids, read_plan
+from pipeline.planning.plan import HEADER, LINES, damaged, excluded_ids, is_damaged, prompt_ids
 from pipeline.store.inventory import Inventory, read_stored, take_inventory
 from pipeline.store.layout import Folder
 from pipeline.store.schema import conversation_of, prompt_of
@@ -16,11 +16,10 @@ def superseded_ids(folder: Folder, inventory: Inventory | None = None, *, strict
 
     A damaged plan proves nothing, so it supersedes nothing. With `strict` it is an error.
     """
-    plan = read_plan(folder.path)
-    if not plan and not (folder.path / LINES).exists():
+    if not (folder.path / HEADER).exists() and not (folder.path / LINES).exists():
         return set()
-    outside = _generated_outside(folder, inventory or take_inventory(folder), set(prompt_ids(folder.path)))
-    if outside and not (plan and is_intact(folder.path, plan)):
+    outside = generated_outside(folder, inventory or take_inventory(folder), set(prompt_ids(folder.path)))
+    if outside and is_damaged(folder.path):
         if strict:
             raise damaged(f"The plan in {folder.path}", "which conversations are superseded")
         return set()
@@ -28,7 +27,23 @@ def superseded_ids(folder: Folder, inventory: Inventory | None = None, *, strict
     return {one for one in outside if prompt_of(one) not in excluded}
 
 
-def _generated_outside(folder: Folder, inventory: Inventory, prompts: set[str]) -> set[str]:
+def describe_new_plan(folder: Folder, earlier: set[str], ids: set[str], excluded: set[str]) -> list[str]:
+    """What it costs and leaves behind to go from the prompts that were planned or tried `earlier` to these `ids`."""
+    if not earlier:
+        return []
+    new = f"{len(ids - earlier):,} prompts are new"
+    superseded = generated_outside(folder, take_inventory(folder), ids | excluded)
+    if not superseded:
+        return [f"{new}, and no stored conversation is superseded."]
+    rows = sum(map(len, read_stored(folder, superseded)))
+    return [
+        f"warning: {new}, and {len(superseded):,} stored conversations ({rows:,} rows) are superseded: their prompts "
+        "have left the plan. They stay in OUT and in exports. `export --drop-superseded` leaves them out, and "
+        "`remove --superseded` erases them."
+    ]
+
+
+def generated_outside(folder: Folder, inventory: Inventory, prompts: set[str]) -> set[str]:
     """The generated conversations whose prompt is not among `prompts`."""
     found: set[str] = set()
     beside_ingested: set[str] = set()  # only their rows tell which is which

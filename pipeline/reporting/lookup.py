@@ -1,14 +1,14 @@
 """Find conversations for `show`, in shards, journals and rejects. Only the shards that hold one are opened."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
-from pipeline.core.errors import PipelineError, UsageError
+from pipeline.core.errors import PipelineError
 from pipeline.core.records import Reject
 from pipeline.core.text import command_line, one_line
+from pipeline.planning.choice import Choice, choose
 from pipeline.store.hashes import checksum
 from pipeline.store.inventory import newest_version
 from pipeline.store.journal import read_conversations
@@ -16,8 +16,6 @@ from pipeline.store.layout import Folder, read_lock
 from pipeline.store.rejects import read_rejects
 from pipeline.store.schema import Record, conversation_of, conversations, is_whole
 from pipeline.store.shards import read_rows, read_seal
-
-LISTED_MATCHES = 5
 
 
 @dataclass
@@ -63,23 +61,19 @@ def locate_all(folder: Folder) -> list[Location]:
     return list(locations.values())
 
 
-def with_id(locations: Sequence[Location], typed: str) -> list[Location]:
-    """`typed` is a row's id, a conversation's id with or without its dataset, or the start of one."""
-    without_turn = re.sub(r"-\d+$", "", typed)
-    if exact := [place for place in locations if typed in (place.id, place.full_id) or without_turn == place.full_id]:
-        return exact
-    matches = [place for place in locations if place.id.startswith(typed.lower()) or place.full_id.startswith(typed)]
-    if not matches:
-        raise UsageError(f"Nothing that is stored or rejected has the id {one_line(typed)}. Check it, and --out.")
-    prompt_ids = {place.id.partition(".")[0] for place in matches}
-    if len(prompt_ids) > 1:
-        some = ", ".join(place.full_id for place in matches[:LISTED_MATCHES])
-        raise UsageError(f"{len(matches):,} ids start with {one_line(typed)}, such as {some}. Type more of it.")
-    return matches
+def locate(folders: Sequence[Folder], choice: Choice) -> list[Location]:
+    """With no condition, all."""
+    if not choice.conditions:
+        return [place for folder in folders for place in locate_all(folder)]
+    chosen = choose(folders, choice, everywhere=False)
+    for shard in chosen.unreadable:
+        raise _damaged(folders[0], shard)
+    return [place for folder, ids in chosen.conversations.items() for place in locate_all(folder) if place.id in ids]
 
 
-def rejected(locations: Sequence[Location]) -> Iterator[Found]:
-    return (found for found in load(place for place in locations if place.reject) if found.reject)
+def rejected(locations: Sequence[Location], reason: str | None = None) -> Iterator[Found]:
+    possible = (place for place in locations if place.reject and reason in (None, place.reject.reason))
+    return (found for found in load(possible) if found.reject)
 
 
 def truncated(locations: Sequence[Location]) -> Iterator[Found]:

@@ -1,12 +1,18 @@
-"""A stored conversation, or a reject, as labelled pieces of text. The report and `show` both display these."""
+"""A stored conversation, or a reject, as labelled pieces of text for the report, and as plain lines for `show`."""
 
+import textwrap
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import orjson
 
-from pipeline.core.records import Message, Reject
+from pipeline.core.records import Message, Origin, Reject
+from pipeline.core.text import one_line, printable
+from pipeline.reporting.lookup import Found
 from pipeline.rules import checks
 from pipeline.store.schema import Record
+
+INDENT = "    "
 
 
 @dataclass(frozen=True)
@@ -55,3 +61,52 @@ def of_reject(reject: Reject) -> list[Piece]:
 
 def _call(call: Message) -> str:
     return f"{call['function']['name']}({call['function']['arguments']})"
+
+
+def lines_of(found: Found, width: int | None) -> Iterator[str]:
+    """For a terminal or a pipe. With a `width`, long lines are wrapped.
+
+    Headings start at the margin and all other text is indented, so nothing that a model wrote can pass for a heading.
+    """
+    yield f"=== {one_line(found.location.full_id)}: {_state(found)}"
+    if found.turns:
+        yield from _pieces(tools_of(found.turns), width)
+    for record in found.turns:
+        yield from _pieces(context_of(record), width)
+        yield f"--- turn {record['turn']}: {_figures(record)}"
+        yield from _pieces(reply_of(record), width)
+    if reject := found.reject:
+        yield f"--- turn {reject.turn}: rejected as {one_line(reject.reason)}, on {one_line(reject.server)}"
+        yield from _pieces(of_reject(reject), width)
+    yield ""
+
+
+def _state(found: Found) -> str:
+    if not found.turns:
+        return "rejected"
+    ending = found.turns[-1]["ending"] or "not finished"
+    return ending if found.location.shard else f"{ending}, still in a journal"
+
+
+def _figures(record: Record) -> str:
+    output, reasoning = record["completion_tokens"], record["reasoning_tokens"]
+    figures = [f"{record['prompt_tokens']:,} prompt tokens"]
+    if record["thinking"] and reasoning is not None:
+        figures += [f"{reasoning:,} reasoning", f"{output - reasoning:,} answer"]
+    else:
+        figures.append(f"{output:,} output")
+    if not record["thinking"]:
+        figures.append("thinking off")
+    if record["finish_reason"] == "length":
+        figures.append("truncated")
+    if record["origin"] == Origin.RETOKENIZED:
+        figures.append("retokenized")
+    return ", ".join(figures)
+
+
+def _pieces(pieces: Iterable[Piece], width: int | None) -> Iterator[str]:
+    for piece in pieces:
+        yield f"{one_line(piece.label)}:"
+        for line in printable(piece.text.strip("\n")).split("\n"):
+            wrapped = textwrap.wrap(line, width - len(INDENT), break_on_hyphens=False) if width else [line]
+            yield from (INDENT + part if part else "" for part in wrapped or [""])

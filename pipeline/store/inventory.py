@@ -23,6 +23,12 @@ class Inventory:
     unsealed: int  # how many of `done` are still in a journal
     live: bool
 
+    @property
+    def last_ms(self) -> int:
+        """When the newest row was generated; 0 where there is none."""
+        times = [turns[-1]["created_ms"] for turns in self.unfinished.values()]
+        return max([0, *times, *(tally.last_ms for tally in self.tallies)])
+
     def settled(self, conversation_id: str) -> bool:
         return conversation_id in self.done or conversation_id in self.rejected
 

@@ -14,18 +14,20 @@ from typing import Any
 import orjson
 
 from pipeline.core import files
-from pipeline.core.errors import UsageError, suggest
+from pipeline.core.errors import PipelineError, UsageError, suggest
 from pipeline.core.records import Share
-from pipeline.core.text import one_line
+from pipeline.core.text import command_line, one_line
 
 FORMAT_VERSION = 2
 SETTINGS = "settings.json"
 STATE = "state.json"
 INFO = "dataset_info.json"
+REMOVED = "removed.json"
+REMOVING = "removing.json"
 MARKER = ".dataset"
 REASON_SUFFIX = ".reason.json"
 
-_OUR_NAME = re.compile(r"\.?\d{8}T\d{6}_\w+-")  # see `unique_name`
+_OUR_NAME = re.compile(r"\.?(\d{8}T\d{6}_\w+\.)?\d{8}T\d{6}_\w+-")  # see `unique_name` and `quarantine_path`
 _WITH_SHARE = re.compile(r"\w+-(\d+)-of-([1-9]\d*)\.\w+")
 _REPLACEMENT = re.compile(r"(.+)-r(\d+)")
 log = logging.getLogger(__name__)
@@ -210,6 +212,7 @@ def all_folders(out: Path) -> list[Folder]:
 def chosen_folders(out: Path, names: Sequence[str] | None) -> list[Folder]:
     """The datasets that --dataset names, or all. This is the first call of every command that reads OUT."""
     refuse_later_format(out / SETTINGS, files.read_json(out / SETTINGS))
+    refuse_half_erased(out)
     _check_folder_names(out, names or ())
     found = {folder.name: folder for folder in all_folders(out)}
     if not found:
@@ -281,6 +284,13 @@ def back_up_unless_ours(path: Path) -> None:
     """Call this before replacing or deleting a settings.json, state.json or dataset_info.json."""
     if path.exists() and not is_our_json(path):
         path.rename(path.with_name(f"{path.name}.{unique_name()}.bak"))
+
+
+def refuse_half_erased(out: Path) -> None:
+    if (out / REMOVING).exists():
+        raise PipelineError(
+            f"`remove` is at work in {out}, or was cut short. To finish it: {command_line('remove', out, '--yes')}"
+        )
 
 
 def refuse_later_version(out: Path) -> None:

@@ -7,17 +7,18 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from pathlib import Path
 
 from pipeline.core import files
-from pipeline.store import shards, views
+from pipeline.store import views
 from pipeline.store.journal import Journalled, edited, read_journals, write_journal
-from pipeline.store.layout import REASON_SUFFIX, Folder, has_our_name, shard_version, unique_name, writer_of
+from pipeline.store.layout import REASON_SUFFIX, Folder, has_our_name, unique_name, writer_of
 from pipeline.store.schema import Record, conversation_of, conversations, size_of
 from pipeline.store.shards import (
     SHARD_BYTES,
+    SHARD_ROWS,
     draft_shard,
     half_sealed,
+    next_version,
     publish_shard,
     read_seals,
     read_sound_shard,
@@ -25,8 +26,6 @@ from pipeline.store.shards import (
 )
 from pipeline.store.unfinished import read_log, still_current, write_log
 from pipeline.store.verify import Damage, Verdict, unreadable_lines
-
-SHARD_ROWS = shards.SHARD_ROWS
 
 
 def recover(folder: Folder, shard_rows: int = SHARD_ROWS) -> list[Verdict]:
@@ -122,16 +121,9 @@ def _apply_edits(folder: Folder, edits: dict[str, list[Record]]) -> tuple[list[R
                 records += stored
                 waiting += [edit for edit in own if stored[-1]["revision"] < edit["revision"] <= newest[-1]["revision"]]
         if [record["checksum"] for record in records] != [record["checksum"] for record in old_records]:
-            _publish_next_version(shard, records)
+            draft_shard(next_version(shard), records)
+            publish_shard(next_version(shard))
     return waiting, [*baseless, *chain(*remaining.values())]
-
-
-def _publish_next_version(shard: Path, records: Sequence[Record]) -> None:
-    """One rename makes the new version count and retires the old, so a reader finds exactly one of the two."""
-    original, number = shard_version(shard.stem)
-    replacement = shard.with_name(f"{original}-r{number + 1}.arrow")
-    draft_shard(replacement, records)
-    publish_shard(replacement)
 
 
 def _prune_unfinished(folder: Folder) -> list[Verdict]:

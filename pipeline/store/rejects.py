@@ -39,7 +39,8 @@ def _parse(line: bytes) -> Reject | None:
         int(reject.prompt_id, 16)  # `Share.owns` reads it as a number
     except (ValueError, TypeError):
         return None
-    return reject if isinstance(reject.turn, int) and isinstance(reject.reason, str) else None
+    has_numbers = isinstance(reject.turn, int) and isinstance(reject.sample, int)
+    return reject if has_numbers and isinstance(reject.reason, str) else None
 
 
 def add_reject(folder: Folder, reject: Reject) -> None:

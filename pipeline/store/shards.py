@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import pyarrow as pa
 from pipeline.core import files
 from pipeline.core.records import Origin
 from pipeline.store.hashes import ADDED_COLUMNS
-from pipeline.store.layout import FORMAT_VERSION, Folder, refuse_later_format
+from pipeline.store.layout import FORMAT_VERSION, Folder, refuse_later_format, shard_version
 from pipeline.store.schema import FORMAT_1_SCHEMA, SCHEMA, Record, conversation_of, conversations, from_batch, to_batch
 
 SHARD_ROWS = 1000
@@ -107,9 +107,18 @@ def sha256_of(path: Path) -> str:
 
 def draft_shard(shard: Path, records: Sequence[Record]) -> None:
     """Write a shard and its checksum file under temporary names. This is the slow step, and needs no lock."""
-    with files.drafting(shard) as file, pa.ipc.new_stream(file, SCHEMA) as stream:
-        for start in range(0, len(records), BATCH_ROWS):
-            stream.write_batch(to_batch(records[start : start + BATCH_ROWS]))
+    starts = range(0, len(records), BATCH_ROWS)
+    draft_batches(shard, SCHEMA, (to_batch(records[start : start + BATCH_ROWS]) for start in starts))
+    draft_seal(shard, records)
+
+
+def draft_batches(shard: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+    with files.drafting(shard) as file, pa.ipc.new_stream(file, schema) as stream:
+        for batch in batches:
+            stream.write_batch(batch)
+
+
+def draft_seal(shard: Path, records: Sequence[Record]) -> None:
     draft = files.draft_of(shard)
     seal = Seal(sha256_of(draft), draft.stat().st_size, records[0]["dataset"], Tally.of(records))
     with files.drafting(seal_path(shard)) as file:
@@ -120,6 +129,12 @@ def publish_shard(shard: Path) -> None:
     """Call this under `write_lock`. The shard counts from the moment that its checksum file appears."""
     files.publish(shard)
     files.publish(seal_path(shard))
+
+
+def next_version(shard: Path) -> Path:
+    """Publishing it makes it count and retires `shard`, in one rename, so a reader finds exactly one of the two."""
+    original, number = shard_version(shard.stem)
+    return shard.with_name(f"{original}-r{number + 1}.arrow")
 
 
 def half_sealed(shard: Path) -> bool:
@@ -150,6 +165,20 @@ def read_sound_shard(shard: Path, seal: Seal) -> list[Record] | None:
         return None
     records = [record for record, _ in read_rows(data)]
     return records if len(records) == seal.tally.rows else None
+
+
+def whole_batches(data: bytes) -> list[pa.RecordBatch] | None:
+    """None unless every byte belongs to a well-formed batch with our columns. Its rows may still be wrong."""
+    source = pa.BufferReader(data)
+    try:
+        stream = pa.ipc.open_stream(source)
+        batches = list(stream)
+        for batch in batches:
+            batch.validate(full=True)
+        has_our_columns = all(column in list(stream.schema) for column in FORMAT_1_SCHEMA)
+    except _ARROW_ERRORS:
+        return None
+    return batches if has_our_columns and source.tell() == len(data) else None
 
 
 def read_rows(data: bytes) -> Iterator[tuple[Record, bytes]]:

@@ -11,13 +11,14 @@ from typing import Any
 
 import orjson
 
+from pipeline.core import files
 from pipeline.core.records import Message
 from pipeline.rules import checks
 from pipeline.store import views
 from pipeline.store.hashes import checksum
 from pipeline.store.inventory import newest_version
 from pipeline.store.journal import read_journals
-from pipeline.store.layout import SETTINGS, STATE, Folder, all_folders, listed_files, read_lock
+from pipeline.store.layout import REMOVED, SETTINGS, STATE, Folder, all_folders, listed_files, read_lock
 from pipeline.store.schema import Record, conversation_of, conversations, is_whole, mask_of, to_row
 from pipeline.store.settings import read_settings
 from pipeline.store.shards import Seal, half_sealed, has_known_columns, read_rows, read_seal, seal_path, sha256_of
@@ -35,6 +36,7 @@ class Damage(StrEnum):
     BAD_CHECKSUM_FILE = "bad_checksum_file"
     BAD_STATE = "bad_state"
     BAD_SETTINGS = "bad_settings"
+    BAD_REMOVED = "bad_removed"
     UNKNOWN_COLUMNS = "unknown_columns"
     UNREADABLE_ROWS = "unreadable_rows"
     UNREADABLE_LINES = "unreadable_lines"
@@ -54,6 +56,7 @@ MEANINGS = {
     Damage.BAD_CHECKSUM_FILE: "the shard's .json file is missing or damaged",
     Damage.BAD_STATE: "state.json or dataset_info.json does not match the shards, so a trainer would load other rows",
     Damage.BAD_SETTINGS: "the record of the model is missing or damaged: `run --accept-changes` writes it again",
+    Damage.BAD_REMOVED: "the record of erased prompts is damaged, so no plan can be drawn: restore it, or delete it",
     Damage.UNKNOWN_COLUMNS: "the shard has other columns than this version writes: another program rewrote it",
     Damage.UNREADABLE_ROWS: "the shard holds fewer readable rows than its checksum file counts",
     Damage.UNREADABLE_LINES: "lines of the journal are damaged, or another program or dataset wrote them",
@@ -245,6 +248,8 @@ def check_bookkeeping(out: Path, folders: Collection[Folder]) -> list[Verdict]:
                 verdicts.append(Verdict(directory / STATE, problems=Counter([Damage.BAD_STATE])))
         if states[out]["_data_files"] and read_settings(out) is None:
             verdicts.append(Verdict(out / SETTINGS, problems=Counter([Damage.BAD_SETTINGS])))
+        if (out / REMOVED).exists() and not files.read_checked(out / REMOVED):
+            verdicts.append(Verdict(out / REMOVED, problems=Counter([Damage.BAD_REMOVED])))
     return verdicts
 
 

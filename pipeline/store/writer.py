@@ -22,7 +22,7 @@ from pipeline.core.errors import UsageError
 from pipeline.core.records import Reject, Row, Share, TokenIds, Unfinished
 from pipeline.store import rejects, views
 from pipeline.store.journal import Journal, edited, write_journal
-from pipeline.store.layout import FORMAT_VERSION, Folder, check_writable, unique_name, write_lock
+from pipeline.store.layout import FORMAT_VERSION, Folder, check_writable, refuse_half_erased, unique_name, write_lock
 from pipeline.store.recovery import recover
 from pipeline.store.schema import Record, conversation_of, size_of, to_record, to_row
 from pipeline.store.settings import upgrade
@@ -75,6 +75,7 @@ class Writer:
         folder.create()
         with write_lock(folder.out):
             _refuse_rivals(folder, share)
+            refuse_half_erased(folder.out)
             upgrade(folder.out)
             self._lock = (folder.journals / f"{self._name}-{share.rank}-of-{share.world_size}.lock").open("wb", 0)
             fcntl.flock(self._lock, fcntl.LOCK_EX)

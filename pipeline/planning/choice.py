@@ -1,0 +1,151 @@
+"""The one way in which `show` and `remove` choose conversations: by id, by text, by model, or the superseded ones.
+
+Files are read one at a time, and only the ids that are chosen stay in memory.
+"""
+
+import re
+import unicodedata
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import orjson
+
+from pipeline.core.errors import UsageError, suggest
+from pipeline.core.text import one_line
+from pipeline.planning.plan import LINES
+from pipeline.planning.superseded import superseded_ids
+from pipeline.store.erasure import Entry, entries_of_log, entries_of_shard, logs_of, shards_of
+from pipeline.store.layout import Folder, read_lock
+from pipeline.store.removed import fingerprint, read_removed, texts_in
+from pipeline.store.schema import prompt_of
+from pipeline.store.settings import read_settings
+from pipeline.store.shards import Seal
+
+LISTED_MATCHES = 5
+_SAMPLE_AND_TURN = re.compile(r"(?<=[0-9a-f]{24})(\.\d+)?(-\d+)?$")
+# Of rows, rejects and the plan's lines.
+_TEXT_KEYS = ("reasoning", "content", "last_message", "detail", "exchanges")
+_JSON_KEYS = ("new_messages", "tool_calls", "tools")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A conversation is chosen if all that is given holds for it."""
+
+    ids: Sequence[str] = ()
+    matching: str | None = None
+    model: str | None = None
+    superseded: bool = False
+
+    @classmethod
+    def of(cls, flags: Namespace) -> Self:
+        return cls(flags.ids, flags.matching, flags.model, flags.superseded)
+
+    @property
+    def conditions(self) -> int:
+        return sum(map(bool, vars(self).values()))
+
+
+@dataclass
+class Chosen:
+    conversations: dict[Folder, set[str]] = field(default_factory=dict)
+    texts: set[str] = field(default_factory=set)  # the fingerprints of the texts that matched
+    unreadable: set[Path] = field(default_factory=set)  # shards that could not be searched whole
+
+
+def choose(folders: Sequence[Folder], choice: Choice, everywhere: bool) -> Chosen:
+    """Among what is stored or rejected. `everywhere` adds what is only planned, quarantined or erased already."""
+    settings = read_settings(folders[0].out)
+    if choice.model and settings and choice.model not in settings.models:
+        raise UsageError(f"No row is by {one_line(choice.model)}. {suggest(choice.model, settings.models)}")
+    chosen = Chosen()
+    by_id = _with_ids(folders, choice.ids, everywhere) if choice.ids else {}
+    for folder in folders:
+        found = [by_id.get(folder, set())] if choice.ids else []
+        if choice.matching:
+            found.append(_with_text(folder, choice.matching, everywhere, chosen))
+        if choice.model:
+            # Not in quarantine: another model may have made that conversation again.
+            rows = entries(folder, False, lambda seal: choice.model in seal.tally.models, chosen.unreadable)
+            found.append({conversation for conversation, row in rows if row.get("model") == choice.model})
+        if choice.superseded:
+            found.append(superseded_ids(folder, strict=True))
+        chosen.conversations[folder] = set.intersection(*found)
+    return chosen
+
+
+def entries(
+    folder: Folder, everywhere: bool, needs_rows: Callable[[Seal], bool], unreadable: set[Path]
+) -> Iterator[Entry]:
+    """Journals come before shards, so a row that a live run seals meanwhile is not missed."""
+    if everywhere:
+        yield from entries_of_log(folder.path / LINES)
+    with read_lock(folder.out):
+        for path in logs_of(folder) if everywhere else [*folder.journal_files(), folder.rejects]:
+            yield from entries_of_log(path)
+    for shard in shards_of(folder) if everywhere else folder.sealed():
+        yield from entries_of_shard(folder, shard, needs_rows, unreadable)
+
+
+def _with_text(folder: Folder, text: str, everywhere: bool, chosen: Chosen) -> set[str]:
+    pattern = re.compile(r"\s+".join(map(re.escape, _folded(text).split())))
+    found = set()
+    for conversation, entry in entries(folder, everywhere, lambda _: True, chosen.unreadable):
+        if matches := [one for one in _texts_of(entry) if pattern.search(_folded(one))]:
+            found.add(conversation)
+            chosen.texts.update(map(fingerprint, matches))
+    return found
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def _texts_of(entry: dict[str, Any]) -> Iterator[str]:
+    values = [entry.get(key) for key in _TEXT_KEYS]
+    for text in filter(None, map(entry.get, _JSON_KEYS)):
+        values.append(text)
+        with suppress(ValueError):
+            values[-1] = orjson.loads(text)
+    return texts_in(values)
+
+
+def _with_ids(folders: Sequence[Folder], ids: Sequence[str], everywhere: bool) -> dict[Folder, set[str]]:
+    """Each is a row's id, a conversation's id with or without its dataset, or the start of one."""
+    # Of a prompt that is only planned, or erased already, no sample is known.
+    wholes = {typed: {typed, _SAMPLE_AND_TURN.sub("" if everywhere else r"\1", typed)} for typed in ids}
+    starts = {start for typed, whole in wholes.items() for start in (*whole, typed.lower())}
+    lengths = set(map(len, starts))
+    starting_with: dict[str, set[tuple[Folder, str]]] = defaultdict(set)
+    for folder in folders:
+        for conversation in _ids_in(folder, everywhere):
+            names = (conversation, f"{folder.name}-{conversation}")
+            for start in starts.intersection(name[:length] for name in names for length in lengths):
+                starting_with[start].add((folder, conversation))
+    found: dict[Folder, set[str]] = defaultdict(set)
+    for typed, whole in wholes.items():
+        matches = set().union(*(starting_with[start] for start in (*whole, typed.lower())))
+        exact = {(folder, one) for folder, one in matches if whole & {one, f"{folder.name}-{one}"}}
+        for folder, conversation in exact or _of_one_prompt(typed, matches):
+            found[folder].add(conversation)
+    return found
+
+
+def _ids_in(folder: Folder, everywhere: bool) -> Iterator[str]:
+    yield from (conversation for conversation, _ in entries(folder, everywhere, lambda _: False, set()))
+    if everywhere:
+        yield from read_removed(folder.out).prompts.get(folder.name, ())
+
+
+def _of_one_prompt(typed: str, matches: set[tuple[Folder, str]]) -> set[tuple[Folder, str]]:
+    if not matches:
+        raise UsageError(f"Nothing that is stored or rejected has the id {one_line(typed)}. Check it, and --out.")
+    if len({prompt_of(conversation) for _, conversation in matches}) > 1:
+        some = ", ".join(sorted(f"{folder.name}-{conversation}" for folder, conversation in matches)[:LISTED_MATCHES])
+        raise UsageError(f"{len(matches):,} ids start with {one_line(typed)}, such as {some}. Type more of it.")
+    return matches

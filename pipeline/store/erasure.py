@@ -1,0 +1,156 @@
+"""Every file of a dataset that can hold a conversation: read what is in it, and erase prompts from it.
+
+Each file is replaced in one rename, so erasing may be cut short and repeated. A line names its prompt at its start,
+so even a torn one can be erased. A file is rewritten only if nothing else in it would be lost.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from pipeline.core import files
+from pipeline.core.records import conversation_id
+from pipeline.store import jsonl, shards, views
+from pipeline.store.inventory import newest_version
+from pipeline.store.layout import Folder, has_our_name, read_lock
+from pipeline.store.recovery import finish_sealing
+from pipeline.store.rejects import RETRIED
+from pipeline.store.schema import conversation_of, from_batch, prompt_of
+from pipeline.store.shards import Seal, read_rows, read_seal, seal_path, whole_batches
+
+Entry = tuple[str, dict[str, Any]]  # a conversation's id, and one of its rows, rejects or lines, by key
+
+# A prompt's id, alone or within a row's or a conversation's.
+_PROMPT_ID = re.compile(rb'"(?:prompt_)?id": ?"(?:[^"]{0,400}-)?([0-9a-f]{24})[-."]')
+
+
+@dataclass
+class Sweep:
+    found: dict[Path, int] = field(default_factory=dict)  # the rows or lines of the prompts in each file
+    unreadable: set[Path] = field(default_factory=set)  # files that may hold more
+
+
+def logs_of(folder: Folder) -> list[Path]:
+    directories = (folder.journals, folder.unfinished, folder.quarantine)
+    own = [path for directory in directories for path in sorted(directory.glob("[!.]*.jsonl")) if has_our_name(path)]
+    return [*own, folder.rejects, folder.path / RETRIED]
+
+
+def shards_of(folder: Folder) -> list[Path]:
+    """Damaged and quarantined ones too."""
+    paths = {*folder.shards.glob("[!.]*.arrow"), *folder.quarantine.glob("[!.]*.arrow")} - {*folder.replaced_files()}
+    return sorted(path for path in paths if has_our_name(path) or read_seal(path))
+
+
+def entries_of_log(path: Path) -> Iterator[Entry]:
+    """A line that cannot be parsed is given as the `content` of each prompt that it names."""
+    for line in jsonl.lines_of(path):
+        if not (named := _PROMPT_ID.search(line)):
+            continue
+        try:
+            entry = orjson.loads(line)
+            yield conversation_id(named[1].decode(), entry.get("sample", 0)), entry
+        except (ValueError, AttributeError):
+            yield from ((one, {"content": line.decode(errors="replace")}) for one in _prompts_in(line))
+
+
+def entries_of_shard(
+    folder: Folder, shard: Path, needs_rows: Callable[[Seal], bool], unreadable: set[Path]
+) -> Iterator[Entry]:
+    """Where the rows are not needed, the checksum file gives the ids alone."""
+    with read_lock(folder.out):
+        shard = newest_version(folder, shard)
+        seal = read_seal(shard) if shard.parent == folder.shards else None
+        data = None if seal and not needs_rows(seal) else _bytes_of(shard)
+    if data is None:
+        yield from ((conversation, {}) for conversation in (seal.tally.prompt_ids if seal else ()))
+    elif (batches := whole_batches(data)) is None:
+        unreadable.add(shard)
+        yield from ((conversation_of(record), record) for record, _ in read_rows(data))
+    else:
+        yield from ((conversation_of(record), record) for batch in batches for record, _ in from_batch(batch))
+
+
+def sweep(folder: Folder, prompts: Set[str], erase: bool) -> Sweep:
+    """Find these prompts. Call this under `read_lock`, or to `erase` them under `write_lock` with no writer alive."""
+    if erase:
+        finish_sealing(folder)
+        _delete_replaced(folder)
+    result = Sweep()
+    for path in logs_of(folder):
+        _sweep_log(path, prompts, erase, result)
+    for path in shards_of(folder):
+        _sweep_shard(folder, path, prompts, erase, result)
+    return result
+
+
+def _prompts_in(line: bytes) -> set[str]:
+    """One, unless damage has changed an id or joined two lines."""
+    return {found.decode() for found in _PROMPT_ID.findall(line)}
+
+
+def _sweep_log(path: Path, prompts: Set[str], erase: bool, result: Sweep) -> None:
+    for line in jsonl.lines_of(path):
+        if not (named := _prompts_in(line)) and not jsonl.is_torn(line):
+            result.unreadable.add(path)
+        elif not prompts.isdisjoint(named):
+            result.found[path] = result.found.get(path, 0) + 1
+    if erase and path in result.found:
+        with files.replacing(path) as file:  # the other lines keep their bytes, so a torn one stays torn
+            file.writelines(line for line in jsonl.lines_of(path) if prompts.isdisjoint(_prompts_in(line)))
+
+
+def _sweep_shard(folder: Folder, shard: Path, prompts: Set[str], erase: bool, result: Sweep) -> None:
+    seal = read_seal(shard)
+    if seal and prompts.isdisjoint(map(prompt_of, seal.tally.prompt_ids)):
+        return
+    batches = whole_batches(_bytes_of(shard))
+    if batches is None:
+        result.unreadable.add(shard)
+        return
+    kept = [rest for batch in batches if len(rest := _without(batch, prompts))]
+    if not (found := sum(map(len, batches)) - sum(map(len, kept))):
+        return
+    result.found[shard] = found
+    if not erase:
+        return
+    is_in_use = shard.parent == folder.shards
+    if not kept:
+        if is_in_use:  # no view may list a file that is gone
+            seal_path(shard).unlink(missing_ok=True)
+            views.refresh(folder.out)
+        shard.unlink()
+    elif is_in_use and seal and seal.sha256 == shards.sha256_of(shard):
+        replacement = shards.next_version(shard)
+        shards.draft_batches(replacement, kept[0].schema, kept)
+        shards.draft_seal(replacement, [record for batch in kept for record, _ in from_batch(batch)])
+        shards.publish_shard(replacement)
+        _delete_replaced(folder)
+    else:  # it gets no new checksum, which would hide its damage
+        shards.draft_batches(shard, kept[0].schema, kept)
+        files.publish(shard)
+
+
+def _without(batch: pa.RecordBatch, prompts: Set[str]) -> pa.RecordBatch:
+    """A row names its prompt twice, so damage to one of the two does not hide it."""
+    rows = zip(batch["prompt_id"].to_pylist(), batch["id"].to_pylist(), strict=True)
+    named = ({prompt_id, *_prompts_in(orjson.dumps({"id": row_id}))} for prompt_id, row_id in rows)
+    return batch.filter(pa.array(map(prompts.isdisjoint, named), pa.bool_()))
+
+
+def _delete_replaced(folder: Folder) -> None:
+    views.refresh(folder.out)
+    for path in folder.replaced_files():
+        path.unlink()
+
+
+def _bytes_of(shard: Path) -> bytes:
+    try:
+        return shard.read_bytes()
+    except OSError:
+        return b""

@@ -1,10 +1,10 @@
 """Show how far each dataset is, and what the whole job will need. It is safe while a run is going."""
 
 import sys
+import time
 from argparse import Namespace
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,57 +20,66 @@ def _parser() -> cli.Parser:
     parser.add_out()
     parser.add_datasets()
     add = parser.add_argument
-    add("--config", type=cli.path, metavar="FILE", help="forecast this config's datasets, `count` and `samples`")
+    add("--config", type=cli.path, metavar="FILE", help="count and forecast all that this config asks for")
     add("--json", action="store_true", help="for scripts")
     add("--check", action="store_true", help="print one line; exit 0 if the job is finished or making progress, else 1")
+    add("--metrics-port", type=cli.whole(1, 65535), metavar="PORT", help="serve /metrics on loopback until stopped")
     return parser
 
 
 def _status(flags: Namespace) -> int:
-    from pipeline.progress import outlook
-    from pipeline.progress.counts import count
-    from pipeline.progress.forecast import forecast
-    from pipeline.progress.verdict import describe, judge, trouble_in
+    from pipeline.progress.state import read_status, trouble_in
+    from pipeline.progress.text import describe
     from pipeline.store.heartbeat import read_beats
-    from pipeline.store.inventory import take_inventory
-    from pipeline.store.layout import chosen_folders
 
-    beats = read_beats(flags.out)
+    if flags.metrics_port:
+        return _serve_metrics(flags)
     is_one_line = flags.check and not flags.json
     # Counting waits for OUT's lock, which a frozen run may hold.
-    if is_one_line and not flags.dataset and (trouble := trouble_in(beats)):
+    if is_one_line and not flags.dataset and (trouble := trouble_in(read_beats(flags.out))):
         cli.say(f"{trouble.state}: {trouble.message}")
         return 1
-    folders = chosen_folders(flags.out, flags.dataset)
-    inventories = {folder.name: take_inventory(folder) for folder in folders}
-    counts = {folder.name: count(folder, inventories[folder.name]) for folder in folders}
-    verdict = judge(read_beats(flags.out), counts, is_all_of_out=not flags.dataset)
-    if is_one_line:
-        cli.say(f"{verdict.state}: {verdict.message}")
+    status = read_status(flags.out, flags.dataset, _configured(flags), _datasets_nearby(flags))
+    if flags.json:
+        cli.print_json(status.as_json())
     else:
-        ahead = forecast(flags.out, inventories, counts, _configured(flags, counts))
-        if flags.json:
-            datasets = {name: asdict(c) for name, c in counts.items()}
-            cli.print_json({**asdict(verdict), "datasets": datasets, "forecast": asdict(ahead)})
-        else:
-            parts = (describe(counts), outlook.describe(ahead, counts), verdict.message)
-            cli.say("\n\n".join(filter(None, parts)))
-    return 1 if flags.check and not verdict.is_healthy else 0
+        cli.say(f"{status.verdict.state}: {status.verdict.message}" if flags.check else describe(status))
+    return 1 if flags.check and not status.verdict.is_healthy else 0
 
 
-def _configured(flags: Namespace, shown: Collection[str]) -> dict[str, "Dataset"]:
-    """The datasets of --config. Without that flag, those of ./datasets.yaml that have never been run."""
+def _serve_metrics(flags: Namespace) -> int:
+    from pipeline.progress.metrics import Collector, serving
+    from pipeline.store.layout import chosen_folders
+
+    if flags.json or flags.check:
+        raise UsageError("--metrics-port serves until it is stopped. Leave out --json and --check.")
+    chosen_folders(flags.out, flags.dataset)  # a wrong --out is refused now, and not at the first scrape
+    with serving(Collector(flags.out, flags.dataset, _configured(flags)), flags.metrics_port) as url:
+        cli.say(f"Serving the metrics of {flags.out} at {url}")
+        while True:
+            time.sleep(3600)
+
+
+def _configured(flags: Namespace) -> dict[str, "Dataset"] | None:
     from pipeline.core.config import load_config
 
-    if flags.config:
-        datasets = load_config(flags.config).datasets
-        return {name: dataset for name, dataset in datasets.items() if name in shown or not flags.dataset}
-    if Path("datasets.yaml").is_file() and not flags.dataset:
+    if not flags.config:
+        return None
+    datasets = load_config(flags.config).datasets
+    return {name: dataset for name, dataset in datasets.items() if not flags.dataset or name in flags.dataset}
+
+
+def _datasets_nearby(flags: Namespace) -> list[str]:
+    """Those of ./datasets.yaml, if it seems to be this job's config and no other is named."""
+    from pipeline.core.config import load_config
+    from pipeline.store.layout import all_folders
+
+    if Path("datasets.yaml").is_file() and not flags.config and not flags.dataset:
         with suppress(UsageError):  # it was not asked for, and may be another job's
-            datasets = load_config(None).datasets
-            if set(shown) <= set(datasets):
-                return {name: dataset for name, dataset in datasets.items() if name not in shown}
-    return {}
+            names = list(load_config(None).datasets)
+            if all(folder.name in names for folder in all_folders(flags.out)):
+                return names
+    return []
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -14,7 +14,7 @@ from lab.standin import language
 from lab.standin.engine import Hardware
 from pipeline.core.records import Share, State
 from pipeline.generate import events
-from pipeline.progress.estimates import Estimate, mean_length
+from pipeline.progress.forecast import Estimate, mean_length
 from pipeline.store.speed import read_speed, write_speed
 from support import on_prompts, questions, until, write_jsonl
 
@@ -50,6 +50,7 @@ def test_fifty_prompts_of_each_dataset_foretell_the_total_within_a_fifth(project
     assert sum(abs(ratio - 1) < 0.2 for ratio in ratios) >= 9
 
 
+@pytest.mark.slow
 def test_a_trial_foretells_the_tokens_and_the_disk_of_the_whole_job(project, server):
     server.mean_tokens, server.spread = 400, 0.3
     configure(project, {"a": 200, "b": 40}, count=120, samples=2)
@@ -82,6 +83,7 @@ def test_a_dataset_that_was_never_run_is_named_and_another_count_can_be_tried(pr
         assert forecast_of(project, "--config", project.config)["total"]["conversations"] == conversations
 
 
+@pytest.mark.slow
 def test_whole_replies_that_are_still_out_raise_the_forecast(project, server):
     server.mean_tokens = 500
     server.faults_of = on_prompts(lambda number: length_of(f"Question {number}", 500) > 600, "hold")
@@ -106,6 +108,7 @@ def test_samples_that_were_added_later_are_not_taken_for_long_replies(project, s
     assert total["tokens"]["expected"] == pytest.approx(3 * project.status()["completion_tokens"])
 
 
+@pytest.mark.slow
 def test_streams_that_were_stopped_count_with_the_tokens_that_they_have(project, server):
     server.mean_tokens = 500
     server.hardware = server.engine.hardware = Hardware(speed=300)

@@ -1,6 +1,7 @@
 """`status`: the state of the job, `--check`, and the table."""
 
 import json
+import re
 import shutil
 import signal
 import time
@@ -8,12 +9,17 @@ from contextlib import ExitStack
 
 import pytest
 import yaml
+from storing import plan_of, row, store
 
 from pipeline.core import files
-from pipeline.core.records import Share, State
+from pipeline.core.config import Config
+from pipeline.core.records import Phase, ServerStatus, Share, State
+from pipeline.planning import plan
 from pipeline.store import heartbeat
 from pipeline.store.heartbeat import Heartbeat, read_beats
-from support import command, questions, snapshot, until, write_jsonl
+from pipeline.store.layout import Folder
+from pipeline.store.speed import write_speed
+from support import Project, command, questions, snapshot, until, write_jsonl
 
 
 def checked(project, *more):
@@ -24,9 +30,10 @@ def checked(project, *more):
 
 
 @pytest.fixture
-def half_done(project):
-    project.prompts(questions(8)).run("--limit", 4)
-    project.run("--plan-only")
+def half_done(tmp_path):
+    project = Project(tmp_path)
+    store(Folder(project.out, "d"), map(row, range(4)))
+    plan_of(Folder(project.out, "d"), range(8))
     return project
 
 
@@ -47,11 +54,11 @@ def beat(half_done):
 def test_a_finished_job_passes_the_check_and_a_stopped_one_fails_it(half_done):
     code, line = checked(half_done)
     assert (code, line.startswith("stopped: No run is going.")) == (1, True)
-    half_done.run()
+    store(Folder(half_done.out, "d"), map(row, range(4, 8)))
     assert checked(half_done) == (0, "finished: Nothing is pending.\n")
-    assert not read_beats(half_done.out)
 
 
+@pytest.mark.slow
 def test_a_real_run_is_seen_running_then_frozen_then_killed(project, server, monkeypatch, tmp_path):
     server.faults_of = lambda body: ["hold"] * (body["messages"][-1]["content"] == "Question 3")
     with project.prompts(questions(6)).start() as run:
@@ -114,6 +121,39 @@ def test_a_damaged_heartbeat_is_passed_over(half_done, text):
     (half_done.out / ".run-x.json").write_text(text)
     (half_done.out / ".run-x.lock").touch()
     assert checked(half_done)[1].startswith("stopped")
+
+
+def test_what_a_config_adds_fails_the_check_and_one_time_left_is_told(project):
+    project.configure({"count": 10}).prompts(questions(30)).run()
+    assert checked(project, "--config", project.config) == (0, "finished: Nothing is pending.\n")
+    datasets = {"d": {"source": "d.jsonl", "count": 25, "samples": 2}, "e": {"source": "e.jsonl"}}
+    project.config.write_text(yaml.dump({"datasets": datasets}))
+    code, line = checked(project, "--config", project.config)
+    assert (code, "The config adds 40 conversations of d, the dataset e." in line) == (1, True)
+    write_speed(project.out, Share(), 1)
+    screen = project("status", "--config", project.config).out
+    assert (re.findall(r"\w+ +left\b", screen), "Nothing is pending" in screen) == (["Hours left"], False)
+    assert checked(project)[0] == 0
+    project.configure({"count": 10, "system": "Be brief."})
+    assert "adds a new plan of d (`system` has changed)" in checked(project, "--config", project.config)[1]
+
+
+def test_a_finished_trial_passes_the_check_and_says_that_the_job_is_larger(half_done):
+    plan.ask_for(half_done.out / "d", Config().for_input("d.jsonl").model_copy(update={"count": 4}), None)
+    plan.ask_for(half_done.out / "d", Config().for_input("d.jsonl"), 4)
+    said = "finished: What runs have asked for is done. The whole job adds 4 conversations of d.\n"
+    assert checked(half_done) == (0, said)
+
+
+def test_json_has_the_servers_of_every_live_rank(half_done, beat):
+    for rank, phase in enumerate([Phase.SERVING, Phase.SILENT]):
+        beat(State.RUNNING, rank=rank, world_size=3).write(State.RUNNING, "", [ServerStatus("http://a", phase, 7)])
+    dead = Heartbeat(half_done.out, Share(2, 3))
+    dead.write(State.RUNNING, "", [ServerStatus("http://b", Phase.SERVING, 1)])
+    dead._lock.close()
+    servers = json.loads(half_done("status", "--json").out)["servers"]
+    found = sorted((one["rank"], one["url"], one["phase"], one["in_flight"]) for one in servers)
+    assert found == [(0, "http://a", "serving", 7), (1, "http://a", "silent", 7)]
 
 
 def test_the_table_has_a_total_and_says_what_was_thrown_away(project, server):

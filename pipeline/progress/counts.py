@@ -3,9 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
-from pipeline.planning.plan import planned_ids
+from pipeline.core.config import Dataset
+from pipeline.planning.plan import prompt_ids, read_plan
 from pipeline.planning.superseded import superseded_ids
+from pipeline.prompts.census import Census
 from pipeline.store.inventory import Inventory, take_inventory
 from pipeline.store.layout import Folder
 from pipeline.store.rejects import read_discarded
@@ -43,7 +46,8 @@ class Counts:
 def count(folder: Folder, inventory: Inventory | None = None) -> Counts:
     """Pass the folder's `inventory` where it has been taken already."""
     inventory = inventory or take_inventory(folder)
-    pending = sum(not inventory.settled(conversation_id) for conversation_id in planned_ids(folder.path))
+    plan = read_plan(folder.path)
+    pending = _unsettled(folder, inventory, plan.planned, plan.samples) if plan else 0
     tallies = inventory.tallies
     reasoning = sum(t.reasoning_tokens for t in tallies)
     split = sum(t.split_tokens for t in tallies)
@@ -69,6 +73,27 @@ def count(folder: Folder, inventory: Inventory | None = None) -> Counts:
         tokens_discarded=read_discarded(folder),
         retokenized=sum(t.retokenized for t in tallies),
         superseded=len(superseded_ids(folder, inventory)),
+    )
+
+
+def count_to_generate(folder: Folder, inventory: Inventory, dataset: Dataset | None) -> int:
+    """What a run with no --limit would generate, with the `count` and `samples` of `dataset` or of the last run."""
+    if not (plan := read_plan(folder.path)):
+        return 0
+    wanted, samples = (dataset.count, dataset.samples) if dataset else (plan.count, plan.samples)
+    census = Census(**plan.census)
+    dropped = census.duplicates + census.collapsed + sum(census.skipped.values()) + sum(census.excluded.values())
+    usable = plan.size if plan.whole_source else census.rows - dropped
+    not_drawn = max(min(usable, wanted or usable) - plan.size, 0)
+    return _unsettled(folder, inventory, wanted, samples) + not_drawn * samples
+
+
+def _unsettled(folder: Folder, inventory: Inventory, lines: int | None, samples: int) -> int:
+    """The conversations of the plan's first `lines` that are neither stored nor rejected."""
+    prompts = set(prompt_ids(folder.path, lines))
+    settled = (conversation.partition(".") for conversation in chain(inventory.done, inventory.rejected))
+    return len(prompts) * samples - sum(
+        prompt in prompts and int(sample or 0) < samples for prompt, _, sample in settled
     )
 
 

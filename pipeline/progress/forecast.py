@@ -1,19 +1,22 @@
 """What the whole configured job will need, from the conversations that have been generated so far.
 
 A plan is in random order, so the conversations that have begun are a fair sample of their dataset. Those that have
-ended are not, because short replies end first. The sample therefore includes the unfinished ones.
+ended are not, because short replies end first. The sample therefore includes the unfinished ones. Their lengths
+are guessed from a log-normal fit, while those that have ended count as they are.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import NormalDist
 
-from pipeline.core.config import Dataset, Generation
-from pipeline.planning.plan import LINES, Plan, planned_ids, read_plan
+import numpy as np
+
+from pipeline.core.config import Generation
+from pipeline.planning.plan import LINES, planned_ids
 from pipeline.progress.counts import Counts
-from pipeline.progress.estimates import Estimate, mean_length, mean_of_unknown_spread
 from pipeline.store.inventory import Inventory
 from pipeline.store.layout import Folder
 from pipeline.store.settings import read_settings
@@ -23,6 +26,42 @@ from pipeline.store.unfinished import read_unfinished
 LEAST_SAMPLE = 5  # ended conversations; a dataset with fewer gets no forecast
 BYTES_PER_TOKEN = 10  # of a shard, until there is one to measure
 MOST_IN_FLIGHT = 8192  # how far past the settled conversations the plan is searched for begun ones
+USUAL_SPREAD = 1.0  # the standard deviation of log lengths, where a sample is too small to show its own
+USUAL_SPREAD_WEIGHT = 3  # conversations
+ERRORS_IN_RANGE = 2  # standard errors to each side. Skewed lengths make that about nine times in ten.
+GUESS_ERROR = 0.3  # of the tokens that unfinished conversations are expected to add
+FIT_STEPS = 50
+_NORMAL = NormalDist()
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with a range that holds the truth about nine times in ten."""
+
+    expected: float
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, value: float, standard_error: float) -> "Estimate":
+        """The range reaches further up than down, since a sample more often misses the rare long replies."""
+        factor = math.exp(ERRORS_IN_RANGE * standard_error / value) if value else 1
+        return cls(value, value / factor, value * factor)
+
+    @classmethod
+    def total(cls, parts: Iterable["Estimate"]) -> "Estimate":
+        """The parts' errors are independent, so they partly cancel."""
+        parts = list(parts)
+        expected = sum(part.expected for part in parts)
+        below = math.hypot(*(part.expected - part.low for part in parts))
+        above = math.hypot(*(part.high - part.expected for part in parts))
+        return cls(expected, expected - below, expected + above)
+
+    def times(self, factor: float) -> "Estimate":
+        return Estimate(self.expected * factor, self.low * factor, self.high * factor)
+
+    def plus(self, known: float) -> "Estimate":
+        return Estimate(self.expected + known, self.low + known, self.high + known)
 
 
 @dataclass(frozen=True)
@@ -61,21 +100,21 @@ class _Size:
 
 
 def forecast(
-    out: Path, inventories: Mapping[str, Inventory], counts: Mapping[str, Counts], configured: Mapping[str, Dataset]
+    out: Path, inventories: Mapping[str, Inventory], counts: Mapping[str, Counts], beyond: Mapping[str, int]
 ) -> Forecast:
-    """`configured` may be empty. Where it names a dataset, its `count` and `samples` stand in for the last run's."""
+    """`beyond` has, for each dataset of the job, the conversations that no run has asked for yet."""
     speed = read_speed(out)
     # A run of an earlier release noted no speed. It took one dataset at a time, so each had the whole server.
     rate = speed.tokens_per_second if speed else max((c.tokens_per_second or 0 for c in counts.values()), default=0)
     sizes = {}
     for name, inventory in inventories.items():
-        if size := _size_of(Folder(out, name), inventory, counts[name], configured.get(name), speed):
+        if size := _size_of(Folder(out, name), inventory, counts[name], beyond[name], speed):
             sizes[name] = size
     all_tokens = sum(size.tokens.expected for size in sizes.values())
     return Forecast(
         datasets={name: _needs([size], all_tokens, rate) for name, size in sizes.items()},
         total=_needs(list(sizes.values()), all_tokens, rate) if sizes else None,
-        not_sampled=[name for name in {**inventories, **configured} if name not in sizes],
+        not_sampled=[name for name in beyond if name not in sizes],
         tokens_per_second=rate or None,
     )
 
@@ -96,10 +135,8 @@ def _needs(sizes: Sequence[_Size], all_tokens: float, rate: float) -> Needs:
     )
 
 
-def _size_of(
-    folder: Folder, inventory: Inventory, counts: Counts, dataset: Dataset | None, speed: Speed | None
-) -> _Size | None:
-    conversations = max(_whole_job(read_plan(folder.path), dataset), counts.planned)
+def _size_of(folder: Folder, inventory: Inventory, counts: Counts, beyond: int, speed: Speed | None) -> _Size | None:
+    conversations = counts.planned + beyond
     to_come = conversations - counts.done - counts.rejected
     if to_come and counts.done < LEAST_SAMPLE:
         return None
@@ -120,16 +157,6 @@ def _size_of(
         overhead=1 + sum(counts.tokens_discarded.values()) / (stored + sum(unfinished)),
         disk_bytes=_disk_bytes(folder, inventory, counts, tokens, conversations),
     )
-
-
-def _whole_job(plan: Plan | None, dataset: Dataset | None) -> int:
-    """The conversations that a run with no --limit makes."""
-    if not plan:
-        return 0
-    count, samples = (dataset.count, dataset.samples) if dataset else (plan.count, plan.samples)
-    usable = plan.census["rows"] - plan.census["duplicates"] - sum(plan.census["skipped"].values())
-    available = plan.size if plan.whole_source else max(plan.size, usable)
-    return min(available, count or available) * samples
 
 
 def _ended_lengths(inventory: Inventory) -> dict[str, int]:
@@ -173,10 +200,11 @@ def _tokens_to_come(
     folder: Folder, counts: Counts, ended: list[int], unfinished: list[int], to_come: float
 ) -> Estimate:
     if len(ended) < counts.done / 2:
-        return mean_of_unknown_spread(counts.completion_tokens / counts.done, counts.done).times(to_come)
+        length = counts.completion_tokens / counts.done
+        return Estimate.around(length, math.sqrt(_usual_variance(length) / counts.done)).times(to_come)
     turns = math.ceil(counts.rows / counts.done)
     mean = mean_length(ended, unfinished, longest=max(turns * _max_tokens(folder), *ended))
-    # What the ended conversations lack of the mean, the unfinished ones have on top of it.
+    # Remaining = mean * (ended + to come) - tokens of the ended.
     return mean.times(to_come).plus(mean.expected * len(ended) - sum(ended))
 
 
@@ -201,3 +229,56 @@ def _file_size(path: Path) -> int:
         return path.stat().st_size
     except FileNotFoundError:  # it was quarantined just now, or the dataset has no plan
         return 0
+
+
+def mean_length(ended: Sequence[int], unfinished: Sequence[int], longest: float) -> Estimate:
+    """`unfinished` holds the tokens that conversations have so far. None is expected to grow past `longest`."""
+    mu, sigma = _fit_log_normal(ended, unfinished)
+    completed = [_expected_length(so_far, max(longest, so_far), mu, sigma) for so_far in unfinished]
+    lengths = np.array([*ended, *completed], float)
+    mean = float(lengths.mean())
+    squares = float(((lengths - mean) ** 2).sum()) + USUAL_SPREAD_WEIGHT * _usual_variance(mean)
+    sampling_error = math.sqrt(squares / (len(lengths) - 1 + USUAL_SPREAD_WEIGHT) / len(lengths))
+    guess_error = GUESS_ERROR * (sum(completed) - sum(unfinished)) / len(lengths)
+    return Estimate.around(mean, math.hypot(sampling_error, guess_error))
+
+
+def _usual_variance(mean: float) -> float:
+    return mean**2 * math.expm1(USUAL_SPREAD**2)
+
+
+def _fit_log_normal(ended: Sequence[int], unfinished: Sequence[int]) -> tuple[float, float]:
+    """The mean and the deviation of log lengths, by expectation-maximisation for censored data."""
+    exact = np.log(np.maximum(ended, 1))
+    bounds = [math.log(max(so_far, 1)) for so_far in unfinished]
+    count = len(exact) + len(bounds)
+    exact_sum, exact_squares = float(exact.sum()), float((exact**2).sum())
+    mu, sigma = (exact_sum + sum(bounds)) / count, USUAL_SPREAD
+    for _ in range(FIT_STEPS):
+        total, squares = exact_sum, exact_squares
+        for bound in bounds:  # add the first two moments of a normal variable that is known to exceed `bound`
+            hazard = _hazard((bound - mu) / sigma)
+            total += mu + sigma * hazard
+            squares += mu**2 + sigma**2 + sigma * (bound + mu) * hazard
+        mu = total / count
+        deviations = max(squares - count * mu**2, 0) + USUAL_SPREAD_WEIGHT * USUAL_SPREAD**2
+        sigma = math.sqrt(deviations / (count + USUAL_SPREAD_WEIGHT))
+    return mu, sigma
+
+
+def _expected_length(so_far: int, longest: float, mu: float, sigma: float) -> float:
+    """The mean of a log-normal length that is known to exceed `so_far`, and is cut at `longest`."""
+    start = (math.log(max(so_far, 1)) - mu) / sigma
+    end = (math.log(max(longest, 1)) - mu) / sigma
+    if _tail(start) < 1e-9:
+        return so_far
+    uncut = math.exp(mu + sigma**2 / 2) * (_tail(start - sigma) - _tail(end - sigma))
+    return (uncut + longest * _tail(end)) / _tail(start)
+
+
+def _tail(z: float) -> float:
+    return math.erfc(z / math.sqrt(2)) / 2
+
+
+def _hazard(z: float) -> float:
+    return _NORMAL.pdf(z) / _tail(z) if z < 30 else z

@@ -15,10 +15,10 @@ DATA = "train.jsonl"
 def write(folder: Path, conversations: Iterable[list[Record]], options: Options, contents: Contents) -> None:
     with (folder / DATA).open("wb") as file:
         for turns in conversations:
-            file.write(orjson.dumps(_row(turns), option=orjson.OPT_APPEND_NEWLINE))
+            file.write(orjson.dumps(as_messages(turns), option=orjson.OPT_APPEND_NEWLINE))
 
 
-def _row(turns: list[Record]) -> dict[str, object]:
+def as_messages(turns: list[Record]) -> dict[str, object]:
     messages: list[Message] = []
     generated = []  # the indexes of the model's own messages
     for record in turns:

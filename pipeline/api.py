@@ -1,0 +1,80 @@
+"""What `import pipeline` offers. docs/format.md shows it at work."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from pipeline.core.errors import PipelineError, UsageError
+from pipeline.exports.messages import as_messages
+from pipeline.progress.state import read_status
+from pipeline.reporting import lookup
+from pipeline.rules import checks
+from pipeline.store.layout import Folder, chosen_folders
+from pipeline.store.rejects import read_rejects
+
+__all__ = ["PipelineError", "check_reply", "open"]
+
+
+class Out:
+    """An output folder, to read. Each call reads it afresh, and is safe while a run is going."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._folders(None)
+
+    def __repr__(self) -> str:
+        return f"pipeline.open({str(self._path)!r})"
+
+    def status(self) -> dict[str, Any]:
+        """What `status --json` prints."""
+        return read_status(self._path).as_json()
+
+    def conversations(self, dataset: str | None = None) -> Iterator[dict[str, Any]]:
+        """Each conversation that has ended, as a line of `export --format messages` with its `ending` added."""
+        places = (place for folder in self._folders(dataset) for place in lookup.locate_all(folder))
+        stored = (found.turns for found in lookup.load(places) if found.turns and found.turns[-1]["ending"])
+        return (orjson.loads(orjson.dumps(as_messages(turns))) | {"ending": turns[-1]["ending"]} for turns in stored)
+
+    def rejects(self, dataset: str | None = None) -> Iterator[dict[str, Any]]:
+        """Each line of rejects.jsonl, with its `dataset` added."""
+        folders = self._folders(dataset)
+        return ({"dataset": folder.name, **asdict(reject)} for folder in folders for reject in read_rejects(folder))
+
+    def _folders(self, dataset: str | None) -> list[Folder]:
+        return chosen_folders(self._path, None if dataset is None else [dataset])
+
+
+def open(out: str | os.PathLike[str]) -> Out:
+    """Open an output folder. Raises PipelineError where it is none, or is damaged."""
+    return Out(Path(out).expanduser().absolute())
+
+
+def check_reply(
+    reasoning: str | None,
+    content: str | None,
+    *,
+    finish_reason: str = "stop",
+    thinking: bool = True,
+    tool_calls: Sequence[Mapping[str, Any]] | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    prompt: str = "",
+) -> str | None:
+    """The name of the first rule that a finished reply breaks, of those that need no token ids, or None.
+
+    `tool_calls` and `tools` are in OpenAI's format. `prompt` is text that the reply may quote, however odd it is.
+    """
+    if not isinstance(reasoning, str | None) or not isinstance(content, str | None):
+        raise UsageError("check_reply takes the reasoning and the content as text, or None for one that is absent.")
+    cut = finish_reason == "length"
+    about = {"called": bool(tool_calls), "cut": cut, "thinking": thinking, "has_tools": bool(tools)}
+    reason = (
+        checks.check_finish(finish_reason)
+        or checks.check_text(reasoning or "", content or "", prompt=prompt, **about)
+        or checks.check_calls(json.dumps(tool_calls) if tool_calls else None, cut=cut, prompt=prompt)
+    )
+    return reason and str(reason)

@@ -1,0 +1,38 @@
+"""An OUT that commit bad2494 wrote opens whole. See format2/README.md."""
+
+import pytest
+from storing import copy_of_fixture
+
+import pipeline
+from pipeline.store.layout import Folder
+from pipeline.store.unfinished import read_unfinished
+from support import Project, snapshot
+
+STATUS = {
+    "chat": {"planned": 14, "done": 12, "rejected": 2, "pending": 0, "rows": 14, "superseded": 2},
+    "tools": {"planned": 3, "done": 1, "rejected": 0, "pending": 2, "rows": 4, "unsealed": 1},
+}
+
+
+@pytest.fixture
+def old(tmp_path, server):
+    return copy_of_fixture("format2", Project(tmp_path, server.url))
+
+
+def test_the_commands_that_read_open_it_and_change_nothing(old):
+    before = snapshot(old.out)
+    for name, wanted in STATUS.items():
+        assert wanted.items() <= old.status(name).items()
+    assert "Checked 14 rows in 4 shards: 0 bad" in old("validate").out
+    assert old("show", "--superseded").out.count("user:\n    Question that leaves the source") == 2
+    assert len(list(pipeline.open(old.out).conversations())) == 13
+    assert len(read_unfinished(Folder(old.out, "tools"))) == 1
+    assert "12 rows" in old("export", "--to", old.folder / "export").out
+    assert snapshot(old.out) == before
+
+
+def test_a_resume_keeps_every_shard_and_plan_and_finishes_the_rest(old):
+    kept = {path: data for path, data in snapshot(old.out).items() if path.match("*.arrow") or path.match("plan.jsonl")}
+    assert "Reading" not in old.run().err
+    assert kept.items() <= snapshot(old.out).items()
+    assert (old.status("tools")["done"], len(old.rows()), old("validate").code) == (3, 20, 0)

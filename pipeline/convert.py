@@ -25,7 +25,9 @@ def _convert(flags: Namespace) -> int:
         cli.say(f"{one_line(drafter.source)} needs no conversion: SGLang loads it as it is. Nothing was written.")
     else:
         cli.say(f"Converted {one_line(drafter.source)} to {one_line(drafter.folder)}.")
-    server = ["python", "-m", "sglang.launch_server", "--model-path", drafter.serving.target or "MODEL"]
+    for warning in drafter.warnings:
+        cli.warn(f"warning: {warning}")
+    server = ["python", "-m", "sglang.launch_server", "--model-path", drafter.config.eagle3_pipeline.target or "MODEL"]
     cli.say("\nServe it on SGLang 0.5.23 or later, adding the model's usual flags, such as its parsers:")
     cli.say(f"  {shlex.join([*server, *drafter.launch_flags])}")
     cli.say("Then measure it on the prompts from `export --holdout N`:")

@@ -26,14 +26,22 @@ def _parser() -> cli.Parser:
     add("--accept-changes", action="store_true", help="merge several --out although their model's name or path differs")
     add("--format", choices=FORMATS, type=str.lower, default=FORMATS[0], help="default: speculators")
     add("--to", type=cli.path, metavar="DIR", help="a new folder (default: beside OUT, named after the format)")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--from-drafter", metavar="DIR|HUB_ID", help="fine-tune this EAGLE-3 drafter, with its own vocabulary")
     add("--draft-vocab-size", type=cli.whole(1), metavar="N", help="default: 32000, or the model's if that is smaller")
+    add = parser.add_argument
     add("--target-vocab-size", type=cli.whole(1), metavar="N", help="default: from the model's config.json")
     parser.add_datasets()
-    add = parser.add_argument_group("which rows").add_argument
+    rows = parser.add_argument_group("which rows")
+    add = rows.add_mutually_exclusive_group().add_argument
     add("--holdout", type=cli.whole(0), metavar="N", help="set N prompts of each dataset aside, in holdout.jsonl")
+    add("--holdout-from", type=cli.path, metavar="EXPORT", help="set the prompts of an earlier export's holdout aside")
+    add = rows.add_argument
+    add("--loss-tokens", type=cli.whole(1), metavar="N", help="about this many; a smaller set starts a larger one")
     add("--mix", nargs="+", action="extend", metavar="NAME=SHARE", help="shares of the loss tokens, as 0.3 or 30%%")
     add("--max-length", type=cli.whole(2), metavar="N", help="cut rows to this many tokens (default: no cut)")
     add("--drop-truncated", action="store_true", help="leave out the replies that ran out of tokens")
+    add("--drop-superseded", action="store_true", help="leave out conversations whose prompt has left the plan")
     add("--seed", type=cli.whole(0), default=0, metavar="N", help="of the shuffle and the holdout (default: 0)")
     return parser
 
@@ -79,13 +87,16 @@ def _settings_of(out: Path) -> "Settings":
 
 
 def _options(flags: Namespace, out: Path, settings: "Settings", folders: Sequence["Folder"]) -> "Options":
-    from pipeline.exports import mix
+    from pipeline.drafter.warm_start import load_warm_start
+    from pipeline.exports import holdout, mix
     from pipeline.exports.target import find_target
     from pipeline.exports.training_set import Options
 
+    if flags.from_drafter and flags.format != "speculators":
+        raise UsageError(f"--from-drafter makes a checkpoint for speculators. Leave out --format {flags.format}.")
     shares = mix.parse(flags.mix, sorted({folder.name for folder in folders})) if flags.mix else None
     needs_size = flags.format == "specforge" and not flags.target_vocab_size
-    target = find_target(settings, flags.target_vocab_size, download=needs_size)
+    target = find_target(settings, flags.target_vocab_size, download=needs_size or bool(flags.from_drafter))
     if needs_size and not target.vocab_size:
         raise UsageError(
             f"t2d needs the size of the model's vocabulary, and no config.json of {one_line(target.path)} can be "
@@ -105,7 +116,11 @@ def _options(flags: Namespace, out: Path, settings: "Settings", folders: Sequenc
         max_length=flags.max_length,
         drop_truncated=flags.drop_truncated,
         holdout=flags.holdout,
+        holdout_from=flags.holdout_from and holdout.of_export(flags.holdout_from),
         mix=shares,
+        loss_tokens=flags.loss_tokens,
+        drop_superseded=flags.drop_superseded,
+        warm_start=None if flags.from_drafter is None else load_warm_start(flags.from_drafter, target),
     )
 
 

@@ -1,8 +1,7 @@
-"""Check every shard and every row. Nothing changes without --quarantine."""
+"""Check every shard and every row, or every file of an export. Nothing changes without --quarantine."""
 
 import sys
 from argparse import ArgumentTypeError, Namespace
-from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING
@@ -73,6 +72,11 @@ def _print_problems(verdicts: Sequence["Verdict"], names: Sequence[str]) -> None
         cli.say("\n".join(f"{reason}: {meanings[reason]}" for reason in dict.fromkeys(row[2] for row in rows)) + "\n")
 
 
+def _print_json(verdicts: Sequence["Verdict"]) -> None:
+    shards = [{**vars(verdict), "path": str(verdict.path)} for verdict in verdicts]
+    cli.print_json({"ok": not any(verdict.problems for verdict in verdicts), "shards": shards})
+
+
 def _advise_on_out(flags: Namespace, folders: Sequence["Folder"], verdicts: Sequence["Verdict"]) -> None:
     from pipeline.progress.counts import count
 
@@ -124,8 +128,6 @@ def _validate_out(flags: Namespace) -> int:
     from pipeline.store.quarantine import check_and_quarantine
     from pipeline.store.verify import check
 
-    if flags.write_bad or flags.lines or flags.reasoning or flags.turns:
-        raise UsageError("--write-bad, --lines, --reasoning and --turns go with another tool's FILE. Name the file.")
     select = _selector(flags)
     folders = chosen_folders(flags.out, flags.dataset)
     with read_lock(flags.out):
@@ -133,18 +135,41 @@ def _validate_out(flags: Namespace) -> int:
     if writing and select and flags.quarantine:
         cli.warn(f"A run is writing {writing[0]}. Its unsealed rows stay: repeat this once it stops.")
     verdicts = (check_and_quarantine if flags.quarantine else check)(flags.out, folders, select)
-    problems = sum((verdict.problems for verdict in verdicts), Counter[str]())
     if flags.json:
-        shards = [{**vars(verdict), "path": str(verdict.path)} for verdict in verdicts]
-        cli.print_json({"ok": not problems, "shards": shards})
+        _print_json(verdicts)
     else:
         _print_problems(verdicts, [(*v.path.relative_to(flags.out).parts[:-1], "-")[0] for v in verdicts])
         _advise_on_out(flags, folders, verdicts)
-    return 1 if problems else 0
+    return 1 if any(verdict.problems for verdict in verdicts) else 0
+
+
+def _validate_export(flags: Namespace) -> int:
+    from pipeline.exports.manifest import check_export
+
+    if flags.quarantine or _selector(flags) or flags.dataset:
+        raise UsageError(
+            f"{flags.out} is an export, which is only read. Leave out --quarantine and the choice of rows."
+        )
+    verdicts = check_export(flags.out)
+    bad = [verdict for verdict in verdicts if verdict.problems]
+    if flags.json:
+        _print_json(verdicts)
+    elif bad:
+        cli.say(table(("file", "problem"), [(v.path.relative_to(flags.out), *v.problems) for v in bad]))
+        cli.say("\nThis copy of the export is not whole. Copy those files again.")
+    else:
+        cli.say(f"Checked the {len(verdicts):,} files of this export: the copy is whole.")
+    return 1 if bad else 0
 
 
 def _validate(flags: Namespace) -> int:
-    return _validate_files(flags) if flags.files else _validate_out(flags)
+    from pipeline.exports.manifest import is_export
+
+    if flags.files:
+        return _validate_files(flags)
+    if flags.write_bad or flags.lines or flags.reasoning or flags.turns:
+        raise UsageError("--write-bad, --lines, --reasoning and --turns go with another tool's FILE. Name the file.")
+    return _validate_export(flags) if is_export(flags.out) else _validate_out(flags)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

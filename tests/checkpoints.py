@@ -25,8 +25,7 @@ def weights():
         **{f"layers.0.{name}.weight": values for name, values in layer.items()},
         **{"fc.weight": ones(8, 24), "input_norm.weight": ones(24), "norm.weight": ones(8)},
         **{"embed_tokens.weight": ones(VOCABULARY, HIDDEN), "lm_head.weight": ones(len(DRAFT_TOKENS), HIDDEN)},
-        "d2t": DRAFT_TOKENS - np.arange(len(DRAFT_TOKENS)),
-        "t2d": np.isin(np.arange(VOCABULARY), DRAFT_TOKENS),
+        **map_of(DRAFT_TOKENS),
     }
 
 
@@ -40,7 +39,38 @@ def save_tensors(path, tensors):
     path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
 
 
-def write_checkpoint(folder, layer=None, tensors=None, target="LlamaForCausalLM", **keys):
+def write_target(folder, **keys):
+    """A model's config, and a head in which no two rows are alike. Returns the head."""
+    config = {"architectures": ["LlamaForCausalLM"], "vocab_size": VOCABULARY, "hidden_size": HIDDEN}
+    head = ONE_IN_BFLOAT16 + 8 * np.arange(VOCABULARY * HIDDEN, dtype="<u2").reshape(VOCABULARY, HIDDEN)
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({**config, "num_hidden_layers": 61, **keys}))
+    save_tensors(folder / "model.safetensors", {"language_model.lm_head.weight": head})
+    return head
+
+
+def write_served(folder, tensors=None, **keys):
+    """As SpecForge writes a drafter for SGLang: the layer is `midlayer`, with no embedding and no input norm."""
+    config = {
+        **{"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "vocab_size": VOCABULARY},
+        **{"hidden_size": HIDDEN, "intermediate_size": 12, "num_attention_heads": 2, "num_key_value_heads": 1},
+        **{"num_hidden_layers": 1, "draft_vocab_size": len(DRAFT_TOKENS), "rope_theta": 50000.0},
+        **{"rope_scaling": {"type": "yarn", "factor": 64.0}, "max_position_embeddings": 262144, **keys},
+    }
+    chosen = {**weights(), "embed_tokens.weight": None, "input_norm.weight": None, **(tensors or {})}
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    named = {name.replace("layers.0", "midlayer"): values for name, values in chosen.items() if values is not None}
+    save_tensors(folder / "model.safetensors", named)
+    return folder
+
+
+def map_of(tokens):
+    tokens = np.array(tokens)
+    return {"d2t": tokens - np.arange(len(tokens)), "t2d": np.isin(np.arange(VOCABULARY), tokens)}
+
+
+def write_checkpoint(folder, layer=None, tensors=None, target="LlamaForCausalLM", path="org/model", **keys):
     """`layer`, `tensors` and `keys` override the defaults. A tensor of None is left out."""
     config = {
         "architectures": ["Eagle3DraftModel"],
@@ -48,7 +78,7 @@ def write_checkpoint(folder, layer=None, tensors=None, target="LlamaForCausalLM"
         "speculators_config": {
             "algorithm": "eagle3",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
-            "verifier": {"architectures": [target], "name_or_path": "org/model"},
+            "verifier": {"architectures": [target], "name_or_path": str(path)},
         },
         "transformer_layer_config": {
             **{"model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": HIDDEN, "intermediate_size": 12},

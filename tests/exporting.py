@@ -5,8 +5,11 @@ import json
 import re
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
+import storing
 import yaml
 
 from lab.standin.server import StandIn
@@ -26,6 +29,21 @@ def generated(folder, sources, faults_of=lambda body: (), flags=(), **keys):
         write_jsonl(folder / f"{name}.jsonl", rows)
     project.config.write_text(yaml.dump({"datasets": {name: {"source": f"{name}.jsonl", **keys} for name in sources}}))
     return resumed(project, *flags, faults_of=faults_of)
+
+
+def by_hand(folder, model_path, prompts=6, reply=(3, 4, 5, 9)):
+    """A project whose dataset `d` was stored without a run. Each row has two prompt tokens, and then `reply`."""
+    rows = []
+    for number in range(prompts):
+        row = storing.row(number, length=len(reply))
+        ids = {"prompt_ids": np.array([1, 2], np.int32), "output_ids": np.array(reply, np.int32), "prompt_tokens": 2}
+        messages = json.dumps([{"role": "user", "content": f"Question {number}"}])
+        rows.append(replace(row, new_messages=messages, completion=replace(row.completion, **ids)))
+    project = Project(folder)
+    storing.store(Folder(project.out, "d"), rows)
+    with with_settings(project) as settings:
+        settings.identities[0]["model_path"] = str(model_path)
+    return project
 
 
 def resumed(project, *flags, faults_of=lambda body: ()):

@@ -9,7 +9,8 @@ import subprocess
 
 import numpy as np
 import pytest
-from checkpoints import DRAFT_TOKENS, ones, save_tensors, weights, write_checkpoint
+from checkpoints import DRAFT_TOKENS, map_of, ones, save_tensors, weights, write_checkpoint, write_served, write_target
+from exporting import by_hand, export
 
 from support import ROOT, command, snapshot
 
@@ -206,6 +207,54 @@ def test_a_full_disk_leaves_no_half_drafter(convert, to, monkeypatch):
 
     monkeypatch.setattr(shutil, "copyfileobj", copy_a_part)
     assert_refused(convert(), to, 1, "Free some space")
+
+
+@pytest.mark.parametrize(("tokens", "code"), [(DRAFT_TOKENS, 0), ([0, 3, 5, 9, 19], 1)])
+def test_a_head_that_was_copied_from_the_model_shows_whether_the_map_is_its_own(tmp_path, convert, tokens, code):
+    head = write_target(tmp_path / "model")
+    result = convert(path=tmp_path / "model", tensors={"lm_head.weight": head[DRAFT_TOKENS], **map_of(tokens)})
+    assert (result.code, "row for token 4, and d2t calls it token 5" in result.err) == (code, bool(code))
+
+
+@pytest.mark.parametrize(("tokens", "code"), [(DRAFT_TOKENS, 0), ([0, 3, 5, 9, 19], 1)])
+@pytest.mark.parametrize("flag", ["--from-pretrained ", "--from-pretrained="])
+def test_a_trained_head_must_keep_the_map_of_the_drafter_that_it_came_from(tmp_path, to, flag, tokens, code):
+    write_target(tmp_path / "model")
+    parent = write_checkpoint(tmp_path / "the parent")
+    checkpoint = write_checkpoint(tmp_path / "checkpoint", path=tmp_path / "model", tensors=map_of(tokens))
+    (checkpoint / "train_command.txt").write_text(f"# World size: 1\nspeculators train {flag}'{parent}'\n")
+    result = command("convert", checkpoint, "--to", to)
+    assert (result.code, "--from-drafter" in result.err, to.exists()) == (code, bool(code), not code)
+
+
+@pytest.mark.parametrize(("head_dim", "warns"), [(112, True), (128, False)])
+def test_a_head_size_that_flashinfer_lacks_is_warned_of(tmp_path, head_dim, warns):
+    result = command("convert", write_served(tmp_path / "drafter", head_dim=head_dim))
+    assert (result.code, "FlashInfer" in result.err, "positions" in result.err) == (0, warns, False)
+
+
+def test_2048_positions_are_warned_of(tmp_path):
+    result = command("convert", write_served(tmp_path / "drafter", max_position_embeddings=2048))
+    assert (result.code, "has 2,048 positions, and the job's rows can have 16,384" in result.err) == (0, True)
+
+
+@pytest.mark.parametrize(("positions", "warns"), [(5, True), (6, False)])
+def test_the_training_set_is_noted_and_its_uncut_rows_are_held_against_the_positions(tmp_path, to, positions, warns):
+    export(by_hand(tmp_path, "org/model"), "set", "--max-length", 4, "--holdout", 1)
+    checkpoint = write_checkpoint(tmp_path / "checkpoint", layer={"max_position_embeddings": positions})
+    (checkpoint / "train_command.txt").write_text(f"speculators train --data-path {tmp_path / 'set'}")
+    (checkpoint / "val_metrics.json").write_text('{"full_acc_0_epoch": 0.75}')
+    assert ("rows can have 6 tokens" in command("convert", checkpoint, "--to", to).err) == warns
+    training = config_of(to)["eagle3_pipeline"]["training"]
+    assert (training["accuracy"], training["export"]["loss_tokens"], training["export"]["longest_row"]) == (0.75, 10, 4)
+
+
+def test_a_llama_drafter_gets_its_own_attention_backend_unless_the_target_is_known_to_have_no_mla(convert, tmp_path):
+    flag = "--speculative-draft-attention-backend"
+    assert launch_flags(convert(target=KIMI))[flag] == "triton"
+    assert launch_flags(command("convert", write_served(tmp_path / "public")))[flag] == "triton"
+    mla = write_served(tmp_path / "mla", architectures=["Eagle3DeepseekV2ForCausalLM"])
+    assert flag not in launch_flags(command("convert", mla))
 
 
 def launch(tmp_path, *arguments):

@@ -8,10 +8,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xxhash
-from exporting import add_rows, arrow_rows, copy_of, export, generated, jsonl_rows, left_out, stored_rows, with_settings
+import yaml
+from checkpoints import write_target
+from exporting import (
+    add_rows,
+    arrow_rows,
+    by_hand,
+    copy_of,
+    export,
+    generated,
+    jsonl_rows,
+    left_out,
+    stored_rows,
+    with_settings,
+)
 
 from pipeline.store.shards import read_seal, seal_path, sha256_of
-from support import dialogues, flip, last_text, snapshot, weather
+from support import command, dialogues, flip, last_text, snapshot, weather
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +114,8 @@ def test_the_speculators_command_trains_what_sglang_can_serve(stored):
     ("model", "config", "remote_code", "nested"),
     [
         ("moonshotai/Kimi-K2.5", None, True, True),
+        ("moonshotai/Kimi-K2.6", None, True, True),
+        ("moonshotai/Kimi-K2-Instruct-0905", None, True, False),
         ("moonshotai/Kimi-K2-Thinking", None, True, False),
         ("Qwen/Qwen3-8B", None, False, False),
         ("weights", {"model_type": "kimi_k25", "auto_map": {}, "text_config": {"vocab_size": 300}}, True, True),
@@ -121,6 +136,75 @@ def test_each_command_has_the_flags_that_its_model_needs(stored, model, config, 
         assert ("model.trust_remote_code=true" in words) == remote_code
         assert ("model.embedding_key=language_model.model.embed_tokens.weight" in words) == nested
         assert ("model.lm_head_key=language_model.lm_head.weight" in words) == nested
+
+
+def test_kimis_drafter_has_the_shape_of_the_public_ones(tmp_path):
+    words = printed_command(export(by_hand(tmp_path, "moonshotai/Kimi-K2.5"), "set"))
+    assert "--full-attention-indices" not in words, "the trainer refuses it beside a config"
+    assert words[-4:] == ["--target-layer-ids", "2", "30", "58"]
+    config = json.loads((tmp_path / words[words.index("--draft-config") + 1]).read_text())
+    sizes = ("head_dim", "num_attention_heads", "num_key_value_heads", "intermediate_size", "max_position_embeddings")
+    assert [config[key] for key in sizes] == [128, 64, 64, 12288, 262144]
+    assert (config["hidden_size"], config["rope_scaling"]["type"], config["rope_theta"]) == (7168, "yarn", 50000)
+
+
+@pytest.mark.parametrize(("layers", "ids"), [(4, "1 2 3"), (6, "1 3 5"), (7, "2 3 4")])
+def test_a_small_model_gets_three_target_layers_that_it_has(tmp_path, layers, ids):
+    write_target(tmp_path / "model", num_hidden_layers=layers)
+    assert export(by_hand(tmp_path, tmp_path / "model"), "set").out.endswith(f"--target-layer-ids {ids}\n")
+
+
+@pytest.mark.parametrize(("length", "code"), [(2, 1), (3, 0)])
+def test_a_row_is_kept_only_if_the_cut_leaves_it_a_loss_token(tmp_path, length, code):
+    said = export(by_hand(tmp_path, "m"), "set", "--max-length", length, code=code).text
+    assert ("6 rows (d 6): too long" if code else "6 rows from 6 conversations, with 6 loss tokens") in said
+
+
+def test_the_card_names_every_model_and_sampling_of_its_rows(stored):
+    with with_settings(stored) as settings:
+        settings.models.append("later")
+        settings.identities.append({"model": "later", "model_path": "/b", "weight_version": "v2", "template": []})
+    sampling = json.dumps({"temperature": 0.25, "top_p": 1, "max_tokens": 9, "extra_body": {}})
+    rows = [replace(row, sample=1, model="later", sampling=sampling) for row in stored_rows(stored, "d")[:2]]
+    add_rows(stored, "d", rows)
+    export(stored, "set")
+    card = (stored.folder / "set/README.md").read_text()
+    assert "60 rows, from models/stand-in" in card.replace("from /", "from ")
+    assert "- later: 2 rows, from /b (weight version v2)" in card
+    assert (
+        'd, 60 rows: {"extra_body": {}, "max_tokens": 16384' in card,
+        'd, 2 rows: {"temperature": 0.25' in card,
+    ) == (True, True)
+
+
+@pytest.mark.parametrize("kind", ["speculators", "specforge", "torchspec", "messages"])
+def test_the_cards_line_and_its_header_open_the_rows(tmp_path, monkeypatch, kind):
+    export(by_hand(tmp_path, "m"), "set", "--format", kind, "--holdout", 1, "--target-vocab-size", 20)
+    monkeypatch.chdir(tmp_path / "set")
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)  # it would tell the Hub
+    card, found = (tmp_path / "set/README.md").read_text(), {}
+    (line,) = (line.strip() for line in card.splitlines() if "import datasets" in line)
+    exec(line, found)
+    assert len(found["rows"]) == 5
+    (config,) = yaml.safe_load(card.split("---")[1])["configs"]
+    assert f'data_files="{config["data_files"][0]["path"]}"' in line
+
+
+def test_validate_proves_that_a_copy_of_an_export_is_whole(tmp_path):
+    export(by_hand(tmp_path, "m"), "set", "--holdout", 1)
+    copy = shutil.copytree(tmp_path / "set", tmp_path / "copy")
+    (copy / "hidden_states").mkdir()
+    assert "the copy is whole" in command("validate", "--out", copy).out
+    for path in sorted(path for path in copy.iterdir() if path.is_file()):
+        whole = path.read_bytes()
+        for damage in (lambda p: flip(p, 1), lambda p: p.write_bytes(p.read_bytes()[:-2]), lambda p: p.unlink()):
+            damage(path)
+            result = command("validate", "--out", copy)
+            assert (result.code, path.name in result.text) == (1, True), result.text
+            path.write_bytes(whole)
+    assert json.loads(command("validate", "--out", copy, "--json").out)["ok"] is True
+    assert command("validate", "--out", copy, "--quarantine").code == 2
 
 
 def test_line_breaks_escapes_and_markup_in_a_name_stay_text(stored):

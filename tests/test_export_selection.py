@@ -1,4 +1,4 @@
-"""Which rows an export takes: --holdout, --mix and several --out."""
+"""Which rows an export takes: the holdout, --mix, --loss-tokens, superseded ones and several --out."""
 
 import json
 from collections import Counter
@@ -6,9 +6,11 @@ from dataclasses import replace
 from itertools import groupby
 
 import pytest
+import storing
 from exporting import (
     add_rows,
     arrow_rows,
+    by_hand,
     copy_of,
     export,
     generated,
@@ -19,6 +21,7 @@ from exporting import (
     with_settings,
 )
 
+from pipeline.store.layout import Folder
 from support import WEATHER, command, questions
 
 SOURCES = {
@@ -161,6 +164,62 @@ def test_a_mix_that_cannot_be_met_is_refused_with_the_cause(finished, flags, sai
     assert said in export(finished, "refused", "--mix", *flags, code=2).err
 
 
+@pytest.mark.parametrize("mix", [(), ("--mix", "chat=0.2", "other=0.8")])
+def test_a_smaller_set_is_the_first_rows_of_a_larger_one_in_the_same_proportions(stored, mix):
+    export(stored, "all", *mix)
+    whole = loss_tokens(arrow_rows(stored.folder / "all"))
+    larger = None
+    for wanted in (whole.total(), whole.total() // 2, whole.total() // 4):
+        result = export(stored, str(wanted), "--loss-tokens", wanted, *mix)
+        rows = arrow_rows(stored.folder / str(wanted))
+        tokens = loss_tokens(rows)
+        assert (tokens.total(), result.err) == (pytest.approx(wanted, rel=0.05), "")
+        assert all(
+            tokens[name] / tokens.total() == pytest.approx(whole[name] / whole.total(), abs=0.04) for name in whole
+        )
+        assert rows == (larger or rows)[: len(rows)]
+        assert len(rows) + sum(left_out(result).values()) == len(stored.rows())
+        larger = rows
+
+
+def test_more_loss_tokens_than_there_are_give_them_all_with_a_warning(tmp_path):
+    assert "asks for 100, and there are only 24" in export(by_hand(tmp_path, "m"), "set", "--loss-tokens", 100).err
+
+
+def test_holdout_from_keeps_an_earlier_holdout_out_of_a_grown_out_whatever_the_seed(begun, stored):
+    first = stored.folder / "first"
+    assert command("export", "--out", begun.out, "--holdout", 3, "--to", first).code == 0
+    export(stored, "same", "--holdout", 3)
+    assert export(stored, "second", "--holdout-from", first, "--seed", 5).err == ""
+    assert (stored.folder / "second/holdout.jsonl").read_bytes() == (first / "holdout.jsonl").read_bytes()
+    second, same = ({row["id"] for row in arrow_rows(stored.folder / name)} for name in ("second", "same"))
+    assert second == same
+
+
+def test_another_holdout_than_that_of_an_export_beside_it_is_warned_of(tmp_path):
+    project = by_hand(tmp_path, "m")
+    assert export(project, "first", "--holdout", 1).err == export(project, "again", "--holdout", 1).err == ""
+    assert f"--holdout-from {tmp_path / 'again'}" in export(project, "larger", "--holdout", 2).err
+    assert "has no holdout.jsonl" in export(project, "none", "--holdout-from", project.out, code=2).err
+    assert (
+        "not allowed with" in export(project, "both", "--holdout-from", tmp_path / "first", "--holdout", 1, code=2).err
+    )
+
+
+def test_superseded_conversations_are_said_first_counted_and_dropped_on_request(tmp_path):
+    project = by_hand(tmp_path, "m")
+    storing.plan_of(Folder(project.out, "d"), range(2, 6))
+    first_line = export(project, "all").out.splitlines()[0]
+    assert first_line.startswith("2 superseded conversations are included")
+    assert "--drop-superseded" in first_line
+    assert "2 superseded conversations" in (tmp_path / "all/README.md").read_text()
+    assert project("report", "--to", tmp_path / "r.html").code == 0
+    assert "2 conversations are superseded" in (tmp_path / "r.html").read_text()
+    result = export(project, "current", "--drop-superseded")
+    assert (left_out(result), "are included" in result.out) == ({"their prompt is no longer in the plan": 2}, False)
+    assert {row["prompt_id"] for row in arrow_rows(tmp_path / "current")} == set(map(storing.name, range(2, 6)))
+
+
 def test_outs_are_merged_without_duplicates(begun, stored):
     export(stored, "alone")
     result = command("export", "--out", begun.out, stored.out, stored.out, "--to", stored.folder / "merged")
@@ -180,10 +239,15 @@ def test_a_conversation_is_a_duplicate_under_another_dataset_name_too(stored, tm
     [
         ({"model": "another"}, "the model is"),
         ({"model_path": "/elsewhere"}, "the weights are at"),
+        ({"weight_version": "v2"}, "the weights have version"),
         ({"template": [1, 2]}, "the chat template or the tokenizer differs"),
     ],
 )
-def test_outs_of_different_models_are_not_merged_unless_the_user_says_so(begun, stored, change, said):
+def test_outs_of_different_models_are_not_merged_unless_the_user_says_so(tmp_path_factory, change, said):
+    begun, stored = (by_hand(tmp_path_factory.mktemp("out"), "/weights") for _ in range(2))
+    for project in (begun, stored):
+        with with_settings(project) as settings:
+            settings.identities[0]["weight_version"] = "v1"
     with with_settings(stored) as settings:
         settings.identities[0].update(change)
     assert said in export(stored, "set", "--out", begun.out, code=2).err

@@ -1,8 +1,10 @@
-"""A checkpoint's safetensors files, read without torch: every tensor's shape, and the values of the small ones.
+"""Safetensors files, read and written without torch.
 
-A file is the length of its header in 8 bytes, the header as JSON, and then the tensors' bytes.
+A file is the length of its header in 8 bytes, the header as JSON, and then the tensors' bytes. The safetensors package
+cannot give bfloat16 to numpy.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -12,27 +14,32 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from pipeline.core import files
 from pipeline.core.errors import PipelineError
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 LONGEST_HEADER = 100_000_000  # bytes; the format's own limit
 DTYPES = {"BOOL": "?", "I32": "<i4", "I64": "<i8", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+_PART = 1 << 26  # bytes that are written at once
 _MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
 class Tensor:
     path: Path
-    dtype: str
+    dtype: str  # one that is not in DTYPES is quantized, and cannot be read
     shape: tuple[int, ...]
     offset: int
 
-    def read(self) -> NDArray[Any]:
-        values = np.fromfile(self.path, DTYPES[self.dtype], prod(self.shape), offset=self.offset)
-        if self.dtype == "BF16":  # the upper half of a float32
-            values = (values.astype("<u4") << 16).view("<f4")
-        return values.reshape(self.shape)
+    @property
+    def stored(self) -> NDArray[Any]:
+        """Mapped from the file, with bfloat16 as its bits."""
+        return np.memmap(self.path, DTYPES[self.dtype], "r", self.offset, self.shape)
+
+    def read(self, index: Any = ...) -> NDArray[Any]:
+        values = np.array(self.stored[index])
+        return (values.astype("<u4") << 16).view("<f4") if self.dtype == "BF16" else values  # half a float32
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -62,6 +69,23 @@ def read_tensors(paths: list[Path]) -> dict[str, Tensor]:
     return tensors
 
 
+def write_tensors(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
+    """The arrays are as `Tensor.stored` gives them."""
+    names = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
+    widest_first = sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # so that each is aligned
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, values in widest_first:
+        header[name] = {"dtype": names[values.dtype], "shape": values.shape, "data_offsets": (end, end + values.nbytes)}
+        end += values.nbytes
+    encoded = orjson.dumps(header)
+    encoded += b" " * (-len(encoded) % 8)
+    with files.replacing(path) as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for _, values in widest_first:
+            file.writelines(part.tobytes() for part in np.array_split(values, values.nbytes // _PART + 1))
+
+
 def _read_header(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -74,9 +98,8 @@ def _read_header(path: Path) -> dict[str, Tensor]:
     for name, entry in header.items():
         start, end = entry["data_offsets"]
         tensor = Tensor(path, entry["dtype"], tuple(entry["shape"]), 8 + length + start)
-        if tensor.dtype not in DTYPES:
-            raise PipelineError(f"{path} holds {name} as {tensor.dtype}. Use the checkpoint from before quantization.")
-        if start < 0 or end - start != prod(tensor.shape) * np.dtype(DTYPES[tensor.dtype]).itemsize:
+        dtype = DTYPES.get(tensor.dtype)
+        if start < 0 or (dtype and end - start != prod(tensor.shape) * np.dtype(dtype).itemsize):
             raise ValueError
         tensors[name] = tensor
         size = max(size, 8 + length + end)

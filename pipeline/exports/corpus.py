@@ -11,12 +11,13 @@ import orjson
 import xxhash
 
 from pipeline.core.errors import PipelineError
-from pipeline.core.records import conversation_id
+from pipeline.core.records import Message, conversation_id
 from pipeline.core.text import command_line, counted, one_line
 from pipeline.exports.training_set import Contents, LeftOut, Options, trim
 from pipeline.planning.plan import excluded_ids
+from pipeline.planning.superseded import superseded_ids
 from pipeline.store.layout import Folder
-from pipeline.store.schema import Record
+from pipeline.store.schema import Record, conversation_of
 from pipeline.store.verify import Inspector
 
 
@@ -28,6 +29,7 @@ class Entry:
     prompt_id: str
     sample: int
     thinking: bool
+    is_superseded: bool
     first_prompt: int  # a hash of it
     rows: int  # as stored
     loss_tokens: int  # as it would be exported
@@ -43,7 +45,7 @@ class Corpus:
         self._scratch = scratch
 
     def collect(self, folders: Sequence[Folder], options: Options, contents: Contents) -> list[Entry]:
-        """Take in the folders, which are grouped by OUT. Excluded prompts and duplicates are counted and left out."""
+        """Take in the folders, which are grouped by OUT. What is left out is counted."""
         excluded: dict[str, set[str]] = defaultdict(set)  # by dataset, from all OUTs
         for folder in folders:
             excluded[folder.name] |= excluded_ids(folder.path)
@@ -51,10 +53,13 @@ class Corpus:
         for _, of_one_out in groupby(folders, lambda folder: folder.out):
             earlier = {key for entry in entries for key in _duplicate_keys(entry)}
             for folder in of_one_out:
+                superseded = superseded_ids(folder, strict=options.drop_superseded)
                 for turns in _checked_conversations(folder):
-                    entry = self._store(folder, turns, options)
+                    entry = self._store(folder, turns, conversation_of(turns[0]) in superseded, options)
                     if entry.prompt_id in excluded[entry.dataset]:
                         contents.leave_out(LeftOut.EXCLUDED, entry.dataset, entry.rows)
+                    elif entry.is_superseded and options.drop_superseded:
+                        contents.leave_out(LeftOut.SUPERSEDED, entry.dataset, entry.rows)
                     elif earlier.intersection(_duplicate_keys(entry)):
                         contents.leave_out(LeftOut.DUPLICATE, entry.dataset, entry.rows)
                     else:
@@ -65,7 +70,7 @@ class Corpus:
         self._scratch.seek(entry.offset)
         return pickle.load(self._scratch)
 
-    def _store(self, folder: Folder, turns: list[Record], options: Options) -> Entry:
+    def _store(self, folder: Folder, turns: list[Record], is_superseded: bool, options: Options) -> Entry:
         offset = self._scratch.tell()
         pickle.dump(turns, self._scratch)
         kept, _ = trim(turns, options)
@@ -75,7 +80,8 @@ class Corpus:
             prompt_id=first["prompt_id"],
             sample=first["sample"],
             thinking=first["thinking"],
-            first_prompt=_first_prompt_hash(first),
+            is_superseded=is_superseded,
+            first_prompt=first_prompt_hash(orjson.loads(first["new_messages"])),
             rows=len(turns),
             loss_tokens=sum(record["seq_len"] - record["prompt_tokens"] for record in kept),
             offset=offset,
@@ -112,8 +118,8 @@ def _duplicate_keys(entry: Entry) -> list[tuple[str, str | bool]]:
     return [(identifier, entry.dataset), (identifier, entry.thinking)]
 
 
-def _first_prompt_hash(first_turn: Record) -> int:
+def first_prompt_hash(messages: Sequence[Message]) -> int:
     """Of what the user says before the first answer. Case, spacing, the system prompt and the tools do not count."""
-    opening = takewhile(lambda message: message["role"] != "assistant", orjson.loads(first_turn["new_messages"]))
+    opening = takewhile(lambda message: message["role"] != "assistant", messages)
     text = " ".join(message["content"] for message in opening if message["role"] == "user")
     return xxhash.xxh3_64_intdigest(" ".join(text.casefold().split()).encode())

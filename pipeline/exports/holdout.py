@@ -6,21 +6,79 @@ works through it from the start, so the pick is fair, and it stops changing as s
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import orjson
 import xxhash
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from pipeline.core.config import Generation
 from pipeline.core.errors import UsageError
-from pipeline.exports.corpus import Entry
+from pipeline.core.records import Message
+from pipeline.exports.corpus import Entry, first_prompt_hash
 from pipeline.exports.training_set import Contents, LeftOut
 from pipeline.planning.plan import id_of, read_lines, read_plan
+from pipeline.prompts.readers import read_rows
 from pipeline.store.layout import Folder
 from pipeline.store.schema import Record
 
 FILE = "holdout.jsonl"
 _SAMPLING = ("temperature", "top_p", "max_tokens", "extra_body")
+
+
+class HeldOut(BaseModel):
+    """A line of holdout.jsonl. `measure` sends its messages as they are, since the job sent them so."""
+
+    id: str
+    dataset: str
+    messages: list[Message] = Field(min_length=1)
+    tools: list[Any] | None = None
+    generation: Generation
+
+    @field_validator("messages")
+    @classmethod
+    def _are_text(cls, messages: list[Message]) -> list[Message]:
+        if not all(isinstance(message.get(key), str) for message in messages for key in ("role", "content")):
+            raise ValueError("each has a role and a content")
+        return messages
+
+
+def read(name: str) -> list[HeldOut]:
+    """Empty where the file is not a holdout."""
+    held_out: list[HeldOut] = []
+    for place, row in read_rows(name, ("messages",), None):
+        if not held_out and not (isinstance(row, dict) and row.keys() >= {"dataset", "messages", "generation"}):
+            break
+        try:
+            held_out.append(HeldOut.model_validate(row))
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"])) or "the line"
+            raise UsageError(
+                f"{name}, {place}: {key} is not as `export --holdout` writes it. Fix that line, or export again."
+            ) from None
+    return held_out
+
+
+def of_export(path: Path) -> Path:
+    """The holdout of --holdout-from, which names an export or that file."""
+    file = path / FILE if path.is_dir() else path
+    if file.suffix != ".jsonl" or not file.is_file() or not read(str(file)):
+        raise UsageError(f"--holdout-from {path} has no {FILE}. Name an export that was made with --holdout.")
+    return file
+
+
+def unlike_neighbours(export: Path) -> list[Path]:
+    """The exports beside this one that lack one of its held-out prompts, in a dataset of which they hold others out."""
+    ours = {(held.dataset, held.id) for held in read(str(export / FILE))}
+    unlike = []
+    for file in sorted(export.parent.glob(f"[!.]*/{FILE}")):
+        with suppress(UsageError):  # not a file of ours
+            theirs = {(held.dataset, held.id) for held in read(str(file))}
+            if {dataset for dataset, _ in ours - theirs} & {dataset for dataset, _ in theirs}:
+                unlike.append(file.parent)
+    return unlike
 
 
 def choose(entries: Sequence[Entry], count: int, seed: int) -> list[Entry]:
@@ -44,10 +102,10 @@ def choose(entries: Sequence[Entry], count: int, seed: int) -> list[Entry]:
     return chosen
 
 
-def without(entries: Iterable[Entry], held_out: Sequence[Entry], contents: Contents) -> list[Entry]:
+def without(entries: Iterable[Entry], held_out: Sequence[HeldOut], contents: Contents) -> list[Entry]:
     """The conversations, of any dataset, whose first prompt is not a held-out one."""
-    prompts = {(entry.dataset, entry.prompt_id) for entry in held_out}
-    first_prompts = {entry.first_prompt for entry in held_out}
+    prompts = {(held.dataset, held.id) for held in held_out}
+    first_prompts = {first_prompt_hash(held.messages) for held in held_out}
     rest = []
     for entry in entries:
         if (entry.dataset, entry.prompt_id) in prompts:

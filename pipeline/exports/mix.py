@@ -1,4 +1,4 @@
-"""--mix: the largest training set in which the datasets have given shares of the loss tokens. No row is repeated."""
+"""--mix and --loss-tokens: a training set in which the datasets have given shares, and a part of it of a given size."""
 
 import math
 from collections import Counter
@@ -47,9 +47,7 @@ def _number(name: str, share: str) -> float:
 
 def select(entries: Sequence[Entry], named_shares: Mapping[str, float], contents: Contents) -> list[Entry]:
     """Each dataset's first conversations, up to its share. `entries` are shuffled, so those are a fair sample."""
-    available = Counter[str]()
-    for entry in entries:
-        available[entry.dataset] += entry.loss_tokens
+    available = _loss_tokens(entries)
     shares = _with_the_rest(named_shares, available)
     # The dataset that runs out first is used whole, and that fixes the size of the export.
     scarcest = min((name for name in shares if shares[name]), key=lambda name: available[name] / shares[name])
@@ -71,6 +69,34 @@ def select(entries: Sequence[Entry], named_shares: Mapping[str, float], contents
         else:
             contents.leave_out(LeftOut.OVER_SHARE, entry.dataset, entry.rows)
     return selected
+
+
+def first_tokens(entries: Sequence[Entry], wanted: int, contents: Contents) -> list[Entry]:
+    """The start of one order, in which each dataset is spread evenly.
+
+    So every size has the proportions of the whole, and a smaller set is the first rows of a larger one.
+    """
+    available, seen = _loss_tokens(entries), Counter[str]()
+    places = {}
+    for entry in entries:
+        places[entry.offset] = (seen[entry.dataset] + entry.loss_tokens / 2) / (available[entry.dataset] or 1)
+        seen[entry.dataset] += entry.loss_tokens
+    offered, selected = 0, []
+    for entry in sorted(entries, key=lambda entry: places[entry.offset]):
+        if not offered or offered + entry.loss_tokens / 2 <= wanted:
+            selected.append(entry)
+        else:
+            contents.leave_out(LeftOut.OVER_SIZE, entry.dataset, entry.rows)
+            contents.mix_limited_by = None
+        offered += entry.loss_tokens
+    return selected
+
+
+def _loss_tokens(entries: Sequence[Entry]) -> Counter[str]:
+    by_dataset = Counter[str]()
+    for entry in entries:
+        by_dataset[entry.dataset] += entry.loss_tokens
+    return by_dataset
 
 
 def _with_the_rest(named_shares: Mapping[str, float], available: Counter[str]) -> dict[str, float]:

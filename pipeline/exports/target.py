@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,17 @@ from pipeline.core.text import one_line
 from pipeline.store.settings import Settings
 
 _KIMI = re.compile(r"kimi.?k2", re.IGNORECASE)
-_KIMI_K25 = re.compile(r"kimi.?k2.?5", re.IGNORECASE)
+_WRAPPED_KIMI = re.compile(r"kimi.?k2.?[5-9]", re.IGNORECASE)  # K2.5 and later wrap the text model
+# What a trainer needs of the config of Kimi's text model, for where that file cannot be read.
+_KIMI_CONFIG = {
+    **{"vocab_size": 163840, "hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 61},
+    **{"num_attention_heads": 64, "kv_lora_rank": 512, "rms_norm_eps": 1e-5},
+    **{"max_position_embeddings": 262144, "rope_theta": 50000.0},
+    "rope_scaling": {
+        **{"type": "yarn", "factor": 64.0, "original_max_position_embeddings": 4096},
+        **{"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,12 @@ class Target:
     vocab_size: int | None
     remote_code: bool
     nested_weights: bool  # Kimi-K2.5 keeps its text model under `language_model.`
+    architectures: list[str] = field(default_factory=list)
+    config: Mapping[str, Any] = field(default_factory=dict)  # of the text model; empty where it is not known
+
+    @property
+    def layers(self) -> int | None:
+        return self.config.get("num_hidden_layers")
 
     def overrides(self) -> list[str]:
         """The `model` keys of SpecForge's config. TorchSpec's have the same names."""
@@ -38,30 +55,48 @@ def find_target(settings: Settings, vocab_size: int | None, download: bool) -> T
     """From the model's config.json. Where that cannot be read, Kimi is known by its name."""
     identity = settings.identities[0]
     path = identity.get("model_path") or identity["model"]
-    if config := _read_config(path, download):
-        return Target(
-            path,
-            vocab_size or (config.get("text_config") or config).get("vocab_size"),
-            remote_code="auto_map" in config,
-            nested_weights=config.get("model_type") == "kimi_k25",
-        )
-    names = " ".join([path, *settings.models])
-    return Target(path, vocab_size, remote_code=bool(_KIMI.search(names)), nested_weights=bool(_KIMI_K25.search(names)))
+    config = _read_config(path, download) or _config_by_name(" ".join([path, *settings.models]))
+    text_config = config.get("text_config") or config
+    return Target(
+        path,
+        vocab_size or text_config.get("vocab_size"),
+        remote_code="auto_map" in config,
+        nested_weights=config.get("model_type") == "kimi_k25",
+        architectures=config.get("architectures") or [],
+        config=text_config,
+    )
+
+
+def local_folder(name: str | None) -> Path | None:
+    """Where a model or a drafter is on this machine: `name` is its folder, or its id in the Hub's local cache."""
+    import huggingface_hub
+
+    with suppress(OSError, ValueError):  # neither a path nor an id
+        if name and Path(name).is_dir():
+            return Path(name)
+        if name and isinstance(found := huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
+            return Path(found).parent
+    return None
 
 
 def _read_config(model: str, download: bool) -> dict[str, Any] | None:
-    """From the model's folder, else from the Hub's local cache, else with `download` from the Hub."""
+    """From this machine, else with `download` from the Hub."""
     import huggingface_hub
 
     try:
-        path = Path(model, "config.json")
-        if not path.exists():
-            found = huggingface_hub.hf_hub_download(model, "config.json", etag_timeout=5, local_files_only=not download)
-            path = Path(found)
-        config = files.read_json(path)
-    except Exception:  # no such folder, no such id or no network: --target-vocab-size is the cure for each
+        if not (folder := local_folder(model)) and download:
+            folder = Path(huggingface_hub.hf_hub_download(model, "config.json", etag_timeout=5)).parent
+        config = folder and files.read_json(folder / "config.json")
+    except Exception:  # no such id or no network: the caller names the cure
         return None
     return config if isinstance(config, dict) else None
+
+
+def _config_by_name(names: str) -> dict[str, Any]:
+    kimi = {"auto_map": {}, "text_config": _KIMI_CONFIG}
+    if _WRAPPED_KIMI.search(names):
+        return {**kimi, "model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"]}
+    return {**kimi, "architectures": ["DeepseekV3ForCausalLM"]} if _KIMI.search(names) else {}
 
 
 def require_one_model(settings: Mapping[Path, Settings]) -> None:

@@ -1,15 +1,32 @@
 """What an export is asked for, and what it turns out to hold."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
-from pipeline.core.records import Origin
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.core.records import Origin, TokenIds
 from pipeline.exports.target import Target
-from pipeline.exports.vocabulary import Vocabulary
 from pipeline.store.schema import Record
+
+_NEVER = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """The drafter of --from-drafter. drafter/warm_start.py makes one."""
+
+    name: str
+    vocabulary: NDArray[np.int64]  # the target's ids that it can propose
+    is_reduced: bool
+    layer_ids: list[int]  # empty for the default layers
+    steps: int
+    write: Callable[[Path], None]  # into a new folder, as a speculators checkpoint
+    warnings: Callable[[int], Iterable[str]]  # given the job's longest row
 
 
 @dataclass(frozen=True)
@@ -22,19 +39,58 @@ class Options:
     max_length: int | None
     drop_truncated: bool
     holdout: int | None  # prompts of each dataset
+    holdout_from: Path | None  # an earlier holdout.jsonl
     mix: Mapping[str, float] | None  # by dataset, its share of the loss tokens
+    loss_tokens: int | None
+    drop_superseded: bool
+    warm_start: WarmStart | None
 
 
 class LeftOut(StrEnum):
     """Every reason why a stored row is not in an export, in the order in which they apply."""
 
     EXCLUDED = "their prompt matches the dataset's `exclude`"
+    SUPERSEDED = "their prompt is no longer in the plan"
     DUPLICATE = "an earlier --out has the same conversation"
     HELD_OUT = "held out by --holdout"
     LIKE_HELD_OUT = "their first prompt is that of a held-out conversation"
     OVER_SHARE = "beyond their dataset's share of --mix"
+    OVER_SIZE = "beyond --loss-tokens"
     TRUNCATED = "the reply ran out of tokens"
     TOO_LONG = "too long for --max-length"
+
+
+class Vocabulary:
+    """How often each token is in the loss, and the draft vocabulary that follows from it."""
+
+    def __init__(self) -> None:
+        self.counts = np.zeros(0, np.int64)  # by token id
+        self._first_row = np.zeros(0, np.int64)  # by token id, the first row that has it
+        self._rows = 0
+
+    def add(self, tokens: TokenIds) -> None:
+        ids, counts = np.unique(tokens, return_counts=True)
+        if (missing := ids[-1] + 1 - len(self.counts)) > 0:
+            self.counts = np.pad(self.counts, (0, missing))
+            self._first_row = np.pad(self._first_row, (0, missing), constant_values=_NEVER)
+        self.counts[ids] += counts
+        self._first_row[ids] = np.minimum(self._first_row[ids], self._rows)
+        self._rows += 1
+
+    def frequencies(self) -> dict[int, int]:
+        return {int(token): int(self.counts[token]) for token in np.flatnonzero(self.counts)}
+
+    def coverage(self, ids: NDArray[np.int64]) -> float:
+        """The share of the loss tokens that these ids make up."""
+        return float(self.counts[ids[ids < len(self.counts)]].sum() / self.counts.sum())
+
+    def most_common(self, size: int) -> NDArray[np.int64]:
+        """In order of id. As in SpecForge, a tie goes to the token seen first, and the lowest unseen ids fill it up."""
+        seen = np.flatnonzero(self.counts)
+        ranking = np.lexsort((seen, self._first_row[seen], -self.counts[seen]))
+        chosen = seen[ranking][:size]
+        padding = np.setdiff1d(np.arange(size), seen)[: size - len(chosen)]
+        return np.sort(np.concatenate([chosen, padding]))
 
 
 @dataclass
@@ -45,6 +101,8 @@ class Totals:
     rows: int = 0
     loss_tokens: int = 0
     retokenized: int = 0  # rows
+    superseded: int = 0  # conversations
+    samplings: Counter[tuple[bool, str | None]] = field(default_factory=Counter)  # rows by thinking mode and sampling
 
 
 @dataclass
@@ -54,8 +112,11 @@ class Contents:
     datasets: dict[str, Totals] = field(default_factory=lambda: defaultdict(Totals))
     left_out: dict[LeftOut, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # rows by dataset
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    models: Counter[str] = field(default_factory=Counter)  # rows
+    tokens: int = 0
     cut_rows: int = 0
     longest_row: int = 0
+    longest_stored_row: int = 0
     highest_token: int = 0
     held_out_prompts: int = 0
     mix_limited_by: str | None = None
@@ -69,21 +130,31 @@ class Contents:
     def loss_tokens(self) -> int:
         return sum(totals.loss_tokens for totals in self.datasets.values())
 
+    @property
+    def superseded(self) -> Counter[str]:
+        return +Counter({name: totals.superseded for name, totals in self.datasets.items()})
+
     def leave_out(self, reason: LeftOut, dataset: str, rows: int) -> None:
         self.left_out[reason][dataset] += rows
 
-    def add(self, dataset: str, turns: list[Record]) -> None:
+    def add(self, dataset: str, turns: list[Record], is_superseded: bool) -> None:
         """Count one conversation as it will be written."""
         totals = self.datasets[dataset]
         totals.conversations += 1
+        totals.superseded += is_superseded
         for record in turns:
             loss_ids = record["input_ids"][record["prompt_tokens"] :]
             totals.rows += 1
             totals.loss_tokens += len(loss_ids)
             totals.retokenized += record["origin"] == Origin.RETOKENIZED
+            totals.samplings[record["thinking"], record["sampling"]] += 1
+            self.models[record["model"]] += 1
+            self.tokens += record["seq_len"]
             self.vocabulary.add(loss_ids)
             self.cut_rows += len(loss_ids) < record["completion_tokens"]
             self.longest_row = max(self.longest_row, record["seq_len"])
+            stored = record["prompt_tokens"] + record["completion_tokens"]
+            self.longest_stored_row = max(self.longest_stored_row, stored)
             self.highest_token = max(self.highest_token, int(record["input_ids"].max()))
 
 

@@ -1,4 +1,4 @@
-"""Measure a served drafter: its acceptance length on held-out prompts, by dataset, and its speed-up."""
+"""Measure a served drafter: its acceptance length on held-out prompts, its speed-up, and its gain over another."""
 
 import sys
 from argparse import Namespace
@@ -16,6 +16,7 @@ def _parser() -> cli.Parser:
     add = parser.add_argument_group("server (the API key comes from OPENAI_API_KEY)").add_argument
     add("--base-url", metavar="URL", help="SGLang with a drafter (default: the config's first)")
     add("--baseline", metavar="URL", help="the same model with no drafter, for the speed-up")
+    add("--drafter", type=cli.path, metavar="DIR", help="a copy of the served one (default: at the server's path)")
     add("--model", metavar="NAME", help="default: ask the server")
     add("--concurrency", type=cli.whole(1), default=CONCURRENCY, metavar="N", help="requests in flight (default: 8)")
     add = parser.add_argument_group("prompts").add_argument
@@ -30,9 +31,10 @@ def _parser() -> cli.Parser:
     add("--temperature", type=float, metavar="T")
     add("--reasoning", choices=("required", "none"))
     add = parser.add_argument_group("results").add_argument
+    add("--against", type=cli.path, metavar="FILE", help="compare, prompt by prompt, with an earlier --json")
     add("--no-split", action="store_true", help="skip the second round, which tells reasoning from answer")
     add("--write-replies", type=cli.path, metavar="FILE", help="each reply's counters and token ids, in a new file")
-    add("--json", action="store_true", help="for scripts, and for `report`")
+    add("--json", action="store_true", help="for scripts, --against and `report`")
     return parser
 
 
@@ -47,10 +49,11 @@ def _measure(flags: Namespace) -> int:
 
     from pipeline.core import files
     from pipeline.core.config import load_config, server_url
-    from pipeline.drafter.measurement import measure
+    from pipeline.drafter.analysis import reply_records, summarise
+    from pipeline.drafter.measurement import Options, measure
     from pipeline.drafter.questions import load_questions
-    from pipeline.drafter.results import reply_records, summarise
-    from pipeline.drafter.summary import NEAR_ONE, describe
+    from pipeline.drafter.results import compare, read_results
+    from pipeline.drafter.summary import describe
 
     if not 0 <= (flags.temperature or 0) < float("inf"):
         raise UsageError(f"--temperature {flags.temperature} is not a number of 0 or more.")
@@ -61,15 +64,16 @@ def _measure(flags: Namespace) -> int:
     url = server_url(flags.base_url or config.server.base_url[0])
     baseline = flags.baseline and server_url(flags.baseline)
     questions = load_questions(flags.prompts, config, overrides, _given(flags, "column", "turns"), flags.limit)
+    against = flags.against and read_results(flags.against, "--against")
+    options = Options(url, baseline, flags.model, flags.concurrency, not flags.no_split, flags.drafter, against)
 
-    measurement = asyncio.run(measure(questions, url, baseline, flags.model, flags.concurrency, not flags.no_split))
+    measurement = asyncio.run(measure(questions, options))
     results = summarise(measurement)
+    results.against = compare(results, against) if against else None
     if flags.json:
-        cli.print_json(results.to_json())
-        if results.is_near_one:
-            cli.warn(NEAR_ONE)
-    else:
-        cli.say(describe(results, flags.concurrency))
+        cli.print_json(results.model_dump(mode="json"))
+    # A measurement takes long, so one that is saved as JSON is shown as well.
+    (cli.warn if flags.json else cli.say)(describe(results, flags.concurrency))
     if replies:
         with files.replacing(replies) as file:
             file.writelines(orjson.dumps(record) + b"\n" for record in reply_records(measurement.trials))

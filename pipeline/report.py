@@ -15,28 +15,34 @@ def _parser() -> cli.Parser:
     parser.add_datasets()
     parser.add_argument("--to", type=cli.path, default=Path("report.html"), metavar="FILE", help="default: report.html")
     parser.add_argument("--max-length", type=cli.whole(2), metavar="N", help="also show what this length would cut")
-    parser.add_argument("--measured", type=cli.path, metavar="FILE", help="also plot this output of `measure --json`")
+    measured = "also plot this output of `measure --json`; several give the learning curve, against the first"
+    parser.add_argument("--measured", type=cli.path, nargs="+", action="extend", metavar="FILE", help=measured)
     return parser
 
 
 def _report(flags: Namespace) -> int:
     from pipeline.core import files
+    from pipeline.drafter.results import read_results
+    from pipeline.reporting.curve import Curve
     from pipeline.reporting.dataset_stats import gather
-    from pipeline.reporting.measured import read_measured
     from pipeline.reporting.page import render
     from pipeline.store.layout import chosen_folders
     from pipeline.store.settings import Settings, read_settings
+    from pipeline.store.speed import read_speed
 
     if flags.to.suffix.lower() not in (".html", ".htm") or flags.to.is_dir():
         raise UsageError(f"--to {flags.to} does not name an HTML file. Give it a name such as report.html.")
-    measured = read_measured(flags.measured) if flags.measured else None
+    measured = {str(path): read_results(path, "--measured") for path in flags.measured or ()}
+    curve = Curve(measured) if len(measured) > 1 else None
     datasets = [gather(folder) for folder in chosen_folders(flags.out, flags.dataset)]
     settings = read_settings(flags.out) or Settings()
-    page = render(datasets, settings.models, flags.max_length, measured)
+    stored, speed = sum(dataset.counts.completion_tokens for dataset in datasets), read_speed(flags.out)
+    verdict = curve.verdict(stored, speed.tokens_per_second if speed else None) if curve else []
+    page = render(datasets, settings.models, flags.max_length, measured, curve, verdict)
     flags.to.parent.mkdir(parents=True, exist_ok=True)
     with files.replacing(flags.to) as file:
         file.write(page.encode(errors="replace"))
-    cli.say(f"Wrote {flags.to}. Open it in a browser.")
+    cli.say("\n".join([f"Wrote {flags.to}. Open it in a browser.", *verdict]))
     return 0
 
 

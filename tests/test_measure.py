@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from random import Random
 
 import pytest
+from checkpoints import map_of, write_served
 
 from pipeline.drafter.acceptance import Tally, acceptance, difference
 from support import ROOT, WEATHER, command, last_text, questions, write_jsonl
@@ -284,8 +285,112 @@ def test_the_interval_stays_within_what_a_pass_can_give():
     assert acceptance([Tally("a", 10, 0), Tally("a", 10, 30)]).interval is None
 
 
+def test_no_figure_of_a_part_lies_outside_what_a_pass_can_give(serve, measure):
+    """A second answer that is drafted worse than the first leaves the reasoning more drafts than it has passes for."""
+    meta = {"completion_tokens": 6, "spec_verify_ct": 4, "spec_num_correct_drafts": 1}
+    paths = {"/generate": {"text": "It is 5.", "meta_info": meta}, "/get_server_info": recorded("server_info_spec")}
+    reasoning = figures(measure(serve(lambda _: chat(ids=True), **paths), questions(2), "--json"))["parts"]["reasoning"]
+    assert (reasoning["accept_length"], reasoning["interval"]) == (4, [4, 4])
+
+
 def test_two_drafters_are_compared_prompt_by_prompt():
     first = simulated(Random(0), 20, 1.5)
     second = [Tally(t.prompt, t.verify_passes, t.accepted_drafts - 0.01 * t.verify_passes) for t in first]
-    assert difference(first, second) == pytest.approx((0.01, 0))
-    assert difference(first, simulated(Random(1), 20, 1.5))[1] > 0.1
+    assert difference(list(zip(first, second, strict=True))).interval == pytest.approx((0.01, 0.01))
+    low, high = difference(list(zip(first, simulated(Random(1), 20, 1.5), strict=True))).interval
+    assert high - low > 0.2
+
+
+def drafting(**changes):
+    return {"/get_server_info": {**recorded("server_info_spec"), **changes}}
+
+
+def test_against_gives_the_paired_difference_overall_and_by_dataset(serve, measure, tmp_path):
+    def gaining(gain):
+        """Prompts differ by far more than the drafters do, and the second drafter's first reply is a loop."""
+
+        def answer(body):
+            number, is_code = int(last_text(body).split()[1]), "code" in last_text(body)
+            return looping() if gain and (number, is_code) == (0, False) else chat(10, 4 * number + gain * is_code)
+
+        return serve(answer, **drafting())
+
+    rows = held_out("chat", 6) + held_out("code", 5)
+    (tmp_path / "first.json").write_text(measure(gaining(0), rows, "--json").out)
+    result = measure(gaining(2), rows, "--against", tmp_path / "first.json", "--json")
+    against = figures(result)["against"]
+    assert (against["difference"], against["prompts"]) == (pytest.approx(0.1), 10)
+    assert 0 < against["interval"][0] < 0.1 < against["interval"][1]
+    assert against["datasets"]["code"]["interval"] == pytest.approx([0.2, 0.2])
+    assert ("code: +0.200" in result.err, "no clear difference" in result.err) == (True, True)
+
+
+def test_unlike_things_are_not_compared_and_no_question_is_sent(serve, measure, tmp_path):
+    rows = held_out("d", 2)
+    (tmp_path / "first.json").write_text(measure(serve(**drafting()), rows, "--json").out)
+    (tmp_path / "old.json").write_text('{"accept_length": 2.5}')
+    reworded = [rows[0], {**rows[1], "messages": [{"role": "user", "content": "Question 9"}]}]
+    cases = [
+        (drafting(), reworded, (), "the prompts differ"),
+        (drafting(), rows, ("--temperature", 0), "the sampling differs"),
+        (drafting(speculative_num_steps=5), rows, (), "draft_tokens differs (6 and 4)"),
+        ({**drafting(), "/v1/models": {"data": [{"id": "other"}]}}, rows, (), "the models differ"),
+        (drafting(), rows, ("--against", tmp_path / "old.json"), "earlier version"),
+    ]
+    for paths, prompts, flags, said in cases:
+        mock = serve(**paths)
+        result = measure(mock, prompts, "--against", tmp_path / "first.json", *flags)
+        assert (result.code, said in result.err, mock.asked) == (2, True, []), result.text
+
+
+def with_histogram(*histogram, **keys):
+    reply = chat(sum(histogram), sum(drafts * passes for drafts, passes in enumerate(histogram)), ids=True, **keys)
+    reply["sglext"]["spec_tokens_details"]["spec_correct_drafts_histogram"] = histogram
+    return reply
+
+
+def test_acceptance_is_shown_by_draft_position_and_by_context(serve, measure):
+    mock = serve(lambda _: with_histogram(5, 4, 1, prompt_tokens=250), **drafting())
+    found = figures(measure(mock, questions(2), "--json", "--no-split"))
+    assert [tuple(position.values()) for position in found["positions"]] == [(0.5, 0.5), (0.1, 0.2), (0, 0)]
+    assert (list(found["prompt_lengths"]), list(found["contexts"])) == (["under 256"], ["256 to 1,023"])
+
+
+SIZES = {"rows": 9, "tokens": 90, "loss_tokens": 50, "longest_row": 1000, "longest_stored_row": 1000}
+SPOKEN = sorted(set(recorded("generate_spec")["output_ids"]))
+
+
+@pytest.mark.parametrize(
+    ("causes", "tokens", "accuracy", "sizes"),
+    [
+        (set(), SPOKEN, 0.6, {}),
+        ({"vocabulary_coverage"}, SPOKEN[:4], 0.6, {}),
+        ({"vocabulary_map"}, SPOKEN[::-1], None, {}),
+        ({"long_contexts"}, SPOKEN, 0.6, {"longest_row": 100}),
+        ({"thinking_mode"}, SPOKEN, 0.6, {"reasoning": ["none"]}),
+        ({"below_validation"}, SPOKEN, 0.95, {}),
+    ],
+)
+def test_a_cause_is_named_only_where_there_is_evidence(serve, measure, tmp_path, causes, tokens, accuracy, sizes):
+    training = {"accuracy": accuracy, "export": {**SIZES, "reasoning": ["required"], **sizes}}
+    keys = {"vocab_size": 1000, "draft_vocab_size": len(tokens), "eagle3_pipeline": {"training": training}}
+    drafter = write_served(tmp_path / "drafter", {**map_of(tokens), "t2d": None}, **keys)
+
+    def answer(body):
+        return with_histogram(9, 1, prompt_tokens=500) if last_text(body) < "Question 2" else with_histogram(2, 8)
+
+    mock = serve(answer, **drafting(speculative_draft_model_path=str(drafter)))
+    result = measure(mock, questions(4), "--json", "--no-split")
+    found = figures(result)
+    assert found["causes"].keys() == causes
+    assert all(cause in result.err for cause in found["causes"].values())
+    assert (found["drafter"]["hidden_state_bytes"], found["drafter"]["training"]["export"]["loss_tokens"]) == (64, 50)
+
+
+def test_a_drafter_on_another_machine_is_read_from_a_copy(serve, measure, tmp_path):
+    mock = serve(**drafting())
+    without = measure(mock, questions(1), "--json")
+    assert (figures(without)["drafter"]["digest"], "--drafter DIR" in without.err) == (None, True)
+    assert figures(measure(mock, questions(1), "--json", "--drafter", write_served(tmp_path / "d")))["drafter"][
+        "digest"
+    ]

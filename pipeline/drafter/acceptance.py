@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from math import inf, sqrt
 from statistics import pvariance
 
+from pydantic import BaseModel, ConfigDict, Field
+
 _T_QUANTILES = (12.706, 4.303, 3.182, 2.776, 2.571)  # at 97.5%, for 1 to 5 degrees of freedom
 
 
@@ -22,27 +24,51 @@ class Tally:
     accepted_drafts: float
 
 
-@dataclass(frozen=True)
-class Acceptance:
-    accept_length: float
-    interval: tuple[float, float] | None  # None for a single prompt
-    replies: int
-    verify_passes: int
+class Acceptance(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    accept_length: float = Field(gt=0)
+    interval: tuple[float, float] | None = None  # None for a single prompt
+    replies: int | None = None
+    verify_passes: int | None = None
+
+
+class Difference(BaseModel):
+    """Between two drafters' acceptance lengths on the same prompts."""
+
+    difference: float
+    interval: tuple[float, float] | None
+    relative: float  # as a share of the second's
+    prompts: int
+
+    def __str__(self) -> str:
+        interval = ", 95% interval {:+.3f} to {:+.3f}".format(*self.interval) if self.interval else ""
+        return f"{self.difference:+.3f} ({self.relative:+.1%}{interval})"
 
 
 def acceptance(tallies: Sequence[Tally], most: int | None = None) -> Acceptance:
-    """The interval stays between 1 and `most`, the tokens that one pass verifies."""
-    length = 1 + _rate(tallies)
-    margin = _margin(list(_shifts(tallies).values()))
-    interval = None if margin is None else (max(length - margin, 1.0), min(length + margin, most or inf))
-    return Acceptance(length, interval, len(tallies), round(sum(tally.verify_passes for tally in tallies)))
+    """`most` is the tokens that one pass verifies."""
+    length, interval = _estimate(1 + _rate(tallies), list(_shifts(tallies).values()), 1, most or inf)
+    passes = round(sum(tally.verify_passes for tally in tallies))
+    return Acceptance(accept_length=length, interval=interval, replies=len(tallies), verify_passes=passes)
 
 
-def difference(first: Sequence[Tally], second: Sequence[Tally]) -> tuple[float, float | None]:
-    """How much longer the first drafter's acceptance is on the same prompts, and the margin of that at 95%."""
+def difference(pairs: Sequence[tuple[Tally, Tally]], most: int | None = None) -> Difference:
+    """The first drafter's less the second's. Each pair is of one prompt."""
+    first, second = zip(*pairs, strict=True)
     of_first, of_second = _shifts(first), _shifts(second)
-    shifts = [of_first.get(prompt, 0) - of_second.get(prompt, 0) for prompt in of_first | of_second]
-    return _rate(first) - _rate(second), _margin(shifts)
+    shifts = [of_first[prompt] - of_second[prompt] for prompt in of_first]
+    widest = (most or inf) - 1
+    gap, interval = _estimate(_rate(first) - _rate(second), shifts, -widest, widest)
+    return Difference(difference=gap, interval=interval, relative=gap / (1 + _rate(second)), prompts=len(pairs))
+
+
+def _estimate(
+    value: float, shifts: Sequence[float], least: float, most: float
+) -> tuple[float, tuple[float, float] | None]:
+    """A figure and its interval, both within what is possible. The counts of a reply's part are estimates too."""
+    value, margin = min(max(value, least), most), _margin(shifts)
+    return value, None if margin is None else (max(value - margin, least), min(value + margin, most))
 
 
 def _rate(tallies: Sequence[Tally]) -> float:

@@ -8,15 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import orjson
-from pydantic import BaseModel, Field, ValidationError
 
 from pipeline.core.config import Config, Dataset, Generation
-from pipeline.core.errors import UsageError
-from pipeline.core.records import Exchange, Message, Prompt
+from pipeline.core.records import Exchange, Prompt
 from pipeline.core.text import one_line
-from pipeline.exports.holdout import FILE as HOLDOUT
+from pipeline.exports import holdout
 from pipeline.prompts.loading import Census, load_prompts
-from pipeline.prompts.readers import read_rows
 from pipeline.prompts.sources import source_files
 
 log = logging.getLogger(__name__)
@@ -29,16 +26,6 @@ class Question:
     generation: Generation
 
 
-class HeldOut(BaseModel):
-    """A line of holdout.jsonl. Its messages are sent as they are, since the job sent them so."""
-
-    id: str
-    dataset: str
-    messages: list[Message] = Field(min_length=1)
-    tools: list[Any] | None = None
-    generation: Generation
-
-
 def load_questions(
     sources: Sequence[str], config: Config, overrides: Mapping[str, Any], reading: Mapping[str, Any], limit: int | None
 ) -> list[Question]:
@@ -48,7 +35,7 @@ def load_questions(
     """
     by_dataset: dict[str, dict[str, Question]] = {}
     for source in sources:
-        in_export = Path(source).expanduser() / HOLDOUT
+        in_export = Path(source).expanduser() / holdout.FILE
         dataset = config.for_input(str(in_export) if in_export.is_file() else source).model_copy(update=reading)
         for question in _held_out(dataset, overrides) or _of_input(dataset):
             chosen = by_dataset.setdefault(question.dataset, {})
@@ -60,18 +47,11 @@ def load_questions(
 
 def _held_out(dataset: Dataset, overrides: Mapping[str, Any]) -> list[Question]:
     """Empty where the source is not a holdout file."""
-    questions: list[Question] = []
+    questions = []
     for name in source_files(dataset):
-        for place, row in read_rows(name, ("messages",), None):
-            if not questions and not (isinstance(row, dict) and row.keys() >= {"dataset", "messages", "generation"}):
-                return []
-            try:
-                held = HeldOut.model_validate(row)
-            except ValidationError as error:
-                key = ".".join(map(str, error.errors()[0]["loc"])) or "the line"
-                raise UsageError(
-                    f"{name}, {place}: {key} is not as `export --holdout` writes it. Fix that line, or export again."
-                ) from None
+        if not (held_out := holdout.read(name)):
+            return []
+        for held in held_out:
             tools = orjson.dumps(held.tools).decode() if held.tools else None
             prompt = Prompt(held.id, (Exchange(tuple(held.messages)),), tools, one_turn=True)
             questions.append(Question(held.dataset, prompt, held.generation.model_copy(update=overrides)))

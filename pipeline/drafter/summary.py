@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from pipeline.core.text import counted, one_line, table
-from pipeline.drafter.acceptance import Acceptance
-from pipeline.drafter.results import Results
+from pipeline.drafter.acceptance import Acceptance, Difference
+from pipeline.drafter.results import Comparison, Results
 
 NEAR_ONE = """\
 Almost no draft is accepted, so the drafter is probably mis-converted. Check that:
@@ -15,14 +15,45 @@ Almost no draft is accepted, so the drafter is probably mis-converted. Check tha
 
 
 def describe(results: Results, concurrency: int) -> str:
-    groups = {"dataset": results.datasets, "prompt tokens": results.prompt_lengths, "part": results.parts}
+    groups = {"dataset": results.datasets, "context at mid-reply": results.contexts, "part": results.parts}
     paragraphs = [
         _headline(results, concurrency),
         *(_table(title, group) for title, group in groups.items() if group),
-        NEAR_ONE if results.is_near_one else "",
+        _positions(results),
+        _against(results.against) if results.against else "",
         _weakest(results),
+        _diagnosis(results),
     ]
     return "\n\n".join(filter(None, paragraphs))
+
+
+def _diagnosis(results: Results) -> str:
+    """Empty where nothing shows a fault."""
+    causes = "".join(f"\n  - {cause}" for cause in results.causes.values())
+    paragraphs = [causes and f"What holds this drafter back:{causes}", NEAR_ONE if results.near_one else ""]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _positions(results: Results) -> str:
+    rows = [
+        [number, f"{position.accepted:.1%}", "-" if position.when_reached is None else f"{position.when_reached:.1%}"]
+        for number, position in enumerate(results.positions, start=1)
+    ]
+    return table(["draft", "accepted", "when reached"], rows) if rows else ""
+
+
+def _against(comparison: Comparison) -> str:
+    other = one_line(comparison.drafter.path or "the earlier drafter")
+    lines = [f"Against {other}, on {comparison.prompts:,} prompts: {comparison}. {_verdict(comparison).capitalize()}."]
+    if len(comparison.datasets) > 1:
+        lines += [f"  {one_line(name)}: {found}, {_verdict(found)}" for name, found in comparison.datasets.items()]
+    return "\n".join(lines)
+
+
+def _verdict(found: Difference) -> str:
+    if not found.interval or found.interval[0] <= 0 <= found.interval[1]:
+        return "no clear difference"
+    return "better" if found.difference > 0 else "worse"
 
 
 def _interval(found: Acceptance) -> str:
@@ -30,11 +61,10 @@ def _interval(found: Acceptance) -> str:
 
 
 def _headline(results: Results, concurrency: int) -> str:
-    overall = results.overall
     most = f" of at most {results.draft_tokens}" if results.draft_tokens else ""
-    interval = f"95% interval {_interval(overall)}, " if overall.interval else ""
-    replies = f"{overall.replies:,} {'reply' if overall.replies == 1 else 'replies'}"
-    lines = [f"Acceptance length {overall.accept_length:.2f}{most} ({interval}{replies})."]
+    interval = f"95% interval {_interval(results)}, " if results.interval else ""
+    replies = f"{results.replies:,} {'reply' if results.replies == 1 else 'replies'}"
+    lines = [f"Acceptance length {results.accept_length:.2f}{most} ({interval}{replies})."]
     if results.left_out:
         lines.append(f"Left out, as refused or breaking a rule: {counted(results.left_out)}.")
     speed = f"{results.tokens_per_second:,.1f} tokens/s for each request, with up to {concurrency:,} in flight"
@@ -52,10 +82,12 @@ def _table(title: str, group: Mapping[str, Acceptance]) -> str:
 
 
 def _weakest(results: Results) -> str:
+    if results.causes or results.near_one:  # they are what to act on
+        return ""
     if not results.weakest:
         return "No dataset is weaker than the rest." if len(results.datasets) > 1 else ""
     named = ", ".join(f"{one_line(name)} ({results.datasets[name].accept_length:.2f})" for name in results.weakest)
     interval = results.datasets[results.weakest[0]].interval
-    if interval and interval[1] < results.overall.accept_length:
+    if interval and interval[1] < results.accept_length:
         return f"Weakest: {named}. Start there with the next data."
     return f"Weakest: {named}. The gap may be chance, so measure more prompts before acting on it."

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pipeline.core.records import Origin, Reject
 from pipeline.planning.plan import excluded_ids
 from pipeline.progress.counts import Counts, count
+from pipeline.rules.calls import count_undeclared
 from pipeline.store.layout import Folder
 from pipeline.store.quarantine import read_reasons
 from pipeline.store.rejects import read_rejects
@@ -25,6 +26,7 @@ ROW = np.dtype(
         ("output", "i8"),
         ("reasoning", "i8"),
         ("created_ms", "i8"),
+        ("undeclared_calls", "i4"),
         ("retokenized", "?"),
         ("excluded", "?"),
     ]
@@ -73,6 +75,7 @@ def _row(record: Record, excluded: set[str]) -> tuple[int, ...]:
         record["completion_tokens"],
         UNKNOWN if record["reasoning_tokens"] is None else record["reasoning_tokens"],
         record["created_ms"],
+        count_undeclared(record["tool_calls"], record["tools"]),
         record["origin"] == Origin.RETOKENIZED,
         record["prompt_id"] in excluded,
     )

@@ -1,6 +1,6 @@
 """The HTML report: one page with no script and no link. Jinja escapes all text in it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,10 @@ from markupsafe import Markup
 from numpy.typing import NDArray
 
 from pipeline.core.text import counted, printable
+from pipeline.drafter.results import Results
 from pipeline.reporting import charts, transcript
+from pipeline.reporting.curve import HEIGHT, WIDTH, Curve
 from pipeline.reporting.dataset_stats import UNKNOWN, DatasetStats
-from pipeline.reporting.measured import Measured
 from pipeline.store.schema import conversation_of
 
 USUAL_LENGTHS = (2048, 4096, 8192, 16384, 32768)
@@ -30,8 +31,14 @@ class Cut:
 
 
 def render(
-    datasets: Sequence[DatasetStats], models: Sequence[str], max_length: int | None, measured: Measured | None
+    datasets: Sequence[DatasetStats],
+    models: Sequence[str],
+    max_length: int | None,
+    measured: Mapping[str, Results],
+    curve: Curve | None,
+    verdict: Sequence[str],
 ) -> str:
+    """`measured` is by file name, and `verdict` is the curve's."""
     rows = np.concatenate([dataset.rows for dataset in datasets])
     exportable = rows[~rows["excluded"]]
     generated = rows[~rows["retokenized"]]  # an ingested row's time says nothing about the server
@@ -45,6 +52,8 @@ def render(
         max_length=max_length,
         throughput=charts.throughput(generated["created_ms"], generated["output"]) if len(generated) else None,
         measured=measured,
+        curve=curve,
+        verdict=verdict,
     )
 
 
@@ -58,7 +67,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(counted=counted, number="{:,}".format, percent=_percent, shortened=_shortened)
-    environment.globals.update(transcript=transcript, conversation_of=conversation_of)
+    environment.globals.update(transcript=transcript, conversation_of=conversation_of, WIDTH=WIDTH, HEIGHT=HEIGHT)
     return environment
 
 

@@ -1,13 +1,14 @@
-"""The whole loop on a CPU: generate on real SGLang, export, `speculators train`, convert, serve and measure.
+"""The whole loop on a CPU: train a general drafter, fine-tune it on other traffic, and compare the two on real SGLang.
 
-With no flags it uses the toy model, and takes minutes. With --conversations it uses a small real model, and compares
-our rows with the files' own answers. It exits 1 if a check of the served drafter fails.
+With no flags it uses the toy model, takes minutes, and exits 1 if a check of the served drafters fails. With
+--conversations it uses a small real model, takes hours, and gives the learning curve.
 """
 
 import argparse
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,45 +18,42 @@ from lab import environments, real
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--conversations", type=Path, nargs="+", metavar="FILE", help="JSONL in OpenAI or ShareGPT form, with answers")
+    add("--conversations", type=Path, nargs="+", metavar="FILE", help="general prompts, in OpenAI or ShareGPT JSONL")
     add("--model", metavar="NAME", help=f"with --conversations: a Hub id or a folder (default: {real.SMOLLM2})")
-    add("--work", type=Path, metavar="DIR", help="keep every stage here; the same command again is the resume")
-    add("--holdout", type=int, metavar="N", help="prompts of each dataset (default: 20 for the toy, else 25)")
-    add("--epochs", type=int, metavar="N", help="default: 2 for the toy, else 4")
-    add("--no-control", action="store_true", help="train no drafter on rendered text to compare with")
+    add("--work", type=Path, metavar="DIR", help="keep every stage and the report here; the same command resumes")
+    add("--draft-vocab-size", type=int, metavar="N", help="default: 256 of the toy's 576, else 8192")
     add("--base-url", metavar="URL", help="generate on this server, which has the model and no drafter")
     return parser
 
 
-def _figure(found: dict[str, Any]) -> str:
-    interval = " ({:.3f} to {:.3f})".format(*found["interval"]) if found["interval"] else ""
-    return f"{found['accept_length']:.3f}{interval}"
+def _report(result: dict[str, Any]) -> Iterator[str]:
+    from pipeline.drafter.results import Results
 
-
-def _report(result: dict[str, Any], control: str) -> Iterator[str]:
-    names = {"ours": "the stored ids", "control": control, "random": "nothing (random weights)"}
-    yield f"Trained with: {result['command']}\nAcceptance length, with its 95% interval:"
-    for arm, measured in result["drafters"].items():
-        tokens = f" ({result['loss_tokens'][arm]:,} loss tokens)" if arm in result["loss_tokens"] else ""
-        yield f"  trained on {names[arm]}{tokens}: {_figure(measured)} over {measured['replies']} replies"
-        for name, found in {**measured["datasets"], **measured["parts"]}.items():
-            yield f"    {name}: {_figure(found)}"
-    for arm, (gap, margin) in result["ours_minus"].items():
-        yield f"Prompt by prompt, the stored ids against {names[arm]}: {gap:+.3f}, margin {margin:.3f}"
+    for prompts in ("traffic", "general"):
+        drafters = {name: Results(**found[prompts]) for name, found in result["drafters"].items() if prompts in found}
+        if drafters:
+            yield f"Acceptance length on held-out {prompts} prompts, and the difference from `general`:"
+        for name, found in drafters.items():
+            export = found.drafter.training.export
+            assert export and found.interval
+            figure = "{:.3f} ({:.3f} to {:.3f})".format(found.accept_length, *found.interval)
+            yield f"  {name:11}{export.loss_tokens:8,} loss tokens  {figure}  {found.against or ''}"
+    yield from result["curve"].splitlines()[1:]
 
 
 def _checks(result: dict[str, Any]) -> Iterator[tuple[bool, str]]:
-    ours, drafts = result["drafters"]["ours"], result["drafts"]
-    gap, margin = result["ours_minus"]["random"]
-    yield gap > margin, "the drafter is accepted more than a random one"
-    same, asked = ours["same_as_without_drafter"], ours["asked"]
+    tuned, drafts, round_trip = result["drafters"]["tuned-100"], result["drafts"], result["round_trip"]
+    yield tuned["traffic"]["against"]["interval"][0] > 0, "the fine-tuned drafter is accepted more than the general one"
+    same, asked = drafts["same_as_without_drafter"], drafts["replies"]
     yield same == asked, f"{same} of {asked} greedy replies equal those with no drafter"
-    measured, counted = ours["accept_length"], ours["server_accept_length"]
+    measured, counted = tuned["traffic"]["accept_length"], tuned["server_accept_length"]
     yield abs(measured / counted - 1) <= 0.01, f"`measure` says {measured:.3f}, and the server's total {counted:.3f}"
     for fault, matches in drafts["matches"].items():
-        said = f"{matches} of {drafts['replies']} replies accept the drafts that speculators' model predicts"
-        is_exact = matches == drafts["replies"]
-        yield (is_exact, said) if fault == "none" else (not is_exact, f"with a fault in {fault}, {said}")
+        said = f"{matches} of {asked} replies accept the drafts that speculators' model predicts"
+        yield (matches == asked, said) if fault == "none" else (matches < asked, f"with a fault in {fault}, {said}")
+    yield round_trip["same_tensors"], "--from-drafter, no training step and `convert` give the same tensors"
+    same, asked = round_trip["same_drafts"], round_trip["replies"]
+    yield same == asked, f"that drafter has the same drafts accepted in {same} of {asked} replies"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,17 +64,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(argv)
     if flags.model and not flags.conversations:
         parser.error("--model needs --conversations FILE...")
-    if any(number is not None and number < 1 for number in (flags.holdout, flags.epochs)):
-        parser.error("--holdout and --epochs must be 1 or more")
     if why := environments.unsupported():
         raise SystemExit(why)
     experiment = real_model(flags.model or real.SMOLLM2, flags.conversations) if flags.conversations else toy()
+    experiment = replace(experiment, draft_vocab_size=flags.draft_vocab_size or experiment.draft_vocab_size)
     with tempfile.TemporaryDirectory() as temporary:
-        proof = Proof(experiment.resized(flags.holdout, flags.epochs), flags.work or Path(temporary), flags.base_url)
-        result = proof.run(("ours", "random") if flags.no_control else ("ours", "control", "random"))
-    print("\n".join(_report(result, "the sources' answers" if flags.conversations else "the text, rendered again")))
-    checks = list(_checks(result))
-    print("\n".join(f"{'ok' if holds else 'FAILED':8}{what}" for holds, what in checks))
+        result = Proof(experiment, flags.work or Path(temporary), flags.base_url).run()
+    checks = list(_checks(result)) if experiment.is_toy else []
+    print("\n".join([*_report(result), *(f"{'ok' if holds else 'FAILED':8}{what}" for holds, what in checks)]))
     return 0 if all(holds for holds, _ in checks) else 1
 
 

@@ -7,6 +7,7 @@ import json
 import proof
 import pytest
 
+from lab.commands import export, train
 from support import command
 
 pytestmark = pytest.mark.slow
@@ -20,7 +21,7 @@ def work(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ran(work, sglang):
     with contextlib.redirect_stdout(io.StringIO()) as said:
-        code = proof.main(["--work", str(work), "--base-url", sglang, "--no-control"])
+        code = proof.main(["--work", str(work), "--base-url", sglang])
     return code, said.getvalue()
 
 
@@ -34,20 +35,24 @@ def test_the_whole_loop_runs_and_says_so(ran):
     assert (code, "FAILED" in said) == (0, False), said
 
 
-@pytest.mark.parametrize("arm", ["ours", "random"])
-def test_greedy_output_with_a_drafter_equals_greedy_output_without(result, arm):
-    measured = result["drafters"][arm]
-    assert measured["same_as_without_drafter"] == measured["asked"] == 40
+def test_greedy_output_with_a_drafter_equals_greedy_output_without(result):
+    assert result["drafts"]["same_as_without_drafter"] == 50
 
 
-def test_the_trained_drafter_is_accepted_far_more_than_a_random_one(result):
-    ours, random = result["drafters"]["ours"], result["drafters"]["random"]
-    assert ours["interval"][0] > random["interval"][1] + 1
-    assert (ours["near_one"], set(ours["parts"])) == (False, {"reasoning", "answer"})
+def test_fine_tuning_beats_the_general_drafter_and_the_result_knows_its_training(result):
+    general, tuned = (result["drafters"][name]["traffic"] for name in ("general", "tuned-100"))
+    assert tuned["against"]["interval"][0] > 0
+    assert tuned["drafter"]["training"]["from_drafter"] == general["drafter"]["digest"]
+    assert 0 < tuned["drafter"]["training"]["accuracy"] <= 1
+    assert set(result["drafters"]["tuned-100"]["parts"]) == {"reasoning", "answer"}
+
+
+def test_a_warm_start_with_no_training_step_is_the_same_drafter(result):
+    assert result["round_trip"] == {"same_tensors": True, "replies": 50, "same_drafts": 50}
 
 
 def test_sglang_accepts_the_drafts_that_speculators_predicts_reply_by_reply(result):
-    assert result["drafts"]["matches"]["none"] == result["drafts"]["replies"] == 40
+    assert result["drafts"]["matches"]["none"] == result["drafts"]["replies"] == 50
 
 
 @pytest.mark.parametrize("fault", ["layer_ids", "norm_before_fc", "norm_output", "vocabulary"])
@@ -55,12 +60,19 @@ def test_a_wrong_conversion_would_break_that_match(result, fault):
     assert result["drafts"]["matches"][fault] < result["drafts"]["replies"]
 
 
-@pytest.mark.parametrize("arm", ["ours", "random"])
-def test_measure_agrees_with_the_servers_own_total(result, arm):
-    measured = result["drafters"][arm]
-    assert measured["accept_length"] == pytest.approx(measured["server_accept_length"], rel=0.01)
+def test_measure_agrees_with_the_servers_own_total(result):
+    for found in result["drafters"].values():
+        assert found["traffic"]["accept_length"] == pytest.approx(found["server_accept_length"], rel=0.01)
+
+
+def test_from_pretrained_added_to_the_command_of_a_plain_export_is_refused_by_convert(work, ran, tmp_path):
+    printed = " ".join(export(tmp_path / "set", "--out", work / "traffic/out", "--draft-vocab-size", 256))
+    flags = printed.replace("--full-attention-indices 0", "--dry-run").split()
+    train(flags, tmp_path / "saved", "--from-pretrained", work / "drafters/general/checkpoints/checkpoint_best")
+    refused = command("convert", tmp_path / "saved", "--to", tmp_path / "drafter")
+    assert (refused.code, "--from-drafter" in refused.err) == (1, True)
 
 
 def test_a_real_server_with_no_drafter_is_exit_3_with_the_flags(work, ran, sglang):
-    refused = command("measure", "--base-url", sglang, "--prompts", work / "export")
+    refused = command("measure", "--base-url", sglang, "--prompts", work / "traffic/all")
     assert (refused.code, "--speculative-algorithm EAGLE3" in refused.err) == (3, True)

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +36,26 @@ def in_trainers(*arguments: object) -> str:
 def with_trainers(*arguments: object) -> Any:
     """The JSON that a program in the trainers' environment prints last."""
     return json.loads(in_trainers(*arguments).splitlines()[-1])
+
+
+def export(to: Path, *flags: object) -> list[str]:
+    """Exports anew. Returns the flags of the training command that it prints."""
+    shutil.rmtree(to, ignore_errors=True)
+    return shlex.split(pipeline("export", "--to", to, *flags).splitlines()[-1])[2:]
+
+
+def train(printed: list[str], save_path: Path, *flags: object) -> str:
+    """`speculators train` on the CPU. Returns its log."""
+    where = ("--save-path", save_path, "--log-dir", save_path.with_name("logs"))
+    return in_trainers("-m", "lab.proof.training", *printed, *where, *flags)
+
+
+def convert(checkpoint: Path, to: Path) -> list[str]:
+    """Converts anew. Returns the drafter's flags in the launch command that it prints."""
+    shutil.rmtree(to, ignore_errors=True)
+    (line,) = (line for line in pipeline("convert", checkpoint, "--to", to).splitlines() if "launch_server" in line)
+    words = shlex.split(line)
+    return words[words.index("--speculative-algorithm") :]
 
 
 def stored_rows(out: Path) -> dict[str, dict[str, Any]]:

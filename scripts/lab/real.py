@@ -19,15 +19,25 @@ ROUTERS = {"sglang-router": ("0.3.2", "sglang_router"), "smg": ("1.13.0", "smg")
 
 
 def toy_model() -> Path:
-    folder, python = environments.LAB / NAME, environments.sglang()
+    recipe = "".join(path.read_text() for path in sorted(HERE.glob("toy_*")))
+    return _made(environments.LAB / NAME, recipe, "lab.toy_model")
+
+
+def kimi_shaped() -> Path:
+    toy = toy_model()
+    recipe = (HERE / "kimi_shaped.py").read_text() + (toy / "tokenizer.json").read_text()
+    return _made(environments.LAB / "kimi-shaped", recipe, "lab.kimi_shaped", toy)
+
+
+def _made(folder: Path, recipe: str, module: str, *inputs: Path) -> Path:
+    """A model that `module` writes, in SGLang's environment, on first use."""
     env = {
         **os.environ,
         "PYTHONPATH": f"{HERE / 'shim'}:{SCRIPTS}",
         "OMP_NUM_THREADS": "2",
         "OMP_WAIT_POLICY": "passive",
     }
-    recipe = "".join(path.read_text() for path in sorted(HERE.glob("toy_*")))
-    command = [str(python), "-m", "lab.toy_model", str(folder)]
+    command = [str(environments.sglang()), "-m", module, *map(str, inputs), str(folder)]
     return environments.once(folder, recipe, lambda: subprocess.run(command, env=env, check=True))
 
 
@@ -44,8 +54,13 @@ def hub_model(repo: str = SMOLLM2) -> Path:
 
 
 @contextmanager
-def sglang(*flags: str, version: str = "0.5.23", port: int | None = None, model: Path | None = None) -> Iterator[str]:
-    """Yields the server's URL. It serves the toy model, or the folder `model` under that folder's name."""
+def sglang(
+    *flags: str, version: str = "0.5.23", port: int | None = None, model: Path | None = None, fast: bool = False
+) -> Iterator[str]:
+    """Yields the server's URL. It serves the toy model, or the folder `model` under that folder's name.
+
+    With `fast`, or with a drafter, shim/cpu_drafting.py supplies a faster attention, and stands in for MLA.
+    """
     model = model or toy_model()
     port = port or free_port()
     url = f"http://127.0.0.1:{port}"
@@ -62,15 +77,18 @@ def sglang(*flags: str, version: str = "0.5.23", port: int | None = None, model:
             "PYTHONDONTWRITEBYTECODE": "",  # compiling torch anew would double every start
             "SGLANG_USE_CPU_ENGINE": "1",
             "SGLANG_CACHE_DIR": scratch,
+            "HF_MODULES_CACHE": scratch,  # where a model's own code is copied to
             "OMP_NUM_THREADS": "1",
             "HF_HUB_OFFLINE": "1",
             # Without these two, torch's rendezvous listens on every interface, whatever --host says.
             "GLOO_SOCKET_IFNAME": "lo",
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
         }
-        if "--speculative-algorithm" in flags:
+        if fast or "--speculative-algorithm" in flags:
             # SGLang wraps parts of the draft loop in torch.compile, which is slow to start and needs a C++ compiler.
             env.update(LAB_CPU_DRAFTING="1", TORCHDYNAMO_DISABLE="1")
+        if "--speculative-draft-attention-backend" in flags:  # the printed one is for GPUs
+            command += ["--speculative-draft-attention-backend", "torch_native"]
         with running(command, f"{url}/health", env):
             yield url
 

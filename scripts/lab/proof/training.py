@@ -9,21 +9,20 @@ stores them where speculators looks for them.
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 import datasets
 import torch
 import transformers
 from safetensors.torch import save_file
 from speculators.__main__ import app
-from speculators.models.utils import resolve_target_layer_ids
 from speculators.train import checkpointer, trainer
 
 
-def store_hidden_states(model: str, data: Path, layers: list[int]) -> None:
+def store_hidden_states(model: str, data: Path, folder: Path, layers: list[int], dtype: Any) -> None:
     """Layer id n is the input of layer n. Rows that have their file are skipped, so a second call is a resume."""
-    folder = data / "hidden_states"
     folder.mkdir(exist_ok=True)
-    target = transformers.AutoModel.from_pretrained(model, dtype=torch.float32)
+    target = transformers.AutoModel.from_pretrained(model, dtype=dtype)
     target.norm = torch.nn.Identity()  # speculators applies the final norm itself
     for index, row in enumerate(datasets.load_from_disk(data)):
         path = folder / f"hs_{index}.safetensors"
@@ -49,12 +48,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--verifier-name-or-path", required=True)
     parser.add_argument("--data-path", type=Path, required=True)
-    parser.add_argument("--target-layer-ids", type=int, nargs="+")
+    parser.add_argument("--target-layer-ids", type=int, nargs="+", required=True)
+    parser.add_argument("--hidden-states-path", type=Path)
+    parser.add_argument("--hidden-states-dtype", default="bfloat16")
     parser.add_argument("--dry-run", action="store_true")
     flags, _ = parser.parse_known_args()
     if not flags.dry_run:
-        layers = resolve_target_layer_ids(flags.target_layer_ids, flags.verifier_name_or_path)
-        store_hidden_states(flags.verifier_name_or_path, flags.data_path, layers)
+        folder = flags.hidden_states_path or flags.data_path / "hidden_states"
+        dtype = getattr(torch, flags.hidden_states_dtype)
+        store_hidden_states(flags.verifier_name_or_path, flags.data_path, folder, flags.target_layer_ids, dtype)
     speculators_train(sys.argv[1:])
 
 

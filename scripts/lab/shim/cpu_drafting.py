@@ -7,6 +7,7 @@ It drafts chains only (--speculative-eagle-topk 1), and SGLang verifies greedily
 
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
@@ -94,28 +95,38 @@ def _attend(backend: Any, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: An
     location = import_module("sglang.srt.mem_cache.memory_pool").KVWriteLoc(batch.out_cache_loc, None)
     pool.set_kv_buffer(layer, location, k, v)
     queries = q.reshape(len(lengths), -1, layer.tp_q_head_num, layer.qk_head_dim)
-    key_positions = torch.arange(int(lengths.max()))
-    query_positions = lengths[:, None] + torch.arange(-queries.shape[1], 0)
-    distance = query_positions[:, :, None] - key_positions
-    visible = distance >= 0
-    if layer.sliding_window_size is not None and layer.sliding_window_size > -1:
-        visible &= distance <= layer.sliding_window_size
-    # Short requests are padded with their own last slot, since a stale slot may hold NaN, which no mask removes.
-    padded = key_positions.minimum(lengths[:, None] - 1)
-    slots = backend.req_to_token_pool.req_to_token[batch.req_pool_indices[:, None], padded]
-    keys = pool.get_key_buffer(layer.layer_id)[slots]
-    values = pool.get_value_buffer(layer.layer_id)[slots]
-    out = torch.nn.functional.scaled_dot_product_attention(
-        *(tensor.transpose(1, 2) for tensor in (queries, keys, values)),
-        attn_mask=visible[:, None],
-        scale=layer.scaling,
-        enable_gqa=True,
-    )
-    return out.transpose(1, 2).reshape(-1, layer.tp_q_head_num * layer.v_head_dim)
+    keys, values = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
+    table, out = backend.req_to_token_pool.req_to_token, []
+    by_request = queries.transpose(1, 2).float().split(1)  # attention is three times as fast in float32 as in bfloat16
+    for query, row, length in zip(by_request, batch.req_pool_indices.tolist(), lengths.tolist(), strict=True):
+        slots = table[row, :length]
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            query,
+            keys.index_select(0, slots).float().transpose(0, 1)[None],
+            values.index_select(0, slots).float().transpose(0, 1)[None],
+            attn_mask=_mask(queries.shape[1], length, layer.sliding_window_size),
+            scale=layer.scaling,
+            enable_gqa=True,
+        )
+        out.append(attended)
+    return torch.cat(out).transpose(1, 2).reshape(-1, layer.tp_q_head_num * layer.v_head_dim).to(q.dtype)
+
+
+@lru_cache(4096)
+def _mask(queries: int, length: int, window: int | None) -> Tensor:
+    """To be added to the scores of the last `queries` tokens. A window of None or -1 is none."""
+    import torch
+
+    distance = torch.arange(length - queries, length)[:, None] - torch.arange(length)
+    visible = (distance >= 0) & (distance <= (length if window in (None, -1) else window))
+    return torch.where(visible, 0.0, -torch.inf).float()
 
 
 def _add_speculative_passes(module: Any) -> None:
-    """SGLang's torch_native attention has neither the target's verify pass nor the drafter's extend pass."""
+    """SGLang's torch_native attention has neither the target's verify pass nor the drafter's extend pass.
+
+    It does have a decode pass, which is replaced because it takes most of a real model's time.
+    """
     stock = module.TorchNativeAttnBackend.forward_extend
 
     def forward_extend(self: Any, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, *a: Any, **kw: Any) -> Any:
@@ -125,7 +136,11 @@ def _add_speculative_passes(module: Any) -> None:
             return _attend(self, q, k, v, layer, batch, batch.seq_lens)
         return stock(self, q, k, v, layer, batch, *a, **kw)
 
+    def forward_decode(self: Any, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, *_: Any, **__: Any) -> Any:
+        return _attend(self, q, k, v, layer, batch, batch.seq_lens)
+
     module.TorchNativeAttnBackend.forward_extend = forward_extend
+    module.TorchNativeAttnBackend.forward_decode = forward_decode
 
 
 def _add_draft_backends(module: Any) -> None:
@@ -154,7 +169,19 @@ def _add_draft_backends(module: Any) -> None:
     module.DraftBackendFactory.create_draft_extend_backend = lambda factory: backend(factory.draft_model_runner)
 
 
+def _skip_latent_attention(module: Any) -> None:
+    """torch_native attention has no MLA. In lab/kimi_shaped.py its weights are zero, and so is what it adds."""
+
+    def forward(self: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+        if self.o_proj.weight.any():
+            raise NotImplementedError("This shim cannot compute MLA.")
+        return hidden_states * 0
+
+    module.DeepseekV2AttentionMLA.forward = forward
+
+
 PATCHES = {
+    "sglang.srt.models.deepseek_v2": _skip_latent_attention,
     "sglang.srt.layers.attention.torch_native_backend": _add_speculative_passes,
     "sglang.srt.speculative.draft_utils": _add_draft_backends,
 }

@@ -202,6 +202,16 @@ def test_files_that_it_cannot_read_are_named_and_left_as_they_are(project_with_s
     assert [line[:2] for line in folder.rejects.read_bytes().splitlines()] == [b"\0\0", b'{"']
 
 
+def test_an_erased_prompt_is_not_salvaged_from_a_shard_that_could_not_be_rewritten(project_with_secret):
+    project = project_with_secret
+    shard = next(path for path in project.shards() if name(1).encode() in path.read_bytes())
+    shard.write_bytes(shard.read_bytes() + b"junk")
+    assert shard.name in remove(project, name(0), "--yes", code=1).err
+    project("validate", "--quarantine")
+    assert holders(project.out) == {"quarantine"}
+    assert {one["prompt_id"] for one in project.rows()} == {name(1), name(2), name(6)}
+
+
 def test_damage_is_not_hidden_by_a_new_checksum(project_with_secret):
     project = project_with_secret
     shard = next(path for path in project.shards() if name(1).encode() in path.read_bytes())

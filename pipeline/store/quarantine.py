@@ -23,6 +23,7 @@ from pipeline.store.layout import (
 )
 from pipeline.store.recovery import copy_aside, finish_sealing, move_aside, recover
 from pipeline.store.rejects import unreadable_rejects
+from pipeline.store.removed import read_removed
 from pipeline.store.schema import Record
 from pipeline.store.settings import upgrade
 from pipeline.store.shards import seal_path
@@ -95,7 +96,8 @@ def _quarantine_shards(folder: Folder, bad: Sequence[Verdict], select: Selector 
             verdict.problems |= found.problems
             verdict.bad_rows = max(verdict.bad_rows, found.bad_rows)
             salvage = folder.journals / f"{unique_name()}-salvage.jsonl"
-            write_journal(salvage, (record for turns in intact for record in turns))
+            erased = read_removed(folder.out).prompts.get(folder.name, ())  # `remove` cannot rewrite every bad shard
+            write_journal(salvage, (row for turns in intact for row in turns if row["prompt_id"] not in erased))
             # An earlier version that a crash left behind would otherwise become the newest again.
             for path in folder.replaced_files():
                 if shard_version(path.stem)[0] == shard_version(verdict.path.stem)[0]:

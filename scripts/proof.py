@@ -21,7 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--conversations", type=Path, nargs="+", metavar="FILE", help="general prompts, in OpenAI or ShareGPT JSONL")
     add("--model", metavar="NAME", help=f"with --conversations: a Hub id or a folder (default: {real.SMOLLM2})")
     add("--work", type=Path, metavar="DIR", help="keep every stage and the report here; the same command resumes")
-    add("--draft-vocab-size", type=int, metavar="N", help="default: 256 of the toy's 576, else 8192")
+    add("--draft-vocab-size", type=int, metavar="N", help="default: 256 of the toy's 510, else 8192")
     add("--base-url", metavar="URL", help="generate on this server, which has the model and no drafter")
     return parser
 

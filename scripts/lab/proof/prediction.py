@@ -23,6 +23,8 @@ def load_drafter(checkpoint: str, target: Any, fault: str) -> Any:
     config.transformer_layer_config._attn_implementation = "sdpa"
     drafter = Eagle3DraftModel.from_pretrained(checkpoint, config=config, dtype=torch.float32).float().eval()
     drafter.embed_tokens.weight.copy_(target.model.embed_tokens.weight)  # SGLang uses the target's, not the saved copy
+    if drafter.d2t is None:  # a full vocabulary
+        drafter.d2t = torch.zeros(drafter.draft_vocab_size, dtype=torch.long)
     if fault == "layer_ids":
         drafter.config.eagle_aux_hidden_state_layer_ids = [layer + 1 for layer in drafter.target_layer_ids]
     elif fault == "norm_before_fc":

@@ -64,7 +64,7 @@ def read(name: str) -> list[HeldOut]:
 def of_export(path: Path) -> Path:
     """The holdout of --holdout-from, which names an export or that file."""
     file = path / FILE if path.is_dir() else path
-    if file.suffix != ".jsonl" or not file.is_file() or not read(str(file)):
+    if file.suffix.lower() != ".jsonl" or not file.is_file() or not read(str(file)):
         raise UsageError(f"--holdout-from {path} has no {FILE}. Name an export that was made with --holdout.")
     return file
 

@@ -19,7 +19,7 @@ def test_the_books_count_an_aborted_reply_up_to_its_abort():
         with posted(server.url, "/generate", generate(prompt_ids(server.url, "Think forever."), max_new_tokens=16000)):
             until(lambda: server.generated > 15)
         until(lambda: "Think forever." in server.generated_by_prompt)
-        assert (server.aborted, server.engine.running) == (1, set())
+        assert (server.aborted, server.engine.running) == (1, {})
         assert 10 <= server.generated_by_prompt["Think forever."] == server.generated - whole < 16000
 
 

@@ -48,8 +48,9 @@ def answers(url: str) -> bool:
 
 @contextmanager
 def running(command: Sequence[object], ready_url: str, env: Mapping[str, str] | None = None) -> Iterator[int]:
-    """Yields the process id, once `ready_url` answers."""
-    with tempfile.TemporaryFile() as log:
+    """Yields the process id, once `ready_url` answers. LAB_SERVER_LOG names a file in which to keep its output."""
+    kept = os.environ.get("LAB_SERVER_LOG")
+    with Path(kept).open("w+b") if kept else tempfile.TemporaryFile() as log:
         child = subprocess.Popen(
             ["sh", "-c", _GUARD, "sh", *map(str, command)],
             stdin=subprocess.PIPE,

@@ -9,9 +9,9 @@ from enum import StrEnum
 from random import Random
 
 from lab.standin import language
+from lab.standin.calls import Json
 from lab.standin.engine import Hardware
 from lab.standin.server import StandIn
-from lab.standin.wire import Json
 
 COMPRESSION = 40  # one second here stands for 40 s of a real run
 PROMPTS = 1000

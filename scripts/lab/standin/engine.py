@@ -1,29 +1,47 @@
-"""A simulated GPU: limited slots, a fixed speed per request, and a KV pool that slows everything when overfull.
+"""A simulated GPU under SGLang's scheduler, as SGLang 0.5.23's source has it.
 
-All running requests gain tokens at the same rate. So one counter, `_step`, stands for all of them, and a heap says
-at which step each request needs attention. A tick costs the same with one request as with a thousand.
+- One first-come queue. A request is admitted when a slot is free, and the KV pool has room for it beside a reserve for
+  each running reply.
+- A prefill holds up all decoding.
+- When the pool overflows, the reply with the fewest tokens is retracted to the back of the queue.
+
+All running requests gain tokens at the same rate. So one counter, `_step`, stands for all of them, and a heap says at
+which step each needs attention. The engine jumps from event to event, so it runs on a virtual clock too.
 """
 
 import asyncio
 import heapq
 import itertools
-import time
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from random import Random
 
-SHORTEST_TICK, LONGEST_TICK = 0.002, 0.02
-THRASH = 10  # 10% over the pool halves the speed
+SHORTEST_TICK = 0.002  # seconds
 PROBE_TOKENS = 64  # a reply of this length or less is taken for a probe
+RESERVE = 4096  # tokens for each running reply at most, times a ratio
+FIRST_RATIO, LEAST_RATIO, RATIO_STEPS = 0.7, 0.098, 600
+RETRACT_STEPS = 20
+OTHERS_PROMPT, OTHERS_REPLY = 500, 2500  # mean tokens of another client's request
 
 
 @dataclass(frozen=True)
 class Hardware:
     slots: int = 4096
-    speed: float = 0  # tokens per second for one request; 0 answers at once
+    speed: float = 0  # tokens per second for a request that runs alone; 0 answers at once
     kv_tokens: int = 100_000_000
     max_queue: int | None = None
     head_start: int = 0  # tokens that a request has at once, so that a benchmark need not wait for them
+    batch_cost: float = 0  # in a batch of n, each request is n ** batch_cost times slower
+    prefill_speed: float = math.inf  # tokens per second
+    compile_seconds: float = 0  # at the first request that is no probe
+    others: int = 0  # requests that another client keeps open
+
+
+# Kimi-K2.6 on eight RTX PRO 6000, as published by local-inference-lab/rtx6kpro: 963 tokens/s in a batch of 32 and 1,518
+# in one of 64. The pool's size is an estimate for --mem-fraction-static 0.85.
+KIMI = Hardware(speed=107, batch_cost=0.365, kv_tokens=125_000, prefill_speed=7000)
 
 
 @dataclass(eq=False)
@@ -32,46 +50,53 @@ class Job:
 
     prompt_tokens: int
     tokens: int
-    is_first_turn: bool
-    on_done: Callable[[], object]
-    first_step: float | None = None  # None while it is queued
-    final_count: int | None = None  # the tokens it had made when it finished or was aborted
+    max_tokens: int
+    is_first_turn: bool = False
+    is_others: bool = False
+    first_step: float | None = None  # None unless it is running
+    held: int = 0  # the tokens it has, while it is not running
+    has_ended: bool = False
     awaited: int = 0  # `reached` is set when it has made this many tokens
     reached: asyncio.Event | None = None
 
 
 class Engine:
-    def __init__(
-        self,
-        hardware: Hardware,
-        clock: Callable[[], float] = time.monotonic,
-        is_frozen: Callable[[], bool] = lambda: False,
-    ) -> None:
+    """Make it on the event loop that will run it. It looks at `is_frozen` at least every `poll` seconds."""
+
+    def __init__(self, hardware: Hardware, is_frozen: Callable[[], bool], poll: float) -> None:
         self.hardware = hardware
         self.waiting: deque[Job] = deque()
-        self.running: set[Job] = set()
-        self.peak = self.started = 0
-        self.generated = 0.0  # tokens, of finished and running requests
+        self.running: dict[Job, None] = {}
+        self.peak = self.started = self.retractions = 0
+        self.busy: float | None = None  # the share of slots in use, from when all were taken until the last first turn
+        self._loop = asyncio.get_running_loop()
+        self._is_frozen, self._poll = is_frozen, poll
+        self._ended_tokens = 0
         self._step = 0.0  # the tokens that a request would have if it had run from the start
         self._base = 0.0  # the KV pool holds this, plus `_step` for each running request
-        self._alarms: list[tuple[float, int, Job, int]] = []  # a heap of (step, tie-breaker, job, its tokens by then)
+        self._ratio = FIRST_RATIO
+        self._is_batch_full = False  # as in SGLang, admission is tried again only when the batch has shrunk
+        self._stall = 0.0  # seconds until decoding goes on
+        self._has_compiled = False
+        self._alarms: list[tuple[float, int, Job, float, int]] = []  # step, tie-breaker, job, its first_step, tokens
         self._order = itertools.count()
-        self._ticking: asyncio.Task[None] | None = None
-        self._clock = clock
-        self._is_frozen = is_frozen
-        self._ticked = clock()
+        self._timer: asyncio.TimerHandle | None = None
+        self._ticked = self._loop.time()
         self._was_full = False
         self._seconds = self._slot_seconds = 0.0  # since the slots were first full
-        self._busy: float | None = None
+        self._random = Random(0)
+        for _ in range(hardware.others):
+            self._queue_anothers_request()
 
     @property
     def used_tokens(self) -> int:
         return round(self._base + self._step * len(self.running))
 
     @property
-    def busy(self) -> float | None:
-        """The share of slots in use, from when they were first full until the last prompt's first turn started."""
-        return self._busy
+    def generated(self) -> int:
+        """Tokens of finished and unfinished requests, without the other client's."""
+        live = (*self.running.copy(), *self.waiting.copy())
+        return self._ended_tokens + sum(self.made(job) for job in live if not job.is_others)
 
     def is_full(self) -> bool:
         room = self.hardware.max_queue
@@ -79,94 +104,169 @@ class Engine:
 
     def made(self, job: Job) -> int:
         """The tokens that `job` has so far."""
-        if job.final_count is not None:
-            return job.final_count
-        return 0 if job.first_step is None else min(int(self._step - job.first_step), job.tokens)
+        first_step = job.first_step
+        return job.held if first_step is None else min(int(self._step - first_step + 1e-6), job.tokens)
 
-    def submit(self, prompt_tokens: int, tokens: int, is_first_turn: bool, done: Callable[[], object] = int) -> Job:
-        job = Job(prompt_tokens, tokens, is_first_turn, done)
+    def submit(self, job: Job) -> None:
+        self.advance()
         self.waiting.append(job)
         self.peak = max(self.peak, len(self.running) + len(self.waiting))
-        self._admit()
-        return job
+        self.advance()
 
     async def reach(self, job: Job, tokens: int) -> None:
         """Wait until `job` has made this many tokens."""
-        if job.final_count is not None or (job.first_step is not None and self.made(job) >= tokens):
+        if job.has_ended or (job.first_step is not None and self.made(job) >= tokens):
             return
         job.awaited, job.reached = tokens, asyncio.Event()
         self._set_alarm(job, tokens)
-        if not self._ticking or self._ticking.done():
-            self._ticking = asyncio.create_task(self._tick())
+        self._set_timer()
         await job.reached.wait()
 
     def abort(self, job: Job) -> None:
-        if job in self.running:
-            self._release(job, self.made(job))
-            self._admit()
-        elif job.final_count is None:
-            self.waiting.remove(job)
-            job.final_count = 0
+        if not job.has_ended:
+            self.advance()
+        if not job.has_ended:
+            if job.first_step is None:
+                self.waiting.remove(job)
+            self._end(job)
+            self.advance()
 
     def advance(self) -> None:
-        """Catch up with the clock."""
-        now = self._clock()
-        seconds, self._ticked = now - self._ticked, now
-        if self._is_frozen():
+        """Catch up with the clock, an event at a time."""
+        seconds, self._ticked = self._loop.time() - self._ticked, self._loop.time()
+        while not self._is_frozen():
+            self._admit()
+            stalled = min(self._stall, seconds)
+            self._stall -= stalled
+            seconds -= self._pass(stalled)
+            if self._stall or not self.running:
+                break
+            needed = self._steps_to_next_event() / self._speed
+            self._decode(self._pass(min(needed, seconds)) * self._speed)
+            if needed > seconds:
+                break
+            seconds -= needed
+            self._handle_event()
+        self._set_timer()
+
+    @property
+    def _speed(self) -> float:
+        return self.hardware.speed / len(self.running) ** self.hardware.batch_cost
+
+    def _set_timer(self) -> None:
+        if not self.running and not self.waiting:
             return
+        wait = self._poll
+        if self.running and not self._is_frozen():
+            wait = min(self._stall + self._steps_to_next_event() / self._speed, wait)
+        when = self._ticked + max(wait, SHORTEST_TICK)
+        if self._timer is None or when < self._timer.when():
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self._loop.call_at(when, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self.advance()
+
+    def _pass(self, seconds: float) -> float:
         if self._was_full:
             self._seconds += seconds
             self._slot_seconds += seconds * len(self.running)
-        overfull = max(self.used_tokens / self.hardware.kv_tokens - 1, 0)
-        steps = seconds * self.hardware.speed / (1 + THRASH * overfull)
-        self._step += steps
-        self.generated += steps * len(self.running)
-        while self._alarms and self._alarms[0][0] <= self._step:
-            _, _, job, tokens = heapq.heappop(self._alarms)
-            if job in self.running:
-                self._ring(job, tokens)
-        self._admit()
+        return seconds
 
-    async def _tick(self) -> None:
-        one_token = 1 / self.hardware.speed if self.hardware.speed else LONGEST_TICK
-        while self.running or self.waiting:
-            await asyncio.sleep(min(max(one_token, SHORTEST_TICK), LONGEST_TICK))
-            self.advance()
+    def _steps_to_next_event(self) -> float:
+        return max(min(self._alarms[0][0] - self._step, self._steps_to_overflow()), 0)
+
+    def _steps_to_overflow(self) -> float:
+        count = len(self.running)
+        return (self.hardware.kv_tokens - self._base) / count - self._step if count > 1 else math.inf
+
+    def _decode(self, steps: float) -> None:
+        self._step += steps
+        self._ratio = max(self._ratio - steps * (FIRST_RATIO - LEAST_RATIO) / RATIO_STEPS, LEAST_RATIO)
+
+    def _handle_event(self) -> None:
+        if self._steps_to_overflow() < self._alarms[0][0] - self._step:
+            self._retract()
+            return
+        _, _, job, first_step, tokens = heapq.heappop(self._alarms)
+        if job.first_step == first_step:
+            self._ring(job, tokens)
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self.hardware.slots and not self._is_frozen():
-            job = self.waiting.popleft()
-            head_start = min(self.hardware.head_start, job.tokens)
-            job.first_step = self._step - head_start
-            self._base += job.prompt_tokens - job.first_step
-            self.generated += head_start
-            self.running.add(job)
-            self.started += 1
-            self._was_full |= len(self.running) == self.hardware.slots
-            if job.is_first_turn and job.tokens > PROBE_TOKENS and self._seconds:
-                self._busy = self._slot_seconds / self._seconds / self.hardware.slots
-            if not self.hardware.speed:
-                self._ring(job, job.tokens)
-                continue
-            self._set_alarm(job, job.tokens)
-            if job.reached:
-                self._set_alarm(job, job.awaited)
+        if self._is_batch_full or not self.waiting:
+            return
+        room: float = self.hardware.kv_tokens - self.used_tokens - RESERVE * len(self.running)
+        if room < 100 * RESERVE:  # with more room than that, the exact reserve changes nothing
+            room += sum(RESERVE - self._ratio * self._to_come(job) for job in self.running)
+        while self.waiting:
+            job = self.waiting[0]
+            room -= job.prompt_tokens + job.held + self._to_come(job)
+            if len(self.running) >= self.hardware.slots or (room <= 0 and self.running):
+                self._is_batch_full = True
+                return
+            self._start(self.waiting.popleft())
+
+    def _to_come(self, job: Job) -> int:
+        return min(job.max_tokens - self.made(job), RESERVE)
+
+    def _start(self, job: Job) -> None:
+        hardware, is_probe = self.hardware, job.tokens <= PROBE_TOKENS
+        self._stall += (job.prompt_tokens + job.held) / hardware.prefill_speed
+        if not is_probe and not self._has_compiled:
+            self._stall += hardware.compile_seconds
+            self._has_compiled = True
+        at_once = min(hardware.head_start, job.tokens) if hardware.speed else job.tokens
+        job.first_step = self._step - max(job.held, at_once)
+        self._base += job.prompt_tokens - job.first_step
+        self.running[job] = None
+        self.started += 1
+        self._was_full |= len(self.running) == hardware.slots
+        if job.is_first_turn and not is_probe and self._seconds:
+            self.busy = self._slot_seconds / self._seconds / hardware.slots
+        if not hardware.speed:
+            self._ring(job, job.tokens)
+            return
+        self._set_alarm(job, job.tokens)
+        if job.reached and not job.reached.is_set():
+            self._set_alarm(job, job.awaited)
+
+    def _retract(self) -> None:
+        job = min(self.running, key=self.made)
+        self._leave_batch(job)
+        self.waiting.append(job)
+        self.retractions += 1
+        decoded = sum(self.made(other) + RETRACT_STEPS for other in self.running)
+        self._ratio = min(decoded / sum(other.max_tokens for other in self.running), 1)
 
     def _set_alarm(self, job: Job, tokens: int) -> None:
         if job.first_step is not None:
-            heapq.heappush(self._alarms, (job.first_step + tokens, next(self._order), job, tokens))
+            heapq.heappush(self._alarms, (job.first_step + tokens, next(self._order), job, job.first_step, tokens))
 
     def _ring(self, job: Job, tokens: int) -> None:
         if job.reached and tokens >= job.awaited:
             job.reached.set()
         if tokens >= job.tokens:
-            self._release(job, job.tokens)
-            job.on_done()
+            self._end(job)
 
-    def _release(self, job: Job, tokens: int) -> None:
-        """Free its slot. `generated` counted fractions of tokens for it, and now counts exactly `tokens`."""
-        assert job.first_step is not None
-        self.running.remove(job)
-        self._base -= job.prompt_tokens - job.first_step
-        self.generated += tokens - (self._step - job.first_step)
-        job.final_count = tokens
+    def _leave_batch(self, job: Job) -> None:
+        self._is_batch_full = False
+        if job.first_step is not None:
+            del self.running[job]
+            self._base -= job.prompt_tokens - job.first_step
+            job.held, job.first_step = self.made(job), None
+
+    def _end(self, job: Job) -> None:
+        self._leave_batch(job)
+        job.has_ended = True
+        if job.is_others:
+            self._queue_anothers_request()
+        else:
+            self._ended_tokens += job.held
+        if not self.running and not self.waiting:
+            self._ratio = FIRST_RATIO
+
+    def _queue_anothers_request(self) -> None:
+        tokens = round(self._random.uniform(0.1, 1.9) * OTHERS_REPLY)
+        self.waiting.append(Job(OTHERS_PROMPT, tokens, 4 * RESERVE, is_others=True))

@@ -69,6 +69,8 @@ def reply_to(question: Question, said: Said, fault_at: int) -> Reply:
         ids = [CLOSE, *(token for token in ids if token != CLOSE)]
     if faults & {"gibberish", "late_loop"}:
         ids = _degenerate(question, said, fault_at)
+    if said.ids and ids[: len(question.continued)] != question.continued:  # as a real model, it does not recover
+        ids = question.continued + _gibberish(Random(0), question.max_tokens)
     ids = ids[len(question.continued) :] or [END]
     finish = "stop" if ids[-1] == END and len(ids) <= question.max_tokens else "length"
     if "abort" in faults:
@@ -83,8 +85,12 @@ def _degenerate(question: Question, said: Said, fault_at: int) -> list[int]:
     start = said.ids[: min(said.ids.index(CLOSE), fault_at)] if said.ids else language.prose_ids(random, fault_at)
     tokens = len(question.continued) + question.max_tokens
     if "gibberish" in question.faults:
-        return start + random.choices(range(language.FIRST_WORD, language.VOCABULARY), k=tokens)
+        return start + _gibberish(random, tokens)
     return start + language.prose_ids(random, LOOP_TOKENS) * (tokens // LOOP_TOKENS + 1)
+
+
+def _gibberish(random: Random, tokens: int) -> list[int]:
+    return random.choices(range(language.FIRST_WORD, language.VOCABULARY), k=tokens)
 
 
 def _corrupted(ids: list[int], faults: set[str]) -> list[int]:

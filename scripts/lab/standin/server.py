@@ -8,6 +8,9 @@ The kind of server, in `faults` only:
     no_ids           chat gives no ids; no /generate and no /tokenize, unless `keeps_generate` is given too
     no_stream_ids    a chat stream gives no ids
     no_tokenize      /tokenize refuses messages, as before SGLang 0.5.23
+    incremental      a /generate stream has only what is new in each chunk
+    drops_interval   a request's stream_interval is ignored, as behind sglang-router
+    old_info         only the /get_* names of the info pages
     no_info, deterministic
     hang             nothing is generated until it is lifted; everything else still answers
 Its settings:        no_parser, wrong_parser, no_tool_parser, thinking_off
@@ -24,23 +27,18 @@ The connection:
     crash            the server goes down, and is back after `restart_seconds`
 """
 
-import asyncio
-import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
-import orjson
-from aiohttp import web
-
 from lab.processes import free_port
 from lab.standin import language, wire
+from lab.standin.calls import Call, Cut, EndOfStream, Json, Response
 from lab.standin.engine import Engine, Hardware
-from lab.standin.generating import POLL, TOKENIZED, Generation, is_thinking, json_response
+from lab.standin.generating import TOKENIZED, Generation, is_thinking
+from lab.standin.listener import Listener
 from lab.standin.replies import Parsers
-from lab.standin.wire import Json
 
 CHAT = "/v1/chat/completions"
 _TOKENIZER = {"/tokenize", "/v1/tokenize", "/detokenize", "/v1/detokenize"}
@@ -68,25 +66,38 @@ class StandIn:
     has_loads: bool = True
     port: int = field(default_factory=free_port)
     keeps_bodies: bool = True
+    resets: int = 0  # how many of the next GETs have their connection reset
+    poll: float = 0.02  # seconds until a change of `faults` is noticed
 
     def __post_init__(self) -> None:
         self.url = f"http://127.0.0.1:{self.port}"
-        self.engine = Engine(self.hardware)
         self.parsers = Parsers()
         self.is_up = False
-        self.requests = 0  # of any kind
+        self.paths: Counter[str] = Counter()  # requests of any kind
         self.bodies: list[Json] = []  # one for each generation request, with "path", "headers" and "continued"
         self.held = 0  # requests that are waiting under "hold"
-        self.aborted = 0  # requests whose connection closed before their reply ended
+        self.aborted_by_prompt: Counter[str] = Counter()  # requests whose connection closed before their reply ended
+        self.finished = 0  # replies that were longer than a probe's
         self.crashes = 0
         self.generated_by_prompt: Counter[str] = Counter()  # tokens of ended requests, by their last message
-        self._generated_earlier = 0.0  # before the latest start
-        self._is_crashing = False
+        self._engines: list[Engine] = []  # one for each start
+
+    @property
+    def engine(self) -> Engine:
+        return self._engines[-1]
+
+    @property
+    def aborted(self) -> int:
+        return sum(self.aborted_by_prompt.copy().values())
+
+    @property
+    def requests(self) -> int:
+        return sum(self.paths.copy().values())
 
     @property
     def generated(self) -> int:
         """Tokens in all, across restarts, those of running requests included."""
-        return round(self._generated_earlier + self.engine.generated)
+        return sum(engine.generated for engine in self._engines)
 
     def __enter__(self) -> Self:
         self.start()
@@ -96,85 +107,70 @@ class StandIn:
         self.stop()
 
     def start(self) -> None:
-        """In a thread of its own."""
-        ready = threading.Event()
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve(ready)), daemon=True)
-        self._thread.start()
-        if not ready.wait(30):
-            raise RuntimeError(f"The stand-in could not listen on port {self.port}.")
+        self._listener = Listener(self)
+        self._listener.start()
 
     def stop(self) -> None:
         """The requests in flight are dropped."""
-        self._stopping.set()
-        self._thread.join()
+        self._listener.stop()
 
     def crash(self) -> None:
         """Drop the requests in flight, and come back after `restart_seconds`."""
-        self._is_crashing = True
+        self._listener.crash()
 
-    async def _serve(self, ready: threading.Event) -> None:
-        while not self._stopping.is_set():
-            runner = await self._listen()
-            ready.set()
-            while not (self._stopping.is_set() or self._is_crashing):
-                await asyncio.sleep(POLL)
-            self.is_up = False
-            self.crashes += self._is_crashing
-            await runner.cleanup()
-            back_at = time.monotonic() + self.restart_seconds
-            while not self._stopping.is_set() and time.monotonic() < back_at:
-                await asyncio.sleep(POLL)
+    def boot(self) -> None:
+        """Start with an empty engine. Call this on the event loop that serves."""
 
-    async def _listen(self) -> web.AppRunner:
-        self._generated_earlier += self.engine.generated
-        self.engine = Engine(self.hardware, is_frozen=lambda: "hang" in self.faults or not self.is_up)
-        self._is_crashing = False
-        app = web.Application(client_max_size=1 << 28)
-        app.router.add_route("*", "/{path:.*}", self._handle)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01, handler_cancellation=True)
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", self.port, backlog=4096).start()
+        def is_frozen() -> bool:
+            return "hang" in self.faults or not self.is_up or engine is not self.engine
+
+        engine = Engine(self.hardware, is_frozen, self.poll)
+        self._engines.append(engine)
         self.is_up = True
-        return runner
 
-    async def _handle(self, request: web.Request) -> web.StreamResponse:
-        self.requests += 1
+    async def handle(self, request: Call) -> Response | EndOfStream:
+        self.paths[request.path] += 1
+        if request.method == "GET" and self.resets:
+            self.resets -= 1
+            raise Cut
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
-            return json_response({"error": "Unauthorized"}, 401)
+            return Response({"error": "Unauthorized"}, 401)
+        if request.path == "/stats":
+            books = {name: getattr(self.engine, name) for name in ("busy", "peak", "started")}
+            return Response({**books, "generated": self.generated})
         pages = self._pages() if request.method == "GET" else {}
         if request.path in pages:
-            return json_response(pages[request.path])
+            return Response(pages[request.path])
         if request.method != "POST" or request.path not in self._post_paths():
-            return json_response({"detail": "Not Found"}, 404)
-        body = orjson.loads(await request.read())
+            return Response({"detail": "Not Found"}, 404)
+        body = request.body
         if request.path in (CHAT, "/generate"):
-            return await Generation(self, request, body).answer()
+            return await Generation(self, request).answer()
         if request.path.endswith("/tokenize"):
             return self._tokenize(body)
         if request.path.endswith("/detokenize"):
-            return json_response({"text": language.decode(body["tokens"], body.get("skip_special_tokens", True))})
+            return Response({"text": language.decode(body["tokens"], body.get("skip_special_tokens", True))})
         if request.path == "/separate_reasoning" and body.get("reasoning_parser"):
-            return json_response(self.parsers.separate_reasoning(body))
+            return Response(self.parsers.separate_reasoning(body))
         if request.path == "/parse_function_call" and body.get("tool_call_parser"):
-            return json_response(self.parsers.parse_function_call(body, self.faults))
-        return json_response(wire.error("The request names no parser.", 400), 400)
+            return Response(self.parsers.parse_function_call(body, self.faults))
+        return Response(wire.error("The request names no parser.", 400), 400)
 
     def _post_paths(self) -> set[str]:
         if "router" in self.faults or ("no_ids" in self.faults and "keeps_generate" not in self.faults):
             return {CHAT}
         return {CHAT, *_TOKENIZER, *(() if "vllm" in self.faults else _NATIVE)}
 
-    def _tokenize(self, body: Json) -> web.Response:
+    def _tokenize(self, body: Json) -> Response:
         if "prompt" in body:
             tokens = language.encode(body["prompt"])
         elif "no_tokenize" in self.faults:
-            return json_response(wire.error("1 validation error: 'prompt': Field required", 400), 400)
+            return Response(wire.error("1 validation error: 'prompt': Field required", 400), 400)
         else:
             tokens = language.render(body, self.preamble, is_thinking(body, self.faults))
             if self.keeps_bodies:
                 TOKENIZED[tuple(tokens)] = body
-        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": self.context})
+        return Response({"tokens": tokens, "count": len(tokens), "max_model_len": self.context})
 
     def _pages(self) -> dict[str, Json]:
         engine, faults = self.engine, self.faults
@@ -182,18 +178,13 @@ class StandIn:
         pages: dict[str, Json] = {
             "/health": {},
             "/v1/models": {"data": [{"id": self.model, "owned_by": owner, "max_model_len": self.context}]},
-            "/stats": {
-                "busy": engine.busy,
-                "peak": engine.peak,
-                "started": engine.started,
-                "generated": self.generated,
-            },
         }
         if self.has_loads and "router" not in faults:
             load = {
                 "num_running_reqs": len(engine.running),
                 "num_waiting_reqs": len(engine.waiting),
                 "max_total_num_tokens": self.hardware.kv_tokens,
+                "max_running_requests": self.hardware.slots,
                 "token_usage": min(engine.used_tokens / self.hardware.kv_tokens, 1),
             }
             pages["/v1/loads"] = {"loads": [load]}
@@ -213,4 +204,6 @@ class StandIn:
                 "sampling_defaults": "openai",
                 **({} if "router" in faults else {"version": "0.5.23"}),
             }
+            if "old_info" not in faults:
+                pages.update({"/model_info": info, "/server_info": pages["/get_server_info"]})
         return pages

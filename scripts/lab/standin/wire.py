@@ -4,10 +4,10 @@ import codecs
 from typing import Any
 
 from lab.standin import language
+from lab.standin.calls import Json
 from lab.standin.language import END
 from lab.standin.replies import Question, Reply, message_of
 
-Json = dict[str, Any]
 QUEUE_FULL = "The request queue is full."
 NAN = "NaN happened"
 
@@ -45,12 +45,13 @@ class Wire:
 
 
 class GenerateWire(Wire):
-    """/generate. Each event holds all the text and all the ids so far."""
+    """/generate. Each event holds all the text and all the ids so far, or with "incremental" only the new ones."""
 
     def whole(self, weight_version: str) -> Json:
         return self.events(len(self.reply.ids), weight_version)[0]
 
     def events(self, tokens: int, weight_version: str) -> list[Json]:
+        first_id, first_character = (self._sent, len(self._text)) if "incremental" in self.faults else (0, 0)
         is_last = self._move_to(tokens)
         meta = {
             "id": "stand-in",
@@ -60,7 +61,8 @@ class GenerateWire(Wire):
             "weight_version": weight_version,
         }
         has_ids = "no_ids" not in self.faults or "keeps_generate" in self.faults
-        return [{"text": self._text, **({"output_ids": self.reply.ids[:tokens]} if has_ids else {}), "meta_info": meta}]
+        ids = {"output_ids": self.reply.ids[first_id:tokens]} if has_ids else {}
+        return [{"text": self._text[first_character:], **ids, "meta_info": meta}]
 
     def _finish(self) -> Json:
         if "nan" in self.faults:

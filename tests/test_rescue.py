@@ -280,6 +280,14 @@ def test_ingesting_again_adds_nothing_and_keeps_generated_rows(project, tokenize
     assert sorted(row["origin"] for row in project.rows()) == ["generated"] * 2 + ["retokenized"] * 2
 
 
+def test_ingest_does_not_bring_an_erased_prompt_back(tmp_path, tokenizer):
+    project = Project(tmp_path)
+    ingest(project, answered(3), tokenizer)
+    assert project("remove", "--matching", "Question 1", "--yes").code == 0
+    assert "1 were left out, because `remove`" in ingest(project, answered(3), tokenizer).out
+    assert len(project.rows()) == 2
+
+
 def test_an_ingest_that_was_stopped_within_a_conversation_goes_on(tmp_path, tokenizer, monkeypatch):
     from pipeline.store.writer import Writer
 

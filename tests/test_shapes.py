@@ -17,6 +17,7 @@ from pipeline.planning.sampling import Sample
 from pipeline.prompts.census import Census
 from pipeline.prompts.loading import read_source
 from pipeline.prompts.tools import mended
+from pipeline.store.removed import Removed
 from support import asked, write_jsonl
 
 INPUTS = Path(__file__).with_name("inputs")
@@ -24,7 +25,7 @@ INPUTS = Path(__file__).with_name("inputs")
 
 def planned(source, **keys):
     dataset, census = Config().for_input(str(source)).model_copy(update=keys), Census()
-    return list(map(decode, Sample(dataset, census, ()).lines(read_source(dataset, census), None))), census
+    return list(map(decode, Sample(dataset, census, (), Removed()).lines(read_source(dataset, census), None))), census
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import shlex
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import orjson
@@ -26,6 +26,7 @@ from pipeline.server.rendering import Renderer
 from pipeline.store.inventory import take_inventory
 from pipeline.store.layout import Folder, all_folders, claim_out
 from pipeline.store.quarantine import mend
+from pipeline.store.removed import read_removed
 from pipeline.store.settings import SETTINGS, Settings
 from pipeline.store.writer import Writer
 
@@ -55,6 +56,7 @@ class Taken:
     conversations: int = 0
     rows: int = 0
     already_there: int = 0
+    erased: int = 0  # earlier, by `remove`
     overlooked: Counter[str] = field(default_factory=Counter)  # columns that hold content and were not read
 
 
@@ -135,7 +137,7 @@ class Intake:
     def _new_conversations(self, writer: Writer) -> Iterator[list[Row]]:
         """The rows to add, for each good conversation that OUT does not have yet."""
         inventory = take_inventory(self._folder)
-        stored = set(inventory.done)
+        stored, removed = set(inventory.done), read_removed(self._folder.out)
         for audit, foreign in self._auditor.rows():
             try:
                 prompt = self._prompt_of(foreign)
@@ -144,6 +146,9 @@ class Intake:
                 begun = inventory.unfinished.get(key, [])
                 if key in stored or any(turn["origin"] != Origin.RETOKENIZED for turn in begun):
                     self.taken.already_there += 1
+                    continue
+                if removed.bars(self._folder.name, replace(prompt, id=prompt_id)):
+                    self.taken.erased += 1
                     continue
                 rows = list(self._rows(foreign, prompt, prompt_id, sample))
             except _Refused as refused:

@@ -10,13 +10,18 @@ from pipeline.core.errors import NoServerError
 from pipeline.core.text import one_line
 
 if TYPE_CHECKING:
+    from pipeline.progress.counts import ReplyLength
+    from pipeline.server.load import Load
     from pipeline.server.probe.diagnosis import Diagnosis
     from pipeline.server.request import Route
+
+FULL_BATCH = 128  # running replies. Published figures still rise steeply up to here.
 
 
 def _parser() -> cli.Parser:
     parser = cli.Parser("doctor", __doc__, "--base-url http://127.0.0.1:30000")
     parser.add_datasets()
+    parser.add_out()
     parser.add_server()
     parser.add_sampling()
     parser.add_argument("--wait", type=cli.seconds, default=0, metavar="SECONDS", help="for a server that is starting")
@@ -31,13 +36,27 @@ def _watching(route: "Route") -> str:
         )
     if route.continues:
         return "yes, and an interrupted reply is continued"
-    return "yes, but an interrupted reply starts again. SGLang's own URL allows continuing it, and costs it less CPU."
+    return "yes, but an interrupted reply starts again. SGLang's own URL allows continuing it, outside a PD deployment."
 
 
-def _report(diagnosis: "Diagnosis", tools: bool) -> str:
-    if not diagnosis.fit:
+def _room(load: "Load | None", length: "ReplyLength") -> dict[str, str]:
+    from pipeline.server.load import MORE_KV
+
+    if not load or not load.kv_tokens:
+        return {"KV pool": "does not say. SGLang's own URL does, and a router does not."}
+    replies = load.kv_tokens // length.held
+    is_limit = replies < min(load.slots or FULL_BATCH, FULL_BATCH)
+    lines = {
+        "KV pool": f"{load.kv_tokens:,} tokens: room for about {replies:,} replies of {length.held:,} ({length.basis})",
+        "slots": f"{load.slots:,} (max_running_requests)" if load.slots else "does not say",
+    }
+    return lines | ({"limit": f"the KV pool. {MORE_KV}"} if is_limit else {})
+
+
+def _report(diagnosis: "Diagnosis", tools: bool, length: "ReplyLength") -> str:
+    if not diagnosis.capabilities:
         return str(diagnosis)
-    facts, client = diagnosis.facts, diagnosis.fit.client
+    facts, client = diagnosis.facts, diagnosis.capabilities.client
     lines = {
         "model": client.model + (f" ({facts.model_path})" if facts.model_path not in (None, client.model) else ""),
         "server": f"{facts.engine} {facts.version}" if facts.version else "does not say",
@@ -48,6 +67,7 @@ def _report(diagnosis: "Diagnosis", tools: bool) -> str:
         else "not needed",
         "token ids": f"from {client.route.name}",
         "streamed": _watching(client.route),
+        **_room(diagnosis.load, length),
     }
     table = [f"  {key:12}{one_line(text)}" for key, text in lines.items()]
     warnings = [f"It {warning}" for warning in diagnosis.warnings]
@@ -59,6 +79,7 @@ def _doctor(flags: Namespace) -> int:
     from dataclasses import replace
 
     from pipeline.core.config import load_config
+    from pipeline.progress.counts import reply_length
     from pipeline.prompts.loading import may_declare_tools
     from pipeline.server.probe.diagnosis import examine_all
     from pipeline.server.probe.requirements import Requirements
@@ -68,8 +89,9 @@ def _doctor(flags: Namespace) -> int:
     generations = [each for dataset in datasets for each in dataset.generations] or [config.generation]
     tools = any(map(may_declare_tools, datasets))
     requirements = replace(Requirements.of(generations, flags, config.server), tools=tools)
+    length = reply_length(flags.out, flags.dataset, max(each.max_tokens for each in generations))
     diagnoses = asyncio.run(examine_all(config.urls(flags.base_url), requirements, flags.wait))
-    cli.say("\n\n".join(_report(diagnosis, tools) for diagnosis in diagnoses))
+    cli.say("\n\n".join(_report(diagnosis, tools, length) for diagnosis in diagnoses))
     return NoServerError.exit_code if any(diagnosis.findings for diagnosis in diagnoses) else 0
 
 

@@ -76,7 +76,7 @@ def _ingest(flags: Namespace) -> int:
             "the model saw them, take the rows out again, and repeat this with --template:\n"
             f"  {command_line('validate', flags.out, '--quarantine', '--dataset', dataset.name, '--since', since)}"
         )
-    if not intake.taken.conversations and not intake.taken.already_there:
+    if not (intake.taken.conversations or intake.taken.already_there or intake.taken.erased):
         raise PipelineError("No row is good, so nothing was ingested.")
     return 0
 
@@ -92,6 +92,8 @@ def _summarise(flags: Namespace, dataset: "Dataset", auditor: "Auditor", taken: 
     )
     if taken.already_there:
         cli.say(f"{taken.already_there:,} more were left out, because the dataset has their prompts already.")
+    if taken.erased:
+        cli.say(f"{taken.erased:,} were left out, because `remove` has erased their prompts.")
     if any(audit.bad_rows for audit in auditor.audits):
         run_flags = ["--dataset", dataset.name] + ["--out", str(flags.out)] * (flags.out != DEFAULT_OUT)
         for name in ("config", "column", "template", "reasoning"):

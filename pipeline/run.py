@@ -11,7 +11,7 @@ from pipeline.core.errors import PipelineError, UsageError
 
 if TYPE_CHECKING:
     from pipeline.core.config import Config, Dataset
-    from pipeline.generate.job import Job
+    from pipeline.generate.job import Job, Runtime
 
 
 def _concurrency(text: str) -> int | None:
@@ -123,17 +123,15 @@ def _job(flags: Namespace, started: float) -> "Job":
     )
 
 
-def _run(flags: Namespace) -> int:
+def _run(flags: Namespace, runtime: "Runtime | None") -> int:
     started = time.time()
-    import asyncio
-
     from pipeline.generate import on_ray, runner, summary
-    from pipeline.generate.job import Work
+    from pipeline.generate.job import RunStats, Runtime
     from pipeline.planning import preview
     from pipeline.progress.counts import count
     from pipeline.store.layout import Folder
 
-    job, work = _job(flags, started), Work()
+    job, stats, runtime = _job(flags, started), RunStats(), runtime or Runtime()
     if flags.dry_run:
         for line in preview.preview(job.out, job.datasets, job.limit, job.share, flags.model):
             cli.say(line)
@@ -141,21 +139,26 @@ def _run(flags: Namespace) -> int:
     ended = False
     try:
         if flags.ray and not flags.plan_only:
-            asyncio.run(on_ray.run_on_ray(job, work, flags.world_size, cli.start_logging))
+            runtime.run(on_ray.run_on_ray(job, stats, flags.world_size, cli.start_logging))
         else:
-            asyncio.run(runner.run_job(job, work, flags.plan_only))
+            runtime.run(runner.run_job(job, stats, flags.plan_only, runtime.connect))
         ended = True
     finally:
-        if ended or work.received or work.finished:
+        if ended or stats.received or stats.finished:
             counts = {dataset.name: count(Folder(job.out, dataset.name)) for dataset in job.datasets}
-            cli.say(summary.summarise(job, work, counts, time.time() - started))
+            cli.say(summary.summarise(job, stats, counts, time.time() - started))
     if barren := [name for name, c in counts.items() if c.rejected and not c.done and not c.pending]:
         raise PipelineError(f"Every prompt of {', '.join(barren)} was rejected. Its rejects.jsonl says why.")
     return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return cli.execute(_parser(), _run, argv)
+    return _main(argv, None)
+
+
+def _main(argv: Sequence[str] | None, runtime: "Runtime | None") -> int:
+    """The simulator enters here."""
+    return cli.execute(_parser(), lambda flags: _run(flags, runtime), argv)
 
 
 if __name__ == "__main__":

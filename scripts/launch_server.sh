@@ -68,7 +68,7 @@ if [ $foreground = yes ]; then exec "${server[@]}"; fi
 
 python=${PYTHON:-python} log=sglang-$port.log
 [ "$host" = 0.0.0.0 ] && host=127.0.0.1
-if ! "$python" -c 'import pipeline.config' 2>/dev/null; then
+if ! "$python" -c 'import pipeline.core.config' 2>/dev/null; then
   echo "$python does not have the pipeline. Activate its environment, or set PYTHON." >&2 && exit 2
 fi
 listening() { (exec 3<>"/dev/tcp/$host/$port") 2>/dev/null; }

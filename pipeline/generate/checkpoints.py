@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pipeline.generate.attempts import Attempts
+from pipeline.core.records import Unfinished
+from pipeline.scheduling.turn import Turn
 from pipeline.store.writer import Writer
 
 EVERY = 10  # seconds, or a twelfth of --silence if that is less
@@ -15,16 +16,21 @@ class Checkpoints:
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._saved: dict[Attempts, int] = {}  # each turn in work, and how many of its tokens are on disk
-        self._lock = asyncio.Lock()
+        self._turns: dict[Turn, Unfinished | None] = {}  # each turn in work, and the start that it began with
+        self._left: dict[str, Unfinished] = {}  # by the turns that a stop has ended, by conversation id
 
     @contextmanager
-    def watching(self, attempts: Attempts) -> Iterator[None]:
-        self._saved[attempts] = _length(attempts)
+    def watching(self, turn: Turn) -> Iterator[None]:
+        self._turns[turn] = turn.unfinished()
         try:
             yield
         finally:
-            del self._saved[attempts]
+            del self._turns[turn]
+
+    def leave(self, turn: Turn) -> None:
+        """One write serves all the turns that a stop ends together."""
+        if (reply := turn.unfinished()) and reply is not self._turns[turn]:
+            self._left[reply.conversation_id] = reply
 
     async def save_regularly(self, silence: float) -> None:
         while True:
@@ -32,27 +38,7 @@ class Checkpoints:
             await self.save()
 
     async def save(self) -> None:
-        async with self._lock:
-            await self._save_all()
-
-    async def update(self, attempts: Attempts) -> None:
-        """After a failure: store the turn's reply so far, or drop it. One write serves all that fail together."""
-        async with self._lock:
-            if _length(attempts) < self._saved[attempts]:
-                self._saved[attempts] = 0
-                await self._writer.drop_unfinished(attempts.conversation_id)
-            if _length(attempts) > self._saved[attempts]:
-                await self._save_all()
-
-    async def _save_all(self) -> None:
-        grown = []
-        for attempts, saved in self._saved.items():
-            if (reply := attempts.unfinished()) and len(reply.output_ids) > saved:
-                self._saved[attempts] = len(reply.output_ids)
-                grown.append(reply)
-        await self._writer.keep_unfinished(grown)
-
-
-def _length(attempts: Attempts) -> int:
-    reply = attempts.unfinished()
-    return len(reply.output_ids) if reply else 0
+        replies = ((turn.unfinished(), first) for turn, first in self._turns.items())
+        grown = [reply for reply, first in replies if reply and reply is not first]
+        left, self._left = self._left, {}
+        await self._writer.keep_unfinished([*left.values(), *grown])

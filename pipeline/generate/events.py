@@ -6,21 +6,19 @@ import json
 import logging
 import os
 import signal
-import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
-from pipeline.core.records import Share, State
+from pipeline.core.records import ServerStatus, Share, State
 from pipeline.store.heartbeat import BEAT_SECONDS, Heartbeat
 from pipeline.store.speed import write_speed
 
 COMMAND_SECONDS = 30  # a command that takes longer is killed
 EXIT_SECONDS = 10  # when the run ends, the waiting events get this long, and then the last event does
 MOST_WAITING = 100  # events; beyond this the oldest are dropped
-SPEED_SAMPLES = 7200  # an hour of calls to `set_state`
 KEY_VARIABLE = "OPENAI_API_KEY"
 STDERR = 2
 WHOLE_JOB = Share()
@@ -28,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Announcer:
-    """Use it with `async with`, once OUT exists. Neither a failing disk nor a failing command ends the run."""
+    """Use it with `async with`. Neither a failing disk nor a failing command ends the run."""
 
     def __init__(self, out: Path, command: str | None, share: Share = WHOLE_JOB) -> None:
         self._out = out
@@ -36,79 +34,66 @@ class Announcer:
         self._hook = _Hook(command) if command else None
         self._state = State.RUNNING
         self._message = "Starting."
-        self._speed = _BestSpeed()
+        self._servers: Sequence[ServerStatus] = ()
+        self._best_speed: Callable[[], float] = lambda: 0
+        self._beating: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
         self._is_closing = False
         self._has_warned = False
 
     async def __aenter__(self) -> Self:
-        self._heartbeat = await asyncio.to_thread(Heartbeat, self._out, self._share)
-        self._beating = asyncio.create_task(self._beat())
         return self
+
+    async def start_heartbeat(self, best_speed: Callable[[], float]) -> None:
+        """Call this once the run holds its datasets. A run that is refused must leave no word for `status`."""
+        if not self._beating:
+            self._best_speed = best_speed
+            self._beating = asyncio.create_task(self._beat(await asyncio.to_thread(Heartbeat, self._out, self._share)))
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._state not in (State.STOPPED, State.FINISHED):
             self.set_state(State.STOPPED, str(error or "") or "The run has ended.")
         self._is_closing = True
         self._changed.set()
-        await self._beating
+        if self._beating:
+            await self._beating
         if self._hook:
             await self._hook.close()
 
-    def set_state(self, state: State, message: str, tokens: int = 0) -> None:
-        """`tokens` is how many output tokens this run has received so far."""
-        self._speed.add(tokens)
-        self._message = message
+    def set_state(self, state: State, message: str, servers: Sequence[ServerStatus] = ()) -> None:
+        if [each.phase for each in servers] != [each.phase for each in self._servers]:
+            self._changed.set()
+        self._message, self._servers = message, servers
         if state != self._state:
             self._state = state
             self._changed.set()
-            self._announce("resumed" if state == State.RUNNING else state.value, message)
+            self.send("resumed" if state == State.RUNNING else state.value, message)
 
-    async def send(self, event: str, message: str) -> None:
+    def send(self, event: str, message: str) -> None:
         """Queue an event and leave the state as it is."""
-        self._announce(event, message)
-
-    def _announce(self, event: str, message: str) -> None:
         if self._hook:
             now = datetime.now(UTC).isoformat(timespec="seconds")
             self._hook.add(
                 {"event": event, "message": _without_key(message), "out": str(self._out.absolute()), "time": now}
             )
 
-    async def _beat(self) -> None:
+    async def _beat(self, heartbeat: Heartbeat) -> None:
         while not self._is_closing:
             self._changed.clear()
-            await self._save(self._heartbeat.write)
+            await self._save(lambda state, message: heartbeat.write(state, message, self._servers))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), BEAT_SECONDS)
-        await self._save(self._heartbeat.close)
+        await self._save(heartbeat.close)
 
     async def _save(self, write_beat: Callable[[State, str], None]) -> None:
         try:
             await asyncio.to_thread(write_beat, self._state, _without_key(self._message))
-            if speed := self._speed.best():
+            if speed := self._best_speed():
                 await asyncio.to_thread(write_speed, self._out, self._share, speed)
         except OSError as error:
             if not self._has_warned:
                 log.warning("Cannot write the heartbeat (%s), so `status` may call this run stalled.", error)
             self._has_warned = True
-
-
-class _BestSpeed:
-    """The most tokens per second that the run held for a quarter of its time, or of its last hour."""
-
-    def __init__(self) -> None:
-        self._samples: deque[tuple[float, int]] = deque(maxlen=SPEED_SAMPLES)  # when, and the tokens so far
-
-    def add(self, tokens: int) -> None:
-        if tokens:
-            self._samples.append((time.monotonic(), tokens))
-
-    def best(self) -> float:
-        samples = list(self._samples)
-        spans = zip(samples, samples[len(samples) // 4 + 1 :], strict=False)
-        speeds = ((after - before) / (end - start) for (start, before), (end, after) in spans if end - start > 0.25)
-        return max(speeds, default=0)
 
 
 class _Hook:

@@ -1,13 +1,24 @@
 """What a run is asked to do, and what it has done."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 from pipeline.core.config import Dataset
 from pipeline.core.records import Share
+from pipeline.server.connection import Connection
 from pipeline.server.probe.requirements import Requirements
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The two seams at which the simulator stands in for the world: the event loop with its clock, and the network."""
+
+    run: Callable[[Coroutine[Any, Any, None]], None] = asyncio.run
+    connect: Callable[[str], Connection] = Connection
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,7 @@ class Job:
 
 
 @dataclass
-class Work:
+class RunStats:
     """This run's own figures. What OUT holds is never taken from here."""
 
     total: int = 0  # conversations that were pending
@@ -45,12 +56,14 @@ class Work:
     rejected: Counter[str] = field(default_factory=Counter)
     endings: Counter[str] = field(default_factory=Counter)
     discarded: Counter[str] = field(default_factory=Counter)  # tokens, by reason
+    set_aside: Counter[str] = field(default_factory=Counter)  # conversations that wait for their last try, by reason
+    bottlenecks: Counter[str] = field(default_factory=Counter)  # ticks
 
     @property
     def finished(self) -> int:
         return self.kept + self.rejected.total()
 
-    def absorb(self, others: Iterable["Work"]) -> None:
+    def absorb(self, others: Iterable["RunStats"]) -> None:
         for other in others:
             for name in (member.name for member in fields(self)):
                 setattr(self, name, getattr(self, name) + getattr(other, name))

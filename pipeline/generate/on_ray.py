@@ -9,11 +9,11 @@ from typing import Any
 
 from pipeline.core.errors import Interrupted, PipelineError, UsageError
 from pipeline.core.records import Share
-from pipeline.generate.job import Job, Work
-from pipeline.generate.progress import Meter
+from pipeline.generate.job import Job, RunStats
+from pipeline.generate.meter import Meter
 from pipeline.generate.runner import run_job
-from pipeline.generate.stopping import Stopper
 from pipeline.progress.counts import count
+from pipeline.scheduling.limits import Stopper
 from pipeline.server.connection import api_key
 from pipeline.store.layout import Folder
 
@@ -22,22 +22,22 @@ POLL = 2
 log = logging.getLogger(__name__)
 
 
-async def run_on_ray(job: Job, work: Work, world_size: int | None, start_logging: Callable[[], None]) -> None:
+async def run_on_ray(job: Job, stats: RunStats, world_size: int | None, start_logging: Callable[[], None]) -> None:
     ray = _connect()
     try:
         job = replace(job, out=job.out.absolute())
-        await run_job(job, work, plan_only=True)  # here, where the sources are
+        await run_job(job, stats, plan_only=True)  # here, where the sources are
         ranks = world_size or sum(node["Alive"] and node["Resources"].get("CPU", 0) > 0 for node in ray.nodes())
         remote = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_rank)
         budget = job.token_budget and max(job.token_budget // ranks, 1)
         jobs = [replace(job, retry_rejected=False, token_budget=budget, share=Share(n, ranks)) for n in range(ranks)]
         # The key is an argument, since Ray writes a runtime_env to its logs.
-        tasks = [remote.remote(each, api_key(), start_logging) for each in jobs] if work.total else []
+        tasks = [remote.remote(each, api_key(), start_logging) for each in jobs] if stats.total else []
         stopper = Stopper(job.grace)
         with stopper.on_signals():
             await _follow(ray, job, tasks, stopper)
         for task in tasks:
-            _collect(ray, task, work, stopper)
+            _collect(ray, task, stats, stopper)
         if stopper.reason:
             raise stopper.reason
     finally:
@@ -56,18 +56,18 @@ def _connect() -> Any:
     return ray
 
 
-def _rank(job: Job, key: str, start_logging: Callable[[], None]) -> tuple[Work, BaseException | None]:
+def _rank(job: Job, key: str, start_logging: Callable[[], None]) -> tuple[RunStats, BaseException | None]:
     os.environ["OPENAI_API_KEY"] = key
     start_logging()
     logging.getLogger("pipeline").setLevel(logging.WARNING)  # the driver has the one progress bar
-    work = Work()
+    stats = RunStats()
     if not job.out.is_dir():
-        return work, UsageError(f"A Ray node cannot see {job.out}. Put --out on a file system that all nodes share.")
+        return stats, UsageError(f"A Ray node cannot see {job.out}. Put --out on a file system that all nodes share.")
     try:
-        asyncio.run(run_job(job, work))
+        asyncio.run(run_job(job, stats))
     except (PipelineError, OSError) as error:
-        return work, error
-    return work, None
+        return stats, error
+    return stats, None
 
 
 async def _follow(ray: Any, job: Job, tasks: list[Any], stopper: Stopper) -> None:
@@ -84,13 +84,13 @@ async def _follow(ray: Any, job: Job, tasks: list[Any], stopper: Stopper) -> Non
                     ray.cancel(task)  # a rank takes this as Ctrl-C
 
 
-def _collect(ray: Any, task: Any, work: Work, stopper: Stopper) -> None:
+def _collect(ray: Any, task: Any, stats: RunStats, stopper: Stopper) -> None:
     try:
         done, error = ray.get(task)
     except ray.exceptions.RayError as lost:
         said = str(lost).strip().splitlines()[-1]
         stopper.stop(PipelineError(f"Ray gave up on a rank ({said}). Run the same command again to go on."))
         return
-    work.absorb([replace(done, total=0)])
+    stats.absorb([replace(done, total=0)])
     if error and not (stopper.reason and isinstance(error, Interrupted)):
         stopper.stop(error)

@@ -99,8 +99,8 @@ class Provenance:
 
     async def _compare(self, diagnosis: Diagnosis) -> str:
         """How the server differs from every model that OUT has accepted. Empty if it may be used."""
-        assert diagnosis.fit
-        identity, route = diagnosis.fit.identity, diagnosis.fit.client.route
+        assert diagnosis.capabilities
+        identity, route = diagnosis.capabilities.identity, diagnosis.capabilities.client.route
         known = (
             await asyncio.to_thread(update_settings, self._job.out, lambda settings: self._start(settings, identity))
         ).identities

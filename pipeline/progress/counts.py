@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 
 from pipeline.core.config import Dataset
 from pipeline.planning.plan import prompt_ids, read_plan
 from pipeline.planning.superseded import superseded_ids
 from pipeline.prompts.census import Census
-from pipeline.store.inventory import Inventory, take_inventory
-from pipeline.store.layout import Folder
+from pipeline.store.inventory import Inventory, sealed_tallies, take_inventory
+from pipeline.store.layout import Folder, all_folders
 from pipeline.store.rejects import read_discarded
 from pipeline.store.shards import Tally
 
+GUESSED_PROMPT, GUESSED_REPLY = 500, 3500  # tokens
 RATE_SPAN_MS = 10 * 60 * 1000
 
 
@@ -105,3 +107,19 @@ def _rates(tallies: Sequence[Tally]) -> tuple[float | None, float | None]:
     if not seconds:
         return None, None
     return sum(len(t.prompt_ids) for t in recent) / seconds, sum(t.completion_tokens for t in recent) / seconds
+
+
+@dataclass(frozen=True)
+class ReplyLength:
+    held: int  # tokens of the KV pool that one running reply takes, with its prompt
+    basis: str
+
+
+def reply_length(out: Path, names: Sequence[str] | None, max_tokens: int) -> ReplyLength:
+    """A running reply is half done on average, but long ones run for longer. So it holds about a mean reply."""
+    folders = [folder for folder in all_folders(out) if not names or folder.name in names]
+    tallies = [tally for folder in folders for tally in sealed_tallies(folder)]
+    if rows := sum(tally.rows for tally in tallies):
+        tokens = sum(tally.prompt_tokens + tally.completion_tokens for tally in tallies)
+        return ReplyLength(tokens // rows, f"the mean of {rows:,} rows in {out}")
+    return ReplyLength(GUESSED_PROMPT + min(max_tokens, GUESSED_REPLY), "a guess, until --out has rows")

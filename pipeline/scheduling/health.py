@@ -1,112 +1,72 @@
-"""A server's health, as the job's own replies show it. This only keeps count; monitor.py acts on it.
+"""A server's health: a pure state machine, and the only writer of a server's phase. monitor.py acts on it.
 
-It follows Envoy's outlier detection: failures in a row, a failure rate well above the other servers', and an ejection
-that grows each time. A server that comes back starts with a few requests, and doubles them with each good sign.
+A healthy server is slow, full and often silent. So a doubt changes nothing for the work: only a failed probe, or a
+failed replay of a prompt that has worked, takes work away.
 """
 
-from collections import deque
+from enum import StrEnum
 
-from pipeline.core.records import Failure
+from pipeline.core.records import Phase
 
-WINDOW = 32  # outcomes
-IN_A_ROW = 6  # failures, after which a server gets no work until it has been checked
-UNSTEADY = (4, 0.2)  # failures, and their share, above which a failure says little about its prompt
-OUTLIER = (10, 0.3)  # the same, above which a server is ejected if another does three times better
-OUTLIER_ON_PROBATION = (3, 0.3)
-FLAKY = (2, 0.1)  # turns that failed and then worked, and their share, above which a few tries prove nothing
-TURNS = 200  # that this share is taken of
-FIRST_REQUESTS = 4
-PROBATION = 9  # doublings of FIRST_REQUESTS
-FORGIVEN_AFTER = 64  # good replies, after which the next ejection is a short one again
-LONGEST_EJECTION = 64  # times the first
+# The doubt is a CUSUM: each failed prompt adds 1, and each good reply takes RELIEF away. So it reaches DOUBT_LIMIT
+# after six failures in a row, and soon where over a third of the prompts fail.
+DOUBT_LIMIT = 6
+RELIEF = 0.5
+
+
+class Event(StrEnum):
+    PASSED = "passes"
+    FAILED_PROBE = "fails the probe"
+    FAILED_REPLAY = "fails a replay"
+    DOUBTED = "prompts fail"
+    GOOD_REPLY = "a good reply"
+    FELL_SILENT = "sends nothing"
+    HEARD = "sends again"
+    WENT_DOWN = "goes down"
+    CHANGED = "changes"  # its model, parsers or template, or what the job requires of it
+
+
+WORKING = (Phase.SERVING, Phase.CHECKING, Phase.SILENT)
+# Any other event leaves the phase as it is. docs/recovery.md has this table as a diagram.
+TRANSITIONS: dict[tuple[Phase, Event], Phase] = {
+    (Phase.PROBING, Event.PASSED): Phase.SERVING,
+    (Phase.PROBING, Event.FAILED_PROBE): Phase.PAUSED,
+    (Phase.SERVING, Event.DOUBTED): Phase.CHECKING,
+    (Phase.SERVING, Event.FELL_SILENT): Phase.SILENT,
+    (Phase.CHECKING, Event.PASSED): Phase.SERVING,
+    (Phase.CHECKING, Event.GOOD_REPLY): Phase.SERVING,
+    (Phase.CHECKING, Event.FAILED_PROBE): Phase.PAUSED,
+    (Phase.CHECKING, Event.FAILED_REPLAY): Phase.EJECTED,
+    (Phase.CHECKING, Event.FELL_SILENT): Phase.SILENT,
+    (Phase.SILENT, Event.HEARD): Phase.SERVING,
+    (Phase.PAUSED, Event.PASSED): Phase.SERVING,
+    (Phase.EJECTED, Event.PASSED): Phase.SERVING,
+    **{(phase, event): Phase.PROBING for phase in WORKING for event in (Event.WENT_DOWN, Event.CHANGED)},
+}
 
 
 class Health:
     def __init__(self) -> None:
-        self.last_failure: Failure | None = None
-        self.failures_in_a_row = 0
-        self.ejections = 0
-        self.good_sent_at = 0.0  # when the newest request that got a good reply was sent
-        self._outcomes: deque[bool] = deque(maxlen=WINDOW)
-        self._retried_turns: deque[bool] = deque(maxlen=TURNS)
-        self._good_replies = 0  # since the server last came back
-        self._doublings = PROBATION
-        self._was_ejected = False
+        self.phase = Phase.PROBING
+        self.pauses = 0  # how often it has lost its work, for any cause
+        self.doubt = 0.0
 
     @property
-    def allowance(self) -> float:
-        """How many requests the server is trusted with."""
-        return FIRST_REQUESTS * 2**self._doublings if self._doublings < PROBATION else float("inf")
+    def is_working(self) -> bool:
+        return self.phase in WORKING
 
-    @property
-    def is_on_probation(self) -> bool:
-        """It was ejected for its replies, and has not yet given enough good ones."""
-        return self._was_ejected and self._good_replies < PROBATION
+    def on(self, event: Event) -> bool:
+        """Whether the phase has changed."""
+        before, self.phase = self.phase, TRANSITIONS.get((self.phase, event), self.phase)
+        if before in WORKING and not self.is_working:
+            self.pauses += 1
+        if event == Event.PASSED:
+            self.doubt = 0
+        return self.phase != before
 
-    @property
-    def is_unsteady(self) -> bool:
-        return self._exceeds(*UNSTEADY)
-
-    @property
-    def is_failing(self) -> bool:
-        return self.failures_in_a_row >= IN_A_ROW
-
-    @property
-    def is_flaky(self) -> bool:
-        """Its bad replies are often good when asked again, as when one worker behind a router is broken."""
-        fewest, share = FLAKY
-        return sum(self._retried_turns) >= max(fewest, share * len(self._retried_turns))
-
-    @property
-    def ejection_factor(self) -> int:
-        return min(2 ** max(self.ejections - 1, 0), LONGEST_EJECTION)
-
-    def is_outlier_beside(self, other: "Health") -> bool:
-        if len(other._outcomes) < WINDOW / 4 or 3 * other._failure_share > self._failure_share:
-            return False
-        return self._exceeds(*(OUTLIER_ON_PROBATION if self.is_on_probation else OUTLIER))
-
-    def on_first_token(self) -> None:
-        """After an outage this is sign enough. After bad replies, only a whole good reply is."""
-        if not self._was_ejected:
-            self._doublings += 1
-
-    def on_good_reply(self, sent_at: float) -> None:
-        self._outcomes.append(True)
-        self._good_replies += 1
-        self._doublings += 1
-        self.on_cleared(sent_at)
-        if self._good_replies >= FORGIVEN_AFTER:
-            self.ejections = 0
-            self._was_ejected = False
-
-    def on_good_turn(self, had_bad_reply_here: bool) -> None:
-        self._retried_turns.append(had_bad_reply_here)
-
-    def on_failure(self, failure: Failure) -> None:
-        self._outcomes.append(False)
-        self.failures_in_a_row += 1
-        self.last_failure = failure
-
-    def on_cleared(self, checked_at: float) -> None:
-        """A request sent at `checked_at` has shown that the server works, so earlier failures were the prompts'."""
-        self.failures_in_a_row = 0
-        self.good_sent_at = max(self.good_sent_at, checked_at)
-
-    def on_ejection(self) -> None:
-        self.ejections += 1
-        self._was_ejected = True
-
-    def start_slowly(self, is_distrusted: bool = False) -> None:
-        self._outcomes.clear()
-        self.failures_in_a_row = 0
-        self._good_replies = 0
-        self._doublings = 0
-        self._was_ejected |= is_distrusted
-
-    @property
-    def _failure_share(self) -> float:
-        return self._outcomes.count(False) / max(len(self._outcomes), 1)
-
-    def _exceeds(self, failures: int, share: float) -> bool:
-        return self._outcomes.count(False) >= failures and self._failure_share >= share
+    def weigh(self, is_good: bool) -> Event | None:
+        """Count one prompt's result, and give the event that follows from it."""
+        self.doubt = max(self.doubt - RELIEF, 0) if is_good else self.doubt + 1
+        if self.doubt >= DOUBT_LIMIT:
+            return Event.DOUBTED
+        return Event.GOOD_REPLY if is_good else None

@@ -1,341 +1,301 @@
-"""Watches one server, and pauses it when it is at fault. Each concern is one loop.
+"""Watches one server: it turns what it sees into events for health.py, and runs what each phase calls for.
 
-- Health: when replies turn bad, stop feeding the server, probe it, and replay a prompt that is known to work.
-- Identity: every second, and after any sign of a restart, check that it still has the job's model.
-- Silence: send a lost request again, and pause a server that sends nothing.
-- Load: tell the concurrency control what the server reports and delivers.
+One task ticks. Whatever needs the network is a side job, so that a server which does not answer holds up nothing. A
+phase's job is cancelled when the phase ends, so no stale result is acted on.
 """
 
 import asyncio
 import logging
+import math
+import secrets
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from pipeline.core.records import Failure, Reason
-from pipeline.scheduling.server import Flight, Server, TakenBack, until
+from pipeline.core.clock import now
+from pipeline.core.records import Failure, Phase, Reason
+from pipeline.scheduling.concurrency import bottleneck
+from pipeline.scheduling.confirmation import Confirmer
+from pipeline.scheduling.health import DOUBT_LIMIT, Event
+from pipeline.scheduling.server import InFlight, Preempted, Server
 from pipeline.server.load import LoadReader
 from pipeline.server.probe import advice, identity
-from pipeline.server.probe.advice import Finding
-from pipeline.server.probe.diagnosis import Diagnosis, Fit, examine
+from pipeline.server.probe.advice import Problem
+from pipeline.server.probe.diagnosis import Capabilities, Diagnosis, examine
 from pipeline.server.probe.questions import Asker
-from pipeline.server.probe.requirements import Requirements
 from pipeline.server.request import Request
 
-PROBE_PAUSE = 5  # seconds between two probes of a paused server, at most. The first ejection is as long.
-IDENTITY_EVERY = 1  # second, or a tenth of --silence if that is less
-TEMPLATE_EVERY = 60  # seconds
-TICK = 0.25  # second
-REPLAYS = 2  # a prompt that has worked can fail by chance, but seldom twice
-BLIND_SILENCE = 5  # times --silence, for a server that shows no progress before a reply is whole
+if TYPE_CHECKING:
+    from pipeline.scheduling.pool import Pool
 
-Admit = Callable[[Diagnosis], Awaitable[Finding | None]]
+TICKS = 120  # in --silence, which makes one a second. The times below are in ticks, and so shrink with --silence.
+TICK_SECONDS = (0.05, 1)
+PROBE_PAUSE = (5, 60)  # between two probes of a paused server: twice as long as the last one took, within these
+IDENTITY_EVERY = 10
+TEMPLATE_EVERY = 60
+COUNT_EVERY = 10  # of the queue, where that costs a request
+REPLAYED_PROMPTS = 3  # in a check of a server that fails prompts, since it may fail only some
+REPLAYS = 2  # a prompt that has worked can fail by chance, but seldom twice
+OVERTAKES = 2  # a retracted request can be passed over once more before it has filled a chunk
+BLIND_SILENCE = 5  # times --silence, for a server that shows no progress before a reply is whole
 log = logging.getLogger(__name__)
 
 
-class Peers(Protocol):
-    """What a monitor needs of the pool."""
-
-    servers: list[Server]
-    requirements: Requirements
-
-    @property
-    def in_flight(self) -> int: ...
-
-    @property
-    def has_known_good(self) -> bool: ...
-
-    def known_good(self) -> Request | None: ...
-
-    def discard(self, reason: str, tokens: int) -> None: ...
-
-
 class Monitor:
-    def __init__(self, server: Server, pool: Peers, admit: Admit) -> None:
+    def __init__(self, server: Server, pool: "Pool") -> None:
         self._server = server
         self._pool = pool
-        self._admit = admit
         self._silence = pool.requirements.silence
-        self._pause = min(PROBE_PAUSE, self._silence / 20)
+        self._margin = self._silence / (OVERTAKES + 1)
+        self._tick = min(max(self._silence / TICKS, TICK_SECONDS[0]), TICK_SECONDS[1])
         self._loads = LoadReader(server.connection)
-        self._probed_for: Requirements | None = None
-        self._must_replay = False  # before it comes back
-        self._hangs = 0
-        self._verified_at = time.monotonic()
+        self._jobs: dict[str, asyncio.Task[None]] = {}
+        self._culprits: list[Request] = []  # the replays that an ejected server failed. One must pass for its return.
+        self._canary_sent_at = self._template_seen_at = self._witness_wanted_since = -math.inf
+        self._told: object = None  # the trouble that was last logged
+        self._last_capabilities: Capabilities | None = None
+        self.confirmer = Confirmer(server, self.report, pool.notify)
 
-    def loops(self) -> list[Coroutine[Any, Any, None]]:
-        return [self._health(), self._identity(), self._template(), self._silences(), self._load(), self._canary()]
+    def report(self, event: Event | None) -> None:
+        if event and self._server.health.on(event):
+            self._enter_phase()
+            self._pool.dispatch()
 
-    async def _health(self) -> None:
+    def check_identity(self) -> None:
+        if capabilities := self._last_capabilities:
+            self._start_unless_running("identity", lambda: self.confirmer.check(capabilities))
+
+    def on_lost_connection(self, sent: InFlight) -> None:
+        """The server may have been restarted, with another template."""
+        self.confirmer.on_lost_connection(sent)
+        self._template_seen_at = -math.inf
+
+    def on_result(self, sent: InFlight, is_good: bool) -> None:
+        event = self._server.health.weigh(is_good)
+        if event != Event.GOOD_REPLY or sent.sent_at >= self._witness_wanted_since:  # else a turn still needs the check
+            self.report(event)
+
+    def seek_witness(self, since: float = -math.inf) -> None:
+        """See that a prompt of the job is answered after `since`. If none is on its way, a check replays one."""
         server = self._server
-        await self._bring_back(is_first=True)
+        self._witness_wanted_since = since = max(since, self._witness_wanted_since)
+        if max(server.good_sent_at, server.newest_sent_at) < since and self._pool.has_known_good:
+            self.report(Event.DOUBTED)
+
+    async def run(self) -> None:
+        self._enter_phase()
         while True:
-            tokens_at_return = server.tokens
-            while server.fit:
-                await until(lambda: not server.fit or self._is_suspect() or server.wants_witness)
-                if server.fit:
-                    await self._investigate()
-            if server.tokens == tokens_at_return and server.health.last_failure and not self._must_replay:
-                server.health.on_ejection()  # it went down again before it gave a single token
-                self._must_replay = True
-            await self._bring_back(is_first=False)
+            before, cpu_before = now(), time.process_time()
+            await asyncio.sleep(self._tick)
+            if now() - before < self._margin:  # otherwise this process was suspended, and has data to read first
+                self._on_tick((time.process_time() - cpu_before) / (now() - before))
+            self._pool.dispatch()  # caps and budgets change with time
 
-    def _is_suspect(self) -> bool:
-        has_new_requirements = self._probed_for is not self._pool.requirements
-        return has_new_requirements or self._server.health.is_failing or self._is_outlier()
+    def _on_tick(self, cpu_share: float) -> None:
+        server = self._server
+        is_identity_due = server.requests and now() - self.confirmer.checked_at >= IDENTITY_EVERY * self._tick
+        if is_identity_due or server.unconfirmed or self.confirmer.is_wanted:
+            self.check_identity()
+        self._watch_silence()
+        self.seek_witness()
+        if server.quiet_for < self._margin:
+            server.concurrency.relax()
+        if server.capabilities and server.requests:
+            self._start_unless_running("load", self._read_load)
+            self._count_queue(server.capabilities, cpu_share)
+            if now() - self._template_seen_at >= TEMPLATE_EVERY * self._tick:
+                self._start_unless_running("template", self._check_template)
 
-    def _is_outlier(self) -> bool:
-        others = (other for other in self._pool.servers if other is not self._server and other.takes_work)
-        return any(self._server.health.is_outlier_beside(other.health) for other in others)
+    def _start_unless_running(self, name: str, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        if name not in self._jobs or self._jobs[name].done():
+            self._jobs[name] = self._pool.hooks.spawn(job())
 
-    async def _probe(self, is_quiet: bool) -> Diagnosis:
-        self._probed_for = self._pool.requirements
-        diagnosis = await examine(self._server.connection, self._probed_for, is_quiet)
-        if diagnosis.fit and (finding := await self._admit(diagnosis)):
+    # Phases
+
+    def _enter_phase(self) -> None:
+        if (job := self._jobs.pop("phase", None)) and job is not asyncio.current_task():
+            job.cancel()
+        phase = self._server.health.phase
+        if phase == Phase.PROBING:
+            self._server.diagnosis = None
+            self._start_unless_running("phase", self._bring_back)
+        elif phase in (Phase.PAUSED, Phase.EJECTED):
+            self._start_unless_running("phase", self._keep_trying)
+        elif phase == Phase.CHECKING:
+            self._start_unless_running("phase", self._check)
+        self._tell_trouble()
+
+    def _tell_trouble(self) -> None:
+        server = self._server
+        trouble = server.diagnosis.problems if server.diagnosis and server.diagnosis.findings else server.health.phase
+        if trouble != self._told:
+            self._told = trouble
+            self._pool.tell_trouble(server)
+
+    async def _keep_trying(self) -> None:
+        took = 0.0
+        while not self._server.health.is_working:
+            await asyncio.sleep(min(max(2 * took, PROBE_PAUSE[0] * self._tick), PROBE_PAUSE[1] * self._tick))
+            started = now()
+            await self._bring_back()
+            took = now() - started
+
+    async def _bring_back(self) -> None:
+        self._culprits.reverse()
+        diagnosis = await self._replay(self._culprits[:1], await self._probe())
+        if diagnosis.capabilities:
+            self._culprits, self._template_seen_at = [], now()
+            self._server.concurrency.on_return()
+            self._loads = LoadReader(self._server.connection)
+            self._say_it_is_well(diagnosis, diagnosis.capabilities)
+        self._conclude(diagnosis)
+
+    async def _check(self) -> None:
+        """Find who owns the recent failures: the server, or the prompts."""
+        started, diagnosis = now(), await self._probe()
+        if self._server.health.doubt >= DOUBT_LIMIT:
+            trials = [[request] * REPLAYS for request in self._pool.known_good(REPLAYED_PROMPTS)]
+        else:  # only a witness is wanted, and any prompt will do
+            trials = [(self._pool.known_good(REPLAYS) * REPLAYS)[:REPLAYS]]
+        replays = await asyncio.gather(*(self._replay(requests, diagnosis) for requests in trials))
+        failed = (each for each in zip(trials, replays, strict=True) if each[1].findings)
+        culprits, diagnosis = next(failed, (list[Request](), diagnosis))
+        is_alive = self._server.begun_sent_at > started or self._server.has_request_from_before(started)
+        if is_alive and (diagnosis.has(Problem.NO_SERVER) or diagnosis.has(Problem.BUSY)):
+            self.report(Event.PASSED)  # a full queue or a lost connection says nothing against a server that works
+            return
+        self._culprits = culprits if diagnosis.has(Problem.FAILS_THE_JOB) else []
+        self._conclude(diagnosis)
+
+    def _conclude(self, diagnosis: Diagnosis) -> None:
+        self._server.diagnosis = diagnosis
+        self._last_capabilities = diagnosis.capabilities or self._last_capabilities
+        failed = Event.FAILED_REPLAY if self._culprits else Event.FAILED_PROBE
+        self.report(Event.PASSED if diagnosis.capabilities else failed)
+        self._tell_trouble()
+        self._pool.notify()
+
+    async def _probe(self) -> Diagnosis:
+        server, requirements = self._server, self._pool.requirements
+        diagnosis = await examine(server.connection, requirements, is_quiet=self._last_capabilities is not None)
+        if diagnosis.capabilities and (finding := await self._pool.hooks.admit(diagnosis)):
             return diagnosis.with_finding(finding)
+        return diagnosis if requirements is self._pool.requirements else await self._probe()
+
+    async def _replay(self, requests: list[Request], diagnosis: Diagnosis) -> Diagnosis:
+        """If the server has passed the probe, send it prompts of this job that have worked, until one works again."""
+        if not diagnosis.capabilities:
+            return diagnosis
+        for tries, request in enumerate(requests, 1):
+            sent = self._server.add(replace(request, retry_key=secrets.token_hex(8)), diagnosis.capabilities)
+            try:
+                await self._server.complete(sent)
+                break
+            except Failure as failure:
+                if failure.reason == Reason.BUSY:
+                    return diagnosis.with_finding(advice.of_failure(failure))
+                if tries == len(requests):
+                    return diagnosis.with_finding(advice.of_failed_replay(failure))
+            finally:
+                self._server.unconfirmed.pop(sent, None)
+                self._pool.hooks.on_discard("replay", sent.progress.tokens)
         return diagnosis
 
-    async def _bring_back(self, is_first: bool) -> None:
-        server, pause = self._server, self._pause / 16
-        while True:
-            if self._must_replay or server.health.is_on_probation:
-                await asyncio.sleep(self._pause * server.health.ejection_factor if server.diagnosis else 0)
-            diagnosis = await self._probe(is_quiet=server.diagnosis is not None or not is_first)
-            if diagnosis.fit and self._must_replay and (failure := await self._replay(diagnosis.fit)):
-                server.health.on_ejection()
-                diagnosis = diagnosis.with_finding(advice.of_real_replies(failure, "fails a prompt that has worked"))
-            server.diagnosis = diagnosis
-            if diagnosis.fit:
-                break
-            is_first = False
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, self._pause)
-        if not is_first:
-            server.health.start_slowly()
-            server.concurrency.on_recovery()
-        self._must_replay, self._verified_at = False, time.monotonic()
-        server.is_held = self._probed_for is not self._pool.requirements
-        server.wants_witness = False
-        route = diagnosis.fit.client.route
-        how = f"token ids from {route.name}, {'streamed' if route.streams else 'in whole replies'}"
-        log.info("%s is well: %s, %s.", server.url, diagnosis.fit.client.model, how)
+    def _say_it_is_well(self, diagnosis: Diagnosis, capabilities: Capabilities) -> None:
+        client = capabilities.client
+        how = f"token ids from {client.route.name}, {'streamed' if client.route.streams else 'in whole replies'}"
+        log.info("%s is well: %s, %s.", diagnosis.url, client.model, how)
         for warning in diagnosis.warnings:
-            log.warning("%s %s", server.url, warning)
-        server.on_change()
+            log.warning("%s %s", diagnosis.url, warning)
 
-    async def _investigate(self) -> None:
-        """Find who owns the recent failures: the server, or the prompts."""
-        server, outages = self._server, self._server.outages
-        server.is_held = self._is_suspect()
-        finding = asyncio.create_task(self._find_fault())
-        try:
-            await until(lambda: finding.done() or server.outages != outages)
-            if server.outages == outages and (diagnosis := finding.result()):
-                server.pause(diagnosis)
-        finally:
-            finding.cancel()
-        server.is_held = self._probed_for is not self._pool.requirements
-        server.wants_witness = False
-        server.on_change()
-
-    async def _find_fault(self) -> Diagnosis | None:
-        server, health, started = self._server, self._server.health, time.monotonic()
-        if server.is_held or not self._pool.has_known_good:
-            diagnosis = await self._probe(is_quiet=True)
-            if not diagnosis.fit:
-                return diagnosis
-            server.diagnosis = diagnosis
-        if health.last_failure and self._is_outlier():
-            return self._eject(health.last_failure, "fails far more often than the other servers")
-        if not health.is_failing and not server.wants_witness:
-            return None
-        await until(lambda: self._pool.has_known_good or not self._pool.in_flight)
-        if not self._pool.has_known_good:  # Nothing has worked yet, so the probe is all the evidence there is.
-            if health.is_failing:
-                health.start_slowly(is_distrusted=True)
-            health.on_cleared(started)
-            return None
-        if server.fit and (failure := await self._replay(server.fit)):
-            return self._eject(failure, "fails a prompt that has worked")
-        return None
-
-    def _eject(self, failure: Failure, evidence: str) -> Diagnosis:
-        """It comes back only after a replay has worked, so each check of a server that stays bad costs one reply."""
-        assert self._server.diagnosis
-        self._must_replay = True
-        self._server.health.on_ejection()
-        return self._server.diagnosis.with_finding(advice.of_real_replies(failure, evidence))
-
-    async def _replay(self, fit: Fit) -> Failure | None:
-        """Send a prompt of this job that has worked before. None if it works again, or if there is no such prompt."""
-        server, failure = self._server, None
-        for _ in range(1 if self._must_replay else REPLAYS):
-            if (request := self._pool.known_good()) is None:
-                break
-            flight = server.board(request, fit)
-            try:
-                await server.run(flight)
-            except Failure as error:
-                failure = error
-            else:
-                server.health.on_cleared(flight.sent_at)
-                return None
-            finally:
-                server.unconfirmed.discard(flight)
-                self._pool.discard("replay", flight.progress.tokens)
-            if failure.reason == Reason.BUSY and server.is_accepting:  # our own requests fill its queue
-                server.health.failures_in_a_row = 0
-                return None
-        return failure
-
-    async def _identity(self) -> None:
-        server = self._server
-        while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(IDENTITY_EVERY, self._silence / 10)):
-                    await server.identity_check_wanted.wait()
-            is_wanted = server.identity_check_wanted.is_set()
-            server.identity_check_wanted.clear()
-            started = time.monotonic()
-            if server.fit and (is_wanted or server.in_flight or server.unconfirmed):
-                await self._verify(server.fit)
-            else:
-                self._verified_at = time.monotonic()
-            server.identity_checked_at = started
-
-    async def _verify(self, fit: Fit) -> None:
-        """A reply comes from one process. If that has the job's model after the reply began, it made all of it."""
-        server, outages = self._server, self._server.outages
-        begun = [flight for flight in server.unconfirmed if flight.progress.begun_at]
-        try:
-            seen = await identity.read_fingerprint(server.connection, fit.client.model, fit.has_info)
-        except Failure as failure:
-            is_down = failure.reason == Reason.UNREACHABLE or failure.status == 502
-            if not is_down and time.monotonic() - self._verified_at < self._silence:
-                await asyncio.sleep(TICK)
-            elif server.outages == outages:
-                server.crashes += is_down
-                server.pause(None)
-            return
-        self._verified_at = time.monotonic()
-        for flight in begun:
-            flight.is_confirmed = flight.fit.fingerprint == seen
-            server.unconfirmed.discard(flight)
-        if seen != fit.fingerprint and server.outages == outages:
-            for flight in server.flights:  # Weights can also be replaced under a running reply.
-                if flight.fit.fingerprint != seen:
-                    flight.interrupt(Failure(Reason.OTHER_MODEL, "the server's model or parsers have changed"))
-            server.pause(None)
-
-    async def _template(self) -> None:
+    async def _check_template(self) -> None:
         """The info endpoints do not show the chat template, so it is rendered now and then."""
+        self._template_seen_at = now()
+        if not (capabilities := self._server.capabilities):
+            return
+        route, known = capabilities.client.route, capabilities.identity
+        with suppress(Failure):  # a server that does not answer is seen in other ways
+            seen = replace(known, template=await self._asker().wait_for(identity.render_template(route)))
+            if await identity.differences_at(route, known, seen) and self._server.capabilities is capabilities:
+                self.report(Event.CHANGED)
+
+    def _asker(self) -> Asker:
+        return Asker(self._server.connection, self._pool.requirements)
+
+    # Silence
+
+    def _watch_silence(self) -> None:
         server = self._server
-        while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(TEMPLATE_EVERY):
-                    await until(lambda: server.may_have_restarted)
-            server.may_have_restarted = False
-            if not (fit := server.fit):
-                continue
-            with suppress(Failure):  # the other loops deal with a server that does not answer
-                asker = Asker(server.connection, self._pool.requirements)
-                template = await asker.wait_for(identity.render_template(fit.client.route))
-                seen = replace(fit.identity, template=template)
-                if await identity.differences_at(fit.client.route, fit.identity, seen) and server.fit is fit:
-                    server.pause(None)
+        oldest = next(iter(server.requests), None)
+        is_blind = oldest and not oldest.streams and not self._loads.last
+        if now() - server.heard_at < self._margin:
+            self.report(Event.HEARD)
+        elif server.quiet_for >= self._silence * (BLIND_SILENCE if is_blind else 1):
+            self.report(Event.FELL_SILENT)
+            self._move_work()
+        silent = [sent for sent in server.requests if sent.streams and now() - sent.heard_at >= self._margin]
+        for sent in silent:
+            self._resend_if_lost(sent)
+        # A canary is needed where no request on its way can show anything.
+        last_sent_at = max(server.newest_sent_at, server.begun_sent_at, self._canary_sent_at)
+        may_be_overtaken_from = min((sent.silent_since + self._margin for sent in silent), default=math.inf)
+        is_in_doubt = silent or server.quiet_for >= self._margin or server.health.phase == Phase.SILENT
+        if last_sent_at < may_be_overtaken_from <= now() or (is_in_doubt and now() - last_sent_at >= self._margin):
+            self._canary_sent_at = now()
+            self._pool.hooks.spawn(self._send_canary())
 
-    def _quiet_for(self) -> float:
-        """Seconds since the last sign that the server works. It counts only while the server has requests."""
-        server = self._server
-        return time.monotonic() - max(server.heard_at, self._loads.changed_at) if server.flights else 0
+    def _move_work(self) -> None:
+        """A cancelled request loses its place in the queue, so it is cancelled only for a place at another server."""
+        requests, others = list(self._server.requests), self._pool.serving()
+        # A server that falls silent in mid-reply hangs. One that has begun nothing may only have a long queue.
+        if not others or not any(sent.has_begun for sent in requests):
+            requests = requests[::-1][: sum(max(other.limit - len(other.requests), 0) for other in others)]
+        for sent in requests:
+            sent.interrupt(Preempted(Reason.SILENT))
 
-    def _allowed_silence(self) -> float:
-        oldest = next(iter(self._server.flights), None)
-        if oldest is None or oldest.fit.client.route.streams or self._loads.is_available:
-            return self._silence
-        # A full server and a hung one look alike here. The limit doubles, so a wrong guess cannot repeat for ever.
-        return self._silence * BLIND_SILENCE * 2**self._hangs
+    def _resend_if_lost(self, sent: InFlight) -> None:
+        """A queued or retracted request is silent too. It is lost once the server begins requests sent well after."""
+        if sent.overtakes < OVERTAKES:
+            if self._server.begun_sent_at >= sent.silent_since + self._margin:
+                sent.overtakes, sent.overtaken_at = sent.overtakes + 1, now()
+        elif now() - sent.silent_since >= self._margin:
+            sent.interrupt(Failure(Reason.SILENT, "the server passed the request over for later ones"))
 
-    async def _silences(self) -> None:
-        server = self._server
-        while True:
-            before = time.monotonic()
-            await asyncio.sleep(min(1, self._silence / 10))
-            if time.monotonic() - before > self._silence / 2:  # we were stopped ourselves, and have data to read
-                continue
-            if self._quiet_for() >= (allowed := self._allowed_silence()):
-                self._hangs += 1
-                failure = Failure(Reason.SILENT, f"it has sent nothing for {allowed:g} s")
-                for flight in server.flights:
-                    flight.interrupt(failure)
-                if server.diagnosis and server.fit:
-                    server.pause(server.diagnosis.with_finding(advice.of_failure(failure)))
-            elif self._quiet_for() < self._silence / 2:  # otherwise it is the server that is silent
-                self._resend_lost_requests()
-
-    def _resend_lost_requests(self) -> None:
-        now, has_later_begun = time.monotonic(), False
-        for flight in reversed(self._server.flights):
-            if not flight.progress.begun_at and has_later_begun:
-                flight.overtaken_at = flight.overtaken_at or now
-            has_later_begun |= flight.progress.begun_at is not None
-            if self._is_lost(flight, now):
-                flight.interrupt(Failure(Reason.SILENT, f"the request got nothing for {self._silence:g} s"))
-
-    def _is_lost(self, flight: Flight, now: float) -> bool:
-        """A request in the server's queue is silent too. It is lost only if the server has passed it by."""
-        if not flight.fit.client.route.streams or now - flight.progress.heard_at < self._silence:
-            return False
-        if flight.progress.begun_at:
-            return True
-        return flight.overtaken_at is not None and now - flight.overtaken_at >= self._silence / 4
-
-    async def _canary(self) -> None:
-        """When all is quiet, a one-token request tells a hung server from a lost request."""
-        server = self._server
-        while True:
-            await until(lambda: server.fit and self._has_unexplained_silence())
-            assert server.fit
-            earlier = [flight for flight in server.flights if not flight.progress.begun_at]
+    async def _send_canary(self) -> None:
+        """A request for one token. Its reply shows that the server works, and has begun all that was sent before."""
+        sent_at = now()
+        if capabilities := self._last_capabilities:
             with suppress(Failure):
-                asker = Asker(server.connection, self._pool.requirements)
-                await asker.one_token(server.fit.client, identity.template_request())
-                server.heard_at = time.monotonic()
-                for flight in earlier:
-                    flight.overtaken_at = flight.overtaken_at or server.heard_at
-            await asyncio.sleep(self._silence / 4)
+                await self._asker().one_token(capabilities.client, identity.template_request())
+                self._server.on_begun(sent_at)
 
-    def _has_unexplained_silence(self) -> bool:
-        oldest = next((flight for flight in self._server.flights if not flight.progress.begun_at), None)
-        if oldest and oldest.fit.client.route.streams and oldest.overtaken_at is None:
-            return time.monotonic() - oldest.sent_at >= self._silence / 3
-        return self._quiet_for() >= self._silence / 3
+    # Concurrency
 
-    async def _load(self) -> None:
-        server, concurrency = self._server, self._server.concurrency
-        counted = server.tokens
-        while True:
-            is_ramping = concurrency.is_growing and self._loads.is_available and not concurrency.is_fixed
-            await asyncio.sleep(TICK / 5 if is_ramping and server.in_flight else TICK)
-            tokens, counted = server.tokens - counted, server.tokens
-            if not server.fit or not server.in_flight:
-                continue
-            if server.fit.client.route.streams:
-                decoding = sum(flight.progress.begun_at is not None for flight in server.flights)
-                concurrency.on_progress(tokens, server.in_flight, decoding)
-                self._take_back_excess(server.fit)
-            if not concurrency.is_fixed or time.monotonic() - server.answered_at > self._silence / 8:
-                if load := await self._loads.read():
-                    concurrency.on_load(load, server.in_flight)
-                else:
-                    concurrency.on_no_load()
-            server.on_change()
+    async def _read_load(self) -> None:
+        await self._loads.read()
+        self._server.heard_at = max(self._server.heard_at, self._loads.changed_at)
 
-    def _take_back_excess(self, fit: Fit) -> None:
-        """Relieve an overfull server of its newest replies. They are continued when there is room."""
-        running = [flight for flight in self._server.flights if flight.interruption is None]
-        if fit.client.route.continues and (excess := self._server.concurrency.excess(len(running))):
-            for flight in running[-excess:]:
-                flight.interrupt(TakenBack("its server was overfull"))
+    def _count_queue(self, capabilities: Capabilities, cpu_share: float) -> None:
+        """How many of our requests run: the streams show it, or else the load does, or else a canary."""
+        server, load, in_flight = self._server, self._loads.last, len(self._server.requests)
+        is_at_limit = in_flight >= server.limit and not server.concurrency.can_grow
+        if capabilities.client.route.streams:
+            running = sum(sent.has_begun for sent in server.requests)
+        else:
+            running = min(load.running, in_flight) if load else server.sent_until(server.begun_sent_at)
+        if capabilities.client.route.streams or load:
+            server.concurrency.on_count(in_flight, running, now())
+        elif in_flight >= 0.9 * server.limit:
+            self._start_unless_running("count", self._count_by_canary)
+        self._pool.hooks.on_bottleneck(bottleneck(load, running < in_flight, is_at_limit, cpu_share))
+
+    async def _count_by_canary(self) -> None:
+        server, limit = self._server, self._server.limit
+        if server.concurrency.is_fixed:
+            return
+        await self._send_canary()
+        server.concurrency.on_count(len(server.requests), server.sent_until(server.begun_sent_at), now())
+        if server.limit < 1.1 * limit:
+            await asyncio.sleep(COUNT_EVERY * self._tick)

@@ -161,8 +161,8 @@ class _Reply:
 
     def __init__(self, progress: Progress | None) -> None:
         self._progress = progress
-        self._reasoning = ""
-        self._content = ""
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
         self._calls: dict[int, ToolCall] = {}
         self._prompt_ids = NO_IDS
         self._output_ids = NO_IDS
@@ -184,6 +184,8 @@ class _Reply:
         if choice.finish_reason:
             matched = choice.stop_reason if choice.matched_stop is None else choice.matched_stop
             self._finish = finish_of(choice.finish_reason, matched)
+            if self._progress:
+                self._progress.is_whole = True
         if prompt_ids := choice.prompt_token_ids or chunk.prompt_token_ids or extension.input_ids:
             self._prompt_ids = token_ids(prompt_ids)
         if extension.output_ids:
@@ -197,20 +199,25 @@ class _Reply:
             self._progress.add(text, token_ids(ids), len(ids or ()) or 1)
 
     def _add_message(self, message: _Message) -> str:
-        """Returns the new text as the model wrote it, without tool calls."""
+        """Returns the new text as the model wrote it. Tool calls get Hermes' tags, so that the rules can find them."""
         reasoning, content = message.reasoning_content or message.reasoning or "", message.content or ""
-        self._reasoning += reasoning
+        self._reasoning += filter(None, [reasoning])
         closes_reasoning = content and self._reasoning and not self._content
-        self._content += content
+        self._content += filter(None, [content])
+        text = reasoning + ("</think>" if closes_reasoning else "") + content
         for position, piece in enumerate(message.tool_calls or ()):
             # In a whole reply, older SGLang's `index` is the tool's place in the request, and may repeat.
             is_streamed = self._progress is not None and piece.index is not None
-            call = self._calls.setdefault((piece.index or 0) if is_streamed else position, ToolCall())
+            index = (piece.index or 0) if is_streamed else position
+            if index not in self._calls:
+                text += "</tool_call><tool_call>" if self._calls else "<tool_call>"
+            call = self._calls.setdefault(index, ToolCall())
             arguments = "" if piece.function.arguments is None else json_text(piece.function.arguments)
             call.id = call.id or piece.id or ""
             call.name += piece.function.name or ""
             call.arguments += arguments
-        return reasoning + ("</think>" if closes_reasoning else "") + content
+            text += (piece.function.name or "") + arguments
+        return text
 
     def completion(self, request: Request) -> Completion:
         assert self._finish and self._usage
@@ -220,8 +227,8 @@ class _Reply:
             output_ids=self._output_ids if len(self._output_ids) else streamed_ids,
             prompt_tokens=self._usage.prompt_tokens,
             completion_tokens=self._usage.completion_tokens,
-            reasoning=self._reasoning,
-            content=self._content,
+            reasoning="".join(self._reasoning),
+            content="".join(self._content),
             tool_calls=calls_json(list(self._calls.values())),
             finish_reason=self._finish[0],
             stop_token=self._finish[1],

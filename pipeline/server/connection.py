@@ -69,7 +69,7 @@ class Connection:
         self._client = openai.AsyncOpenAI(
             base_url=url,
             api_key=self._key or "none",
-            max_retries=0,  # generate/attempts.py is the only layer that retries
+            max_retries=0,  # scheduling/turn.py is the only layer that retries
             timeout=httpx2.Timeout(None, connect=CONNECT_TIMEOUT),
             http_client=openai.DefaultAioHttpClient(limits=limits, trust_env=False, follow_redirects=False),
         )

@@ -4,8 +4,9 @@ The prompt is rendered by the server's /tokenize. Servers that lack it need a lo
 """
 
 import asyncio
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -99,6 +100,19 @@ class LocalTokenizer:
         return await asyncio.to_thread(self.renderer.decode, ids, skip_special_tokens)
 
 
+@dataclass
+class StreamKind:
+    """What a server's chunks hold. It is learnt once, from the first reply that has two, which is the probe's."""
+
+    is_cumulative: bool | None = None  # a chunk repeats all before it, unless there is --incremental-streaming-output
+    smallest_chunk: float = math.inf  # in tokens, of those between a reply's first chunk and its last
+
+    @property
+    def is_wasteful(self) -> bool:
+        """The server ignores `stream_interval`, as sglang-router does, and so sends the whole reply for each token."""
+        return bool(self.is_cumulative) and self.smallest_chunk < STREAM_INTERVAL / 4
+
+
 @dataclass(frozen=True)
 class NativeRoute:
     connection: Connection
@@ -108,6 +122,7 @@ class NativeRoute:
     sampling_defaults: Mapping[str, Any]  # chat takes these from the model's generation_config.json; /generate does not
     streams: bool
     _parsing: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(PARSED_AT_ONCE), compare=False)
+    stream_kind: StreamKind = field(default_factory=StreamKind, compare=False)
     name = "/generate"
     continues = True
 
@@ -116,14 +131,15 @@ class NativeRoute:
 
     async def send(self, request: Request, progress: Progress) -> Completion:
         prompt_ids, ending = await self.tokenizer.render(request)
+        if request.start and not _ends_alike(request.start.prompt_ids, prompt_ids):
+            request = replace(request, start=None)  # it was begun in the other thinking mode
         sampling = self._sampling(request, ending)
-        earlier = NO_IDS
-        if request.start:  # its own prompt, since a template may hold today's date
+        earlier, text = NO_IDS, ""
+        if request.start:  # with its own prompt, since a template may hold today's date
             prompt_ids, earlier = request.start.prompt_ids, request.start.output_ids
-            progress.text = await self.tokenizer.decode(earlier.tolist(), sampling["skip_special_tokens"])
-        progress.prompt_ids, progress.output_ids = prompt_ids, earlier
+            text = await self.tokenizer.decode(earlier.tolist(), sampling["skip_special_tokens"])
+        progress.start(prompt_ids, text, earlier)
         reply = await self._generate(np.concatenate([prompt_ids, earlier]), sampling, request, progress)
-        progress.is_whole = True
         assert reply.meta.finish_reason
         finish_reason, stop_token = finish_of(reply.meta.finish_reason.type, reply.meta.finish_reason.matched)
         async with self._parsing:
@@ -167,7 +183,7 @@ class NativeRoute:
         body: dict[str, Any] = {"model": self.model, "input_ids": input_ids, "sampling_params": sampling}
         if request.retry_key:
             body["extra_key"] = request.retry_key
-        reply = _Reply(progress)
+        reply = _Reply(progress, self.stream_kind)
         if self.streams:
             body.update(stream=True, sampling_params={**sampling, "stream_interval": STREAM_INTERVAL})
             await self.connection.stream("/generate", body, reply.add, request.headers)
@@ -204,11 +220,17 @@ class NativeRoute:
         return reasoning, content, numbered
 
 
+def _ends_alike(one: TokenIds, other: TokenIds) -> bool:
+    return np.array_equal(one[-ENDING_TOKENS:], other[-ENDING_TOKENS:])
+
+
 class _Reply:
     """What one request to /generate has returned so far. All but its last chunk is held by the progress."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Progress, kind: StreamKind) -> None:
         self._progress = progress
+        self._kind = kind
+        self._tokens = self._characters = 0  # that have come
         self._text_start, self._ids_start = len(progress.text), len(progress.output_ids)
         self._last_text, self._last_ids = "", NO_IDS
         self.meta = _Meta()
@@ -224,18 +246,22 @@ class _Reply:
     def add(self, event: Any) -> None:
         result = parse(_Result, event, "a /generate result")
         self.meta, text, ids = result.meta_info, result.text, result.output_ids or []
-        # A chunk repeats all that came before, unless the server has --incremental-streaming-output. The
-        # ids themselves decide which it is, so that the server's count remains an independent check.
-        so_far = self.ids
-        known = so_far[-STREAM_INTERVAL:].tolist()
-        if known and ids[len(so_far) - len(known) : len(so_far)] == known:
-            text, ids = text[len(self.text) :], ids[len(so_far) :]
+        has_begun, is_last = self._tokens > 0, self.meta.finish_reason is not None
+        if has_begun and ids and self._kind.is_cumulative is None:
+            self._kind.is_cumulative = self._tokens + len(ids) != self.meta.completion_tokens
+        if self._kind.is_cumulative:
+            text, ids = text[self._characters :], ids[self._tokens :]
+        if has_begun and ids and not is_last:
+            self._kind.smallest_chunk = min(self._kind.smallest_chunk, len(ids))
+        self._tokens += len(ids)
+        self._characters += len(text)
         new_ids = token_ids(ids)
         self._progress.weight_version = self.meta.weight_version
-        if self.meta.finish_reason is None:
+        if not is_last:
             self._progress.add(text, new_ids, len(new_ids))
             return
         # The last chunk stays out of the progress: nothing may be continued past a stop token.
+        self._progress.is_whole = True
         self._last_text += text
         self._last_ids = np.concatenate([self._last_ids, new_ids])
         if len(new_ids):

@@ -84,6 +84,10 @@ class Renderer:
         self._lock = threading.Lock()
         self.tool_style = ToolStyle()
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
     def render(self, request: Request) -> tuple[list[int], str]:
         """The prompt's ids, and the end of its text."""
         # SGLang gives the template each call's arguments as an object.

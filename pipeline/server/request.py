@@ -1,6 +1,5 @@
 """What is asked of a server, and the reply while it grows, whichever endpoint carries them."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -51,28 +50,41 @@ class Progress:
     prompt: str = ""  # the text that the reply may quote
     on_tokens: Callable[[int], None] = lambda count: None
     prompt_ids: TokenIds = field(default_factory=lambda: NO_IDS)
-    output_ids: TokenIds = field(default_factory=lambda: NO_IDS)  # empty on a stream that gives its ids at the end
-    text: str = ""
     tokens: int = 0  # generated for this request, so without those that it continues
     weight_version: str | None = None
     is_whole: bool = False  # the last token has come, and only the parsing is left
-    begun_at: float | None = None
-    heard_at: float = field(default_factory=time.monotonic)
+    # Chunks are joined only when the reply is read, so that a chunk costs the same in a long reply as in a short one.
+    _texts: list[str] = field(default_factory=list)
+    _ids: list[TokenIds] = field(default_factory=lambda: [NO_IDS])
     _checked_tokens: int = 0
     _checked_text: int = 0
 
+    @property
+    def text(self) -> str:
+        self._texts = ["".join(self._texts)]
+        return self._texts[0]
+
+    @property
+    def output_ids(self) -> TokenIds:
+        """Empty on a stream that gives its ids at the end."""
+        if len(self._ids) > 1:
+            self._ids = [np.concatenate(self._ids)]
+        return self._ids[0]
+
+    def start(self, prompt_ids: TokenIds, text: str, output_ids: TokenIds) -> None:
+        """With what an earlier request has generated, if anything."""
+        self.prompt_ids, self._texts, self._ids = prompt_ids, [text], [output_ids]
+
     def add(self, text: str, ids: TokenIds, tokens: int) -> None:
         """Raises once the reply breaks a rule."""
-        self.text += text
+        self._texts.append(text)
         if len(ids):
-            self.output_ids = np.concatenate([self.output_ids, ids])
+            self._ids.append(ids)
         self.count(tokens)
         if self.may_cut and self.tokens - self._checked_tokens >= CHECK_EVERY and (reason := self.check()):
             raise Failure(reason, checks.MEANINGS[reason])
 
     def count(self, tokens: int) -> None:
-        self.heard_at = time.monotonic()
-        self.begun_at = self.begun_at or self.heard_at
         self.tokens += tokens
         self.on_tokens(tokens)
 

@@ -8,7 +8,6 @@ are numbered by the `revision` column, so each applies once and in order, whiche
 
 import asyncio
 import os
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
@@ -21,6 +20,7 @@ import numpy as np
 import orjson
 
 from pipeline.core import files
+from pipeline.core.clock import now
 from pipeline.store import jsonl
 from pipeline.store.hashes import ADDED_COLUMNS, checksum
 from pipeline.store.schema import RECORD_KEYS, Record, changed, conversation_of
@@ -54,16 +54,20 @@ class Journal:
         wanted = self._written
         while self._synced < wanted:
             if self._syncing is None or self._syncing.done():
-                self._syncing = asyncio.get_running_loop().run_in_executor(self._executor, self._sync)
+                self._syncing = asyncio.create_task(self._sync_soon())
             await asyncio.shield(self._syncing)
 
+    async def _sync_soon(self) -> None:
+        await asyncio.sleep(self._synced_at + SYNC_GAP - now())
+        await asyncio.get_running_loop().run_in_executor(self._executor, self._sync)
+        self._synced_at = now()
+
     def _sync(self) -> None:
-        time.sleep(max(self._synced_at + SYNC_GAP - time.monotonic(), 0))
         written = self._written
         os.fsync(self._descriptor)
         if not self._synced:
             files.sync_directory(self.path.parent)
-        self._synced, self._synced_at = written, time.monotonic()
+        self._synced = written
 
     async def close(self) -> None:
         try:

@@ -63,8 +63,8 @@ def retry_rejects(folder: Folder, share: Share) -> None:
 
 
 def withdraw_rejects(folder: Folder, conversation_ids: Collection[str]) -> None:
-    """Make these conversations pending, as if their first turn had never been rejected."""
-    _remove(folder, lambda reject: reject.turn == 0 and reject.conversation_id in conversation_ids)
+    """Make these conversations pending, as if their turn had never been rejected."""
+    _remove(folder, lambda reject: reject.conversation_id in conversation_ids)
 
 
 def _remove(folder: Folder, choose: Callable[[Reject], bool], move_to: Path | None = None) -> None:

@@ -42,6 +42,7 @@ class Damage(StrEnum):
     UNREADABLE_LINES = "unreadable_lines"
     CHANGED_ROW = "changed_row"
     WRONG_MASK = "wrong_mask"
+    WRONG_MODE = "wrong_mode"
     BROKEN_CONVERSATION = "broken_conversation"
     DUPLICATE_ID = "duplicate_id"
     SELECTED = "selected"
@@ -62,6 +63,7 @@ MEANINGS = {
     Damage.UNREADABLE_LINES: "lines of the journal are damaged, or another program or dataset wrote them",
     Damage.CHANGED_ROW: "the row differs from its own checksum",
     Damage.WRONG_MASK: "the loss mask does not cover exactly the generated tokens",
+    Damage.WRONG_MODE: "the reply was begun in one thinking mode, and continued and stored in the other",
     Damage.BROKEN_CONVERSATION: "another turn of the row's conversation is bad or missing",
     Damage.DUPLICATE_ID: "the row is stored twice: shards were copied in",
     Damage.SELECTED: "chosen by --all, --server, --since or --until",
@@ -90,6 +92,9 @@ class Inspector:
         self._seen: set[str] = set()
         settings = read_settings(folder.out)
         self._models = settings.models if settings else None
+        # How the chat template ends a prompt that asks for thinking. It matters only where OUT has both modes.
+        identities = settings.identities if settings and len(settings.reasoning) > 1 else []
+        self._thinking_ends = {last for identity in identities for last in identity["template"][-1:]}
 
     def paths(self) -> list[Path]:
         """Every shard that is or should be there, and every foreign file among them. The sealed ones come first."""
@@ -182,8 +187,19 @@ class Inspector:
             return Damage.FOREIGN_FILE
         if mask != mask_of(record):
             return Damage.WRONG_MASK
+        if self._is_in_other_mode(record):
+            return Damage.WRONG_MODE
         told += orjson.loads(record["new_messages"])
         return checks.check(to_row(record).completion, checks.prompt_text(told))
+
+    def _is_in_other_mode(self, record: Record) -> bool:
+        """Earlier releases continued a reply after a variant's share was edited, and split it for its new mode."""
+        if not self._thinking_ends or not record["continued_from"]:
+            return False
+        prompt_asks = int(record["input_ids"][record["prompt_tokens"] - 1]) in self._thinking_ends
+        # Some templates end both modes' prompts alike, so the reply must show it too, or have been cut short.
+        reply_shows = record["finish_reason"] == "length" or checks.has_reasoning_end(record["content"])
+        return prompt_asks != record["thinking"] and reply_shows
 
     def _is_sound(self, turns: list[Record], verdict: Verdict) -> bool:
         if conversation_of(turns[0]) in self._seen or len({record["id"] for record in turns}) < len(turns):

@@ -17,7 +17,7 @@ FAMILIES = (
     (r"deepseek.*r1", "deepseek-r1", "deepseekv3"),
     (r"deepseek.*v3[._]1", "deepseek-v3", "deepseekv31"),
     (r"deepseek.*v3[._]?2", "deepseek-v3", "deepseekv32"),
-    (r"deepseek.*v4[._]1", "deepseek-v4", "deepseekv41"),
+    (r"deepseek.*v4[._]1", "deepseek-v41", "deepseekv41"),
     (r"deepseek.*v4", "deepseek-v4", "deepseekv4"),
     (r"glm-?(4[._]7|5)", "glm45", "glm47"),
     (r"glm", "glm45", "glm"),
@@ -26,6 +26,11 @@ FAMILIES = (
 KIMI_PARSERS = ("kimi_k2", "kimi_k2")
 _NEVER_REASONS = re.compile(r"qwen-?[12]|qwen3.*(coder|instruct)|kimi-k2-instruct")
 PASS_TOKENIZER = "Pass --tokenizer with the tokenizer and the chat template that the server has."
+ID_FLAGS = "--return-input-ids --return-output-ids"
+WASTEFUL_STREAM = (
+    "repeats the whole reply with each token of a /generate stream, which for 16,000 tokens is over a gigabyte. Start "
+    "SGLang, behind a router each worker, with --stream-interval 64."
+)
 UNKNOWN_DEFAULTS = (
     "has a model whose generation_config.json cannot be read here, so its top_k, min_p and repetition_penalty are not "
     "applied. If it sets any, pass --tokenizer with the model's Hub id or folder, or put them in extra_body."
@@ -73,6 +78,11 @@ class Facts:
     samples_as_model_says: bool = False  # chat takes its defaults from the model's generation_config.json
 
     @property
+    def is_router(self) -> bool:
+        """Routers do not name a version."""
+        return self.engine == "SGLang" and not self.version
+
+    @property
     def is_known_to_reason(self) -> bool:
         return self.family is not None and not _NEVER_REASONS.search(self.names.lower())
 
@@ -101,6 +111,9 @@ def of_failure(failure: Failure) -> Finding:
         return Finding(Problem.NO_SERVER, f"is silent ({failure.detail}).", cure)
     if failure.reason == Reason.BUSY:
         return Finding(Problem.BUSY, f"is busy or still starting ({failure.detail}).", "Pass --wait SECONDS to wait.")
+    if "bootstrap room" in failure.detail:
+        seen = "is a worker of a prefill-decode (PD) deployment, and answers only requests from its router."
+        return Finding(Problem.REFUSED, seen, "Pass the router's URL to --base-url.")
     if failure.reason in (Reason.BAD_REQUEST, Reason.PROMPT_TOO_LONG):
         return Finding(
             Problem.REFUSED, f"refuses a plain request ({failure.detail}).", "Check `generation:` in the config."
@@ -110,9 +123,8 @@ def of_failure(failure: Failure) -> Finding:
     )
 
 
-def of_real_replies(failure: Failure, evidence: str) -> Finding:
-    """For a server that passes the probe, and fails the job's own prompts."""
-    seen = f"passes the probe, but {evidence}: {failure.detail} ({failure.reason})."
+def of_failed_replay(failure: Failure) -> Finding:
+    seen = f"passes the probe, but fails a prompt that has worked: {failure.detail} ({failure.reason})."
     return Finding(Problem.FAILS_THE_JOB, seen, "Read its log, and restart it.")
 
 
@@ -148,9 +160,11 @@ def of_tools(facts: Facts) -> Finding:
     return Finding(Problem.NO_TOOL_PARSER, f"has {has}, and these prompts declare tools.", flags=flags)
 
 
-def of_missing_ids(cure: str) -> Finding:
-    other = "Or use SGLang 0.5.17 or later; behind sglang-router, start it with --return-input-ids --return-output-ids."
-    return Finding(Problem.NO_TOKEN_IDS, "returns no token ids from its chat endpoint.", f"{cure} {other}")
+def of_missing_ids(cure: str, facts: Facts) -> Finding:
+    """`cure` is what /generate would need. A model with no chat template, such as DeepSeek-V4, leaves it empty."""
+    first = f"Restart each worker with {ID_FLAGS}." if facts.is_router else "Use SGLang 0.5.17 or later."
+    cures = f"{first} Or, for /generate: {cure}" if cure else first
+    return Finding(Problem.NO_TOKEN_IDS, "returns no token ids from its chat endpoint.", cures)
 
 
 def describe(url: str, findings: Sequence[Finding], facts: Facts) -> str:

@@ -6,17 +6,18 @@ and up to two that offer a tool.
 
 import asyncio
 import logging
-import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipeline.core.clock import now
 from pipeline.core.identity import Identity
 from pipeline.core.records import Failure
 from pipeline.server.chat import ChatRoute
 from pipeline.server.client import Client
 from pipeline.server.connection import Connection
+from pipeline.server.load import Load, LoadReader
 from pipeline.server.probe import advice, identity
 from pipeline.server.probe.advice import Facts, Finding, Problem
 from pipeline.server.probe.identity import Fingerprint, ListedModel
@@ -29,13 +30,17 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Fit:
+class Capabilities:
     """What the probe knows of a server that passed."""
 
     client: Client
     identity: Identity
     fingerprint: Fingerprint
-    has_info: bool  # whether /get_model_info answers
+    info_path: str | None  # the page about the model, where it has one
+
+    @property
+    def keeps_interrupted_replies(self) -> bool:
+        return self.client.route.streams and self.client.route.continues
 
 
 @dataclass(frozen=True)
@@ -44,13 +49,18 @@ class Diagnosis:
     facts: Facts
     findings: tuple[Finding, ...] = ()
     warnings: tuple[str, ...] = ()
-    fit: Fit | None = None  # only where there are no findings
+    capabilities: Capabilities | None = None  # only where there are no findings
+    load: Load | None = None  # read by `examine_all` alone
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [finding.problem for finding in self.findings]
 
     def has(self, problem: Problem) -> bool:
-        return any(finding.problem == problem for finding in self.findings)
+        return problem in self.problems
 
     def with_finding(self, finding: Finding) -> "Diagnosis":
-        return replace(self, findings=(*self.findings, finding), fit=None)
+        return replace(self, findings=(*self.findings, finding), capabilities=None)
 
     def __str__(self) -> str:
         return advice.describe(self.url, self.findings, self.facts)
@@ -60,13 +70,13 @@ async def examine(connection: Connection, requirements: Requirements, is_quiet: 
     probe = _Probe(Asker(connection, requirements))
     notice = asyncio.create_task(probe.say_what_it_waits_for(is_quiet))
     try:
-        fit = await probe.run()
+        capabilities = await probe.run()
     except Failure as failure:
         probe.findings.append(advice.of_failure(failure))
-        fit = None
+        capabilities = None
     finally:
         notice.cancel()
-    return Diagnosis(connection.url, probe.facts, tuple(probe.findings), tuple(probe.warnings), fit)
+    return Diagnosis(connection.url, probe.facts, tuple(probe.findings), tuple(probe.warnings), capabilities)
 
 
 class _Probe:
@@ -83,7 +93,7 @@ class _Probe:
             log.info("Checking %s: waiting for %s.", self._asker.connection.url, self._awaited)
             await asyncio.sleep(6 * SLOW_SECONDS)
 
-    async def run(self) -> Fit | None:
+    async def run(self) -> Capabilities | None:
         connection, wanted = self._asker.connection, self._asker.requirements
         served = await identity.list_models(connection, wanted.model)
         model = wanted.model or next(iter(served))
@@ -91,8 +101,7 @@ class _Probe:
             seen = f"serves {', '.join(served)}, not {model}."
             self.findings.append(Finding(Problem.WRONG_MODEL, seen, "Leave --model out, or check --base-url."))
             return None
-        server_info = await identity.read_info(connection, "/get_server_info")
-        model_info = await identity.read_info(connection, "/get_model_info")
+        info_path, model_info, server_info = await identity.read_infos(connection)
         fingerprint = Fingerprint.of(served[model], model_info)
         self.facts = facts = _facts(served[model], {**server_info, **model_info})
         chat = Client(
@@ -116,7 +125,7 @@ class _Probe:
         template = await self._asker.wait_for(identity.render_template(route))
         special = await self._asker.wait_for(identity.find_special_tokens(route, template, choice.stop_token))
         found = Identity(model, facts.model_path, template, fingerprint.weight_version)
-        return Fit(replace(choice.client, special=special), found, fingerprint, has_info=bool(model_info))
+        return Capabilities(replace(choice.client, special=special), found, fingerprint, info_path)
 
     async def _check_parsers(self, chat: Client) -> RouteFinder:
         """Through the chat endpoint, since only there does a server apply its parsers by itself."""
@@ -140,7 +149,7 @@ class _Probe:
 
 
 def _facts(listed: ListedModel, info: dict[str, Any]) -> Facts:
-    """/get_server_info holds the API key in clear, so only these fields are taken from it."""
+    """The page about the server holds the API key in clear, so only these fields are taken from it."""
     path = Fingerprint.of(listed, info).model_path
     return Facts(
         names=f"{listed.id} {path} {info.get('model_type')}",
@@ -162,15 +171,17 @@ async def examine_all(urls: Sequence[str], requirements: Requirements, wait: flo
         for connection in connections:
             exits.push_async_callback(connection.close)
         diagnoses = await asyncio.gather(*(_once_up(connection, requirements, wait) for connection in connections))
-        first = next((diagnosis for diagnosis in diagnoses if diagnosis.fit), None)
+        first = next((diagnosis for diagnosis in diagnoses if diagnosis.capabilities), None)
         return [await _compared(diagnosis, first or diagnosis) for diagnosis in diagnoses]
 
 
 async def _compared(diagnosis: Diagnosis, first: Diagnosis) -> Diagnosis:
-    if not diagnosis.fit or not first.fit:
+    if not diagnosis.capabilities or not first.capabilities:
         return diagnosis
     try:
-        found = await identity.differences_at(diagnosis.fit.client.route, first.fit.identity, diagnosis.fit.identity)
+        found = await identity.differences_at(
+            diagnosis.capabilities.client.route, first.capabilities.identity, diagnosis.capabilities.identity
+        )
     except Failure as failure:
         return diagnosis.with_finding(advice.of_failure(failure))
     if not found:
@@ -180,9 +191,9 @@ async def _compared(diagnosis: Diagnosis, first: Diagnosis) -> Diagnosis:
 
 
 async def _once_up(connection: Connection, requirements: Requirements, wait: float) -> Diagnosis:
-    deadline = time.monotonic() + wait
+    deadline = now() + wait
     while True:
         diagnosis = await examine(connection, requirements)
-        if time.monotonic() >= deadline or not (diagnosis.has(Problem.NO_SERVER) or diagnosis.has(Problem.BUSY)):
-            return diagnosis
+        if now() >= deadline or not (diagnosis.has(Problem.NO_SERVER) or diagnosis.has(Problem.BUSY)):
+            return replace(diagnosis, load=await LoadReader(connection).read())
         await asyncio.sleep(1)

@@ -1,6 +1,5 @@
 """Which model and chat template a server has, so that data which must not mix never does."""
 
-import asyncio
 import calendar
 from collections import Counter
 from dataclasses import dataclass
@@ -40,7 +39,7 @@ class _Models(BaseModel):
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """What the info endpoints say of the model. Reading it costs no GPU time, so it is compared every second."""
+    """What the info endpoints say of the model. Reading it costs no GPU time, so it is compared often."""
 
     is_listed: bool
     model_path: str | None
@@ -81,11 +80,21 @@ async def read_info(connection: Connection, path: str) -> dict[str, Any]:
     return reply if isinstance(reply, dict) else {}
 
 
-async def read_fingerprint(connection: Connection, model: str, has_info: bool) -> Fingerprint:
-    """`has_info` says that /get_model_info answered the probe. An error there is then a failure, and not a change."""
-    if not has_info:
-        return Fingerprint.of((await list_models(connection, model)).get(model), {})
-    listed, info = await asyncio.gather(list_models(connection, model), connection.get("/get_model_info"))
+async def read_infos(connection: Connection) -> tuple[str | None, dict[str, Any], dict[str, Any]]:
+    """The path of the page about the model, that page, and the one about the server.
+
+    SGLang logs a warning for each request of a /get_* page, and its routers have no others.
+    """
+    for prefix in ("/", "/get_"):
+        if model_info := await read_info(connection, f"{prefix}model_info"):
+            return f"{prefix}model_info", model_info, await read_info(connection, f"{prefix}server_info")
+    return None, {}, {}
+
+
+async def read_fingerprint(connection: Connection, model: str, info_path: str | None) -> Fingerprint:
+    """`info_path` has answered the probe. An error there is then a failure, and not a change."""
+    listed = await list_models(connection, model)
+    info = await connection.get(info_path) if info_path else {}
     return Fingerprint.of(listed.get(model), info if isinstance(info, dict) else {})
 
 
@@ -109,7 +118,8 @@ async def find_special_tokens(route: Route, template: list[int], stop: int | Non
                 return next((new for new, old in zip(tagged, template, strict=False) if new != old), None)
         return None
 
-    return SpecialTokens(stop, await first_id(*checks.REASONING_ENDS), await first_id(KIMI_CALLS, "<tool_call>"))
+    reasoning_end, calls_begin = await first_id(*checks.REASONING_ENDS), await first_id(KIMI_CALLS, "<tool_call>")
+    return SpecialTokens(stop, reasoning_end, calls_begin, call_begin=await first_id("<|tool_call_begin|>"))
 
 
 async def differences_at(route: Route, known: Identity, seen: Identity) -> list[str]:

@@ -1,5 +1,6 @@
 """The short questions that the probe asks, and what the replies show."""
 
+import math
 from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -46,9 +47,11 @@ class Asker:
     requirements: Requirements
 
     async def wait_for(self, reply: Awaitable[Result]) -> Result:
-        return await patiently(reply, self.connection, PATIENCE * self.requirements.silence)
+        seconds = max(PATIENCE * self.requirements.silence, self.requirements.patience)
+        return await patiently(reply, self.connection, seconds)
 
     async def send(self, client: Client, request: Request) -> Completion:
+        client = replace(client, timeout=client.timeout or math.inf)  # `wait_for` decides how long a queue may be
         return await self.wait_for(client.send(request, Progress(may_cut=False)))
 
     async def one_token(self, client: Client, request: Request) -> Completion:

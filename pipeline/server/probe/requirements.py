@@ -18,6 +18,7 @@ class Requirements:
     timeout: float | None = None
     stream: str = "auto"
     silence: float = Server().silence
+    patience: float = 0  # seconds for one of the probe's replies, where that is more than --silence allows
 
     @classmethod
     def of(cls, generations: Sequence[Generation], flags: Namespace, server: Server) -> "Requirements":

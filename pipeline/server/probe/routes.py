@@ -61,9 +61,18 @@ class RouteFinder:
 
     async def choose(self) -> Choice | Finding:
         cure = "Leave out `--ids-from chat`, so that /generate can be used."
+        avoided: tuple[str, ...] = ()
         for attempt in self._attempts():
             try:
-                return await attempt()
+                choice = await attempt()
+                route = choice.client.route
+                if isinstance(route, NativeRoute) and route.stream_kind.is_wasteful:
+                    avoided = (advice.WASTEFUL_STREAM,)
+                    if self.asker.requirements.stream == "auto":
+                        continue
+                # A chat stream costs no more for its length, so with that there is nothing to tell.
+                is_chat_stream = isinstance(route, ChatRoute) and route.streams
+                return replace(choice, warnings=choice.warnings + (() if is_chat_stream else avoided))
             except NoExactIds as error:
                 cure = str(error)
             except Failure as failure:
@@ -105,10 +114,10 @@ class RouteFinder:
     def _finding(self, cure: str) -> Finding:
         wanted = self.asker.requirements
         if wanted.ids_from == "generate":
-            return Finding(Problem.NO_TOKEN_IDS, "cannot be used through /generate.", cure)
+            return Finding(Problem.NO_TOKEN_IDS, "cannot be used through /generate.", cure or "Leave out --ids-from.")
         if self._chat_has_ids:
             return Finding(Problem.NO_STREAM, "cannot stream replies with their token ids.", "Leave out `--stream on`.")
-        return advice.of_missing_ids(cure)
+        return advice.of_missing_ids(cure, self.facts)
 
     async def _raise_if_down(self, failure: Failure) -> None:
         """An outage must not be taken for a missing feature, or the run would go on by a worse route."""
@@ -144,8 +153,8 @@ class RouteFinder:
     async def _generate_with_local_tokenizer(self, streams: bool) -> Choice:
         renderer = await self._renderer()
         await self._match_rendering(renderer)
-        # Routers do not pass the parsers' endpoints on, and do not name their version either.
-        facts = self.facts if self.facts.version else replace(self.facts, reasoning_parser=None, tool_parser=None)
+        # Routers do not pass the parsers' endpoints on.
+        facts = replace(self.facts, reasoning_parser=None, tool_parser=None) if self.facts.is_router else self.facts
         client = self._native(LocalTokenizer(renderer), renderer.sampling_defaults, streams, facts)
         reply = await self._prove(client)
         decoded = await asyncio.to_thread(renderer.decode, reply.output_ids.tolist(), False)
@@ -166,7 +175,7 @@ class RouteFinder:
         if not len(answer.reply.output_ids) or not len(answer.reply.prompt_ids):
             raise NoExactIds(f"Its {client.route.name} returns none either.")
         if answer.fault or (wanted.tools and await self.asker.parses_calls(client) is False):
-            raise NoExactIds("This model's replies to /generate cannot be split: pass the workers' own URLs.")
+            raise NoExactIds("This model's replies to /generate cannot be split here.")
         return answer.reply
 
     def _questions(self) -> list[Request]:
@@ -181,7 +190,10 @@ class RouteFinder:
         self._check_extra_body()
         wanted = self.asker.requirements
         name = wanted.tokenizer or self.facts.tokenizer or self.chat.model
-        return await asyncio.to_thread(Renderer, name, wanted.trust_remote_code)
+        renderer = await asyncio.to_thread(Renderer, name, wanted.trust_remote_code)
+        if not renderer.has_template:  # SGLang renders for it in code of its own
+            raise NoExactIds("")
+        return renderer
 
     async def _match_rendering(self, renderer: Renderer) -> None:
         """Set `renderer` to the style of rewriting tools that gives the server's own prompts."""

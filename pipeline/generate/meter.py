@@ -1,37 +1,48 @@
-"""Progress on stderr: a bar on a terminal, and a log line now and then anywhere else."""
+"""Progress and speed. On stderr it is a bar on a terminal, and a log line now and then anywhere else."""
 
 import logging
 import sys
-import time
+from bisect import bisect_left
 from collections import deque
 from contextlib import ExitStack
+from typing import NoReturn, Self
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from pipeline.core import clock
+
 LONGEST_SILENCE = 60  # seconds between log lines; the first ones come sooner
-RATE_SPAN = 300
+RATE_SPAN = 300  # seconds that the speed on show is taken over
+SAMPLES = 7200  # an hour of a run's calls to `show`
 log = logging.getLogger("pipeline")
 
 
 class Meter(ExitStack):
     def __init__(self) -> None:
         super().__init__()
-        self._samples: deque[tuple[float, int, int]] = deque()
-        self._started = time.monotonic()
+        self._samples: deque[tuple[float, int, int]] = deque(maxlen=SAMPLES)  # when, prompts, tokens
+        self._started = clock.now()
         self._logged = self._started
-        self._bar = None
+        self._bar: tqdm[NoReturn] | None = None
+
+    def __enter__(self) -> Self:
         if sys.stderr.isatty():
             layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} prompts{postfix}"
             self._bar = self.enter_context(tqdm(total=0, bar_format=layout, dynamic_ncols=True, leave=False))
             self.enter_context(logging_redirect_tqdm([log]))
+        return self
+
+    def best_speed(self) -> float:
+        """The most tokens per second that the run held for a quarter of its time, or of its last hour."""
+        samples = [sample for sample in list(self._samples)[:: len(self._samples) // 100 + 1] if sample[2]]
+        spans = zip(samples, samples[len(samples) // 4 + 1 :], strict=False)
+        return max(((after[2] - before[2]) / (after[0] - before[0]) for before, after in spans), default=0)
 
     def show(self, finished: int, total: int, tokens: int, rejected: int, note: str = "") -> None:
-        now = time.monotonic()
+        now = clock.now()
         self._samples.append((now, finished, tokens))
-        while now - self._samples[0][0] > RATE_SPAN:
-            self._samples.popleft()
-        then, finished_then, tokens_then = self._samples[0]
+        then, finished_then, tokens_then = self._samples[bisect_left(self._samples, (now - RATE_SPAN,))]
         seconds, gained = max(now - then, 1e-3), finished - finished_then
         left = tqdm.format_interval((total - finished) * seconds / gained) if gained > 0 else "?"
         text = f"{(tokens - tokens_then) / seconds:,.0f} tokens/s, {rejected:,} rejected, {left} left{note}"

@@ -1,10 +1,14 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
+from simulated import SLOW, SimulatedProject
 
 from lab import real
 from lab.processes import free_port
+from lab.simulator.network import SimulatedServer
+from lab.simulator.simulation import Simulation
 from lab.standin.server import StandIn
 from support import Project
 
@@ -14,6 +18,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 TIMEOUT, SLOW_TIMEOUT = 300, 1800  # seconds. A slow test may have to install its environment first.
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "simulated: `server` and `project` are the simulator's, and not on sockets")
 
 
 @pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
@@ -33,14 +41,24 @@ def _nothing_from_outside(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def server():
+def simulate(tmp_path):
+    """Makes a simulated project for some simulated servers."""
+    with ExitStack() as exits:
+        yield lambda *servers: SimulatedProject(tmp_path, exits.enter_context(Simulation(tmp_path / "out", *servers)))
+
+
+@pytest.fixture
+def server(request):
+    if request.node.get_closest_marker("simulated"):
+        yield SimulatedServer(SLOW)
+        return
     with StandIn() as stand_in:
         yield stand_in
 
 
 @pytest.fixture
-def project(tmp_path, server):
-    return Project(tmp_path, server.url)
+def project(tmp_path, server, simulate):
+    return simulate(server) if isinstance(server, SimulatedServer) else Project(tmp_path, server.url)
 
 
 @pytest.fixture

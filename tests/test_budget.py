@@ -2,22 +2,20 @@
 
 import json
 import re
-import time
-from types import SimpleNamespace
 
 import pytest
 import yaml
+from simulated import SLOW
 
-from lab.standin.engine import Hardware
-from lab.standin.server import StandIn
-from pipeline.core.config import Generation
-from pipeline.generate.budget import Budget
+from lab.simulator.network import SimulatedServer
+from lab.standin.language import OPEN
+from pipeline.server.client import Client
 from support import ROOT, Project, asked, dialogues, last_text, on_prompts, questions, write_jsonl
 
+pytestmark = pytest.mark.simulated
 THINKING_OFF = {"share": 0.33, "generation": {"reasoning": "none", "temperature": 0.5}}
 
 
-@pytest.mark.slow
 def test_three_datasets_advance_together(project, server):
     sizes = {"a": 100, "b": 250, "c": 650}
     for start, (name, size) in enumerate(sizes.items()):
@@ -32,10 +30,10 @@ def test_three_datasets_advance_together(project, server):
         )
 
 
-def test_begun_conversations_are_finished_first(project, server, monkeypatch):
-    monkeypatch.setattr("pipeline.generate.attempts.SERVER_TRIES", 1)
-    server.faults_of = lambda body: {"504"} if last_text(body) == "Question 3.1" else ()
-    project.configure(attempts=1).prompts(dialogues(5)).run(code=3)
+def test_begun_conversations_are_finished_first(project, server):
+    server.faults_of = lambda body: {"lost"} if last_text(body) == "Question 3.1" else ()
+    project.at(30, project.simulation.kill)
+    project.prompts(dialogues(5)).run(code=-9)
     server.faults_of = lambda body: ()
     server.bodies.clear()
     write_jsonl(project.folder / "a.jsonl", questions(5, 100))
@@ -46,35 +44,76 @@ def test_begun_conversations_are_finished_first(project, server, monkeypatch):
 
 
 @pytest.mark.parametrize("stream", ["on", "off"])
-def test_a_token_budget_ends_the_run_cleanly_and_throws_nothing_away(tmp_path, stream):
-    with StandIn(Hardware(speed=2000), mean_tokens=1000, spread=0.3) as server:
-        project = Project(tmp_path, server.url).prompts(questions(60))
-        result = project.run("--token-budget", 30_000, "--concurrency", 8, "--stream", stream, "--max-tokens", 3000)
-        assert "--token-budget is spent" in result.err
-        assert 30_000 <= sum(server.generated_by_prompt[text] for text in set(asked(server))) < 36_000
-        assert project.status()["pending"] > 0
-        assert project("status", "--check").code == 1
-        project.run()
+def test_a_token_budget_ends_the_run_cleanly_and_throws_nothing_away(project, server, stream):
+    server.mean_tokens, server.spread = 1000, 0.3
+    flags = ("--token-budget", 30_000, "--concurrency", 8, "--stream", stream, "--max-tokens", 3000)
+    assert "--token-budget is spent" in project.prompts(questions(60)).run(*flags).err
+    assert 30_000 <= sum(server.generated_by_prompt[text] for text in set(asked(server))) < 36_000
+    assert project.status()["pending"] > 0
+    assert project("status", "--check").code == 1
+    project.run()
     project.assert_complete(60)
     assert project.status()["tokens_discarded"] == {}
 
 
-def test_a_whole_reply_that_has_been_out_for_long_is_expected_to_be_long():
-    dataset = SimpleNamespace(generations=[Generation(max_tokens=10_000)])
-    budget = Budget(SimpleNamespace(token_budget=10**6, deadline=None, datasets=[dataset]), work=None)
-    assert budget.owed_tokens(2, seconds_out=0) == 20_000
-    for _ in range(32):
-        budget.on_reply(1000, seconds=10)
-    assert [budget.owed_tokens(2, seconds) for seconds in (0, 50, 5000)] == [1500, 6500, 20_000]
+def test_whole_replies_overshoot_a_token_budget_by_little(project, server):
+    server.mean_tokens = 300
+    project.prompts(questions(400)).run("--token-budget", 60_000, "--stream", "off", "--max-tokens", 3000)
+    assert project.status()["completion_tokens"] == pytest.approx(60_000, rel=0.03)
 
 
-def test_max_hours_ends_the_run_with_exit_0_also_while_it_waits_for_a_server(project, server, dead_url):
-    server.faults_of = on_prompts(lambda number: number == 1, "hold")
-    assert "--max-hours has passed" in project.prompts(questions(3)).run("--max-hours", 4 / 3600).err
-    started = time.monotonic()
-    project.run("--max-hours", 1 / 3600, "--base-url", dead_url, "--wait", 200)
-    assert time.monotonic() - started < 100
-    assert project.status()["pending"] >= 1
+def test_a_signal_after_a_spent_budget_still_ends_the_run_within_grace(simulate):
+    project = simulate(SimulatedServer(SLOW, faults={"vllm"}, mean_tokens=8000, spread=0)).prompts(questions(8))
+    project.at(110, project.simulation.terminate)
+    project.run("--token-budget", 2000, "--grace", 5, code=130)
+    assert project.seconds <= 116
+
+
+def test_a_whole_reply_is_not_started_if_it_cannot_end_within_max_hours(project, server):
+    server.mean_tokens, server.spread = 2500, 0  # 100 s
+    said = project.prompts(questions(20)).run("--max-hours", 0.1, "--stream", "off", "--concurrency", 2).err
+    assert ("No further reply would end" in said, server.aborted, project.status()["done"]) == (True, 0, 6)
+
+
+def test_max_hours_ends_the_run_with_exit_0_also_while_it_waits_for_a_server(project, server):
+    server.faults_of = on_prompts(lambda number: number == 1, "lost")
+    assert "--max-hours has passed" in project.prompts(questions(3)).run("--max-hours", 0.1).err
+    project.at(project.simulation.now, server.stop)
+    project.run("--max-hours", 0.1, "--wait", 2000)
+    assert (project.seconds <= 360, project.status()["pending"]) == (True, 1)
+
+
+def test_a_reply_is_not_continued_in_the_other_thinking_mode(project, server, monkeypatch):
+    """Earlier releases stored no mode with an unfinished reply."""
+    server.mean_tokens, server.spread = 1500, 0
+    with monkeypatch.context() as earlier:
+        signature = Client.signature
+        earlier.setattr(Client, "signature", lambda *given: signature(*given)[:48])
+        project.configure({"variants": [{**THINKING_OFF, "generation": {"reasoning": "none"}}]})
+        project.prompts(questions(16)).run("--token-budget", 4000)
+    server.bodies.clear()
+    project.configure({"variants": [{"share": 0.66, "generation": {"reasoning": "none"}}]}).run()
+    assert 0 < sum(bool(body["continued"]) for body in server.bodies) < 16
+    assert all(bool(row["reasoning"]) == row["thinking"] and "</think>" not in row["content"] for row in project.rows())
+
+
+@pytest.mark.parametrize("max_tokens", [16384, 700])
+def test_validate_finds_the_rows_that_earlier_releases_continued_in_the_other_mode(project, server, max_tokens):
+    server.mean_tokens, server.spread = 1500, 0
+    with pytest.MonkeyPatch.context() as earlier:
+        signature = Client.signature
+        earlier.setattr(Client, "signature", lambda *given: signature(*given)[:48])
+        earlier.setattr("pipeline.server.native._ends_alike", lambda *_: True)
+        for share, flags in ((0.33, ("--token-budget", 4000)), (0.66, ())):
+            variant = {"share": share, "generation": {"reasoning": "none"}}
+            project.configure({"variants": [variant]}, max_tokens=max_tokens).prompts(questions(16)).run(*flags)
+    wrong = [
+        row for row in project.rows() if row["input_ids"][row["prompt_tokens"] - 1] == OPEN and not row["thinking"]
+    ]
+    shards = json.loads(project("validate", "--json", "--quarantine").out)["shards"]
+    assert sum(shard["problems"].get("wrong_mode", 0) for shard in shards) == len(wrong) > 0
+    project.run()
+    assert (len(project.rows()), project("validate").code) == (16, 0)
 
 
 def test_variants_give_each_share_its_own_sampling_and_the_probe_checks_both_modes(project, server):

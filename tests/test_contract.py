@@ -10,8 +10,8 @@ import pytest
 from lab import real
 from lab.standin import language
 from lab.standin.server import StandIn
-from pipeline.scheduling.concurrency import Load
 from pipeline.server.connection import Connection
+from pipeline.server.load import Load
 from support import Project, command, questions, weather
 
 KINDS = ["stand-in", pytest.param("real", marks=pytest.mark.slow)]

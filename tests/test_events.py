@@ -11,7 +11,7 @@ from pipeline.core.records import State
 from pipeline.generate import events
 from pipeline.generate.events import Announcer
 from pipeline.store.heartbeat import read_beats
-from support import until
+from support import asked, questions, until
 
 
 @pytest.fixture
@@ -31,6 +31,7 @@ def warnings(monkeypatch):
 def announce(out, command, *states, message="Why."):
     async def run():
         async with Announcer(out, command) as announcer:
+            await announcer.start_heartbeat(lambda: 0)
             for state in states:
                 announcer.set_state(state, message)
 
@@ -63,6 +64,7 @@ def test_the_api_key_reaches_no_event_no_command_and_no_heartbeat(out, monkeypat
 
     async def run():
         async with Announcer(out, "cat >> events; env > environment") as announcer:
+            await announcer.start_heartbeat(lambda: 0)
             announcer.set_state(State.PAUSED, "\udcff: bad key sk-secret")
             await asyncio.to_thread(until, lambda: any(beat.state == State.PAUSED for beat in read_beats(out)))
             return read_beats(out)[0].message
@@ -111,9 +113,27 @@ def test_a_heartbeat_that_cannot_be_written_does_not_end_the_run(out, warnings, 
 
     async def run():
         async with Announcer(out, "cat >> events") as announcer:
+            await announcer.start_heartbeat(lambda: 0)
             await asyncio.to_thread(until, lambda: warnings)
             announcer.set_state(State.FINISHED, "Done.")
 
     monkeypatch.setattr("pipeline.core.files.write_json", disk_full)
     asyncio.run(run())
     assert (len(warnings), received(out)[0]["event"]) == (1, "finished")
+
+
+def test_a_hang_is_told_by_an_event_and_by_status(project, server):
+    told = project.folder / "events.jsonl"
+    server.faults_of = lambda body: {"hold"} if len(asked(server)) > 5 else ()
+    child = project.prompts(questions(30)).start("--silence", 1, "--on-event", f"cat >> {told}")
+    try:
+        until(lambda: told.exists() and '"stalled"' in told.read_text())
+        until(lambda: project("status", "--check").code == 1)
+        until(lambda: [each["phase"] for each in json.loads(project("status", "--json").out)["servers"]] == ["silent"])
+        server.faults_of = lambda body: ()
+        assert child.wait(100) == 0
+    finally:
+        child.kill()
+    assert json.loads(told.read_text().splitlines()[-1])["event"] == "finished"
+    assert project("status", "--check").code == 0
+    project.assert_complete(30)

@@ -12,8 +12,8 @@ import yaml
 
 from lab.standin import language
 from lab.standin.engine import Hardware
-from pipeline.core.records import Share, State
-from pipeline.generate import events
+from pipeline.core.records import Share
+from pipeline.generate import events, meter
 from pipeline.progress.forecast import Estimate, mean_length
 from pipeline.store.speed import read_speed, write_speed
 from support import on_prompts, questions, until, write_jsonl
@@ -140,14 +140,16 @@ def test_the_errors_of_several_datasets_partly_cancel():
 
 
 def test_the_speed_is_that_of_the_busy_part_of_a_run_summed_over_its_ranks(tmp_path, monkeypatch):
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(events, "time", clock)
+    clock = SimpleNamespace(seconds=0)
+    monkeypatch.setattr(meter.clock, "now", lambda: clock.seconds)
     write_speed(tmp_path, Share(), 99_999)
 
     async def run(share):
+        shown = meter.Meter()
         async with events.Announcer(tmp_path, None, share) as announcer:
-            for clock.now in range(100):  # a third of it is busy, and the rest waits for a few long replies
-                announcer.set_state(State.RUNNING, "", 1000 * min(clock.now, 33) + 10 * max(clock.now - 33, 0))
+            await announcer.start_heartbeat(shown.best_speed)
+            for clock.seconds in range(100):  # a third of it is busy, and the rest waits for a few long replies
+                shown.show(0, 1, 1000 * min(clock.seconds, 33) + 10 * max(clock.seconds - 33, 0), 0)
 
     for rank in range(2):
         asyncio.run(run(Share(rank, 2)))

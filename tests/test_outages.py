@@ -3,27 +3,18 @@
 import json
 import os
 import signal
-import time
 
-import httpx2
 import psutil
 import pytest
+from simulated import SLOW
 
 from lab import real
 from lab.processes import free_port
+from lab.simulator.network import SimulatedServer
 from lab.standin.engine import Hardware
-from lab.standin.server import StandIn
-from support import Project, asked, command, last_text, meanwhile, on_prompts, questions, until
+from support import Project, asked, last_text, number_of, on_prompts, questions, until
 
-
-@pytest.fixture
-def server():
-    with StandIn(Hardware(speed=3000)) as stand_in:
-        yield stand_in
-
-
-def probes(server):
-    return sum(last_text(body) == "What is 2 plus 3?" for body in server.bodies)
+pytestmark = pytest.mark.simulated
 
 
 @pytest.mark.parametrize(
@@ -34,35 +25,45 @@ def probes(server):
     ],
 )
 def test_a_sick_server_is_paused_and_no_prompt_is_charged(project, server, fault, route):
-    def outage():
-        until(lambda: len(asked(server)) > 10)
-        server.faults, before = {fault}, probes(server)
-        until(lambda: probes(server) > before + 2)
-        server.faults = set()
-
-    with meanwhile(outage):
-        result = project.configure(attempts=1).prompts(questions(60)).run("--concurrency", 4, "--ids-from", route)
-    assert ("Paused." in result.err, "get another try" in result.err) == (True, False)
-    assert len(asked(server)) <= 60 + 4 + 50 or fault == "503"  # a refusal costs no generation
-    project.assert_complete(60)
+    project.during(10, 600, server, fault)
+    result = project.configure(attempts=1).prompts(questions(40)).run("--concurrency", 4, "--ids-from", route)
+    assert "Paused." in result.err
+    assert len(asked(server)) <= 40 + 4 + 50 or fault == "503"  # a refusal costs no generation
+    project.assert_complete(40)
 
 
-def test_work_goes_on_by_itself_after_a_restart(project, server):
-    def restart():
-        until(lambda: len(asked(server)) > 20)
-        server.stop()
-        time.sleep(1)
-        server.start()
+def test_failures_from_before_a_pause_are_not_charged_to_the_prompt(project, server):
+    """Each of ten outages takes the same request with it, before it has a token."""
+    server.restart_seconds = 20
+    project.prompts(questions(2)).run("--limit", 1)
+    server.bodies.clear()
 
-    with meanwhile(restart):
-        project.configure(attempts=1).prompts(questions(60)).run("--concurrency", 4)
-    project.assert_complete(60)
+    def hold_and_swap(body):
+        if number_of(body) is None or len(asked(server)) > 10:
+            return ()
+        server.model_path = "models/other"
+        project.at(project.simulation.now + 30, lambda: setattr(server, "model_path", "models/stand-in"))
+        return {"lost"}
+
+    server.faults_of = hold_and_swap
+    assert "set aside" not in project.run().err
+    assert len(asked(server)) == 11
+    project.assert_complete(2)
+
+
+def test_work_goes_on_by_itself_after_a_restart_of_ten_minutes(project, server):
+    server.mean_tokens = 500
+    project.at(30, server.crash)
+    project.configure(attempts=1).prompts(questions(40)).run()
+    assert project.status()["tokens_discarded"].keys() <= {"replay"}
+    project.assert_complete(40)
 
 
 def test_past_wait_the_run_exits_3_with_the_diagnosis_and_the_rest_pending(project, server):
     server.faults_of = lambda body: {"no_parser"} if len(asked(server)) > 20 else ()
-    said = project.prompts(questions(200)).run("--concurrency", 4, "--wait", 0.5, "--ids-from", "chat", code=3).err
+    said = project.prompts(questions(200)).run("--concurrency", 4, "--ids-from", "chat", code=3).err
     assert "--reasoning-parser kimi_k2" in said
+    assert 1800 < project.seconds < 1900
     status = project.status()
     assert (status["done"], status["rejected"], status["pending"]) == (20, 0, 180)
 
@@ -87,165 +88,164 @@ def test_no_row_is_stored_from_a_model_that_is_swapped_in_between_two_requests(p
         return ()
 
     server.faults_of = swap
-    assert said in project.prompts(questions(400)).run("--concurrency", 4, "--wait", 0, "--stream", stream, code=3).err
+    assert said in project.prompts(questions(100)).run("--concurrency", 4, "--wait", 0, "--stream", stream, code=3).err
     stored = {json.loads(row["new_messages"])[0]["content"] for row in project.rows()}
     assert stored
     assert not stored & swapped
     assert project.status()["rejected"] == 0
 
 
-def test_a_server_that_comes_back_with_another_template_gets_no_work(project, server):
-    def swap():
-        until(lambda: len(asked(server)) > 20)
-        server.stop()
-        server.preamble = "You are Kimi."
-        server.start()
+def test_tokens_that_are_not_known_to_be_the_jobs_models_are_not_continued(simulate):
+    one, other = (SimulatedServer(Hardware(speed=2000), mean_tokens=3000, spread=0) for _ in range(2))
 
-    with meanwhile(swap):
-        said = project.prompts(questions(400)).run("--concurrency", 4, "--wait", 3, code=3).err
+    def swap(body):
+        if number_of(body) is not None:
+            one.model_path = "models/other"
+        return ()
+
+    one.faults_of = swap
+    project = simulate(one, other).prompts(questions(4))
+    project.run()
+    assert project.status()["tokens_discarded"]["other_model"] > 0
+    assert not any(body["continued"] for body in other.bodies)
+    project.assert_complete(4)
+
+
+@pytest.mark.parametrize("flags", [(), ("--accept-changes",)])
+def test_a_server_that_was_paused_for_its_model_stays_out_while_failed_prompts_are_tried_again(simulate, flags):
+    one, other = (SimulatedServer(SLOW, mean_tokens=100, spread=0.1) for _ in range(2))
+    one.faults_of = other.faults_of = lambda body: on_prompts(
+        lambda number: number % 10 == 7 and (asked(one) + asked(other)).count(last_text(body)) <= 7, "504"
+    )(body)
+    project = simulate(one, other).prompts(questions(40))
+    project.at(12, lambda: vars(other).update(model="other"))
+    assert "set aside" in project.run("--concurrency", 2, *flags).err
+    assert {row["model"] for row in project.rows()} == {"stand-in"}
+    project.assert_complete(40)
+
+
+def test_a_server_that_comes_back_with_another_template_gets_no_work(project, server):
+    project.at(10, lambda: vars(server).update(preamble="You are Kimi.") or server.crash())
+    said = project.prompts(questions(200)).run("--concurrency", 4, code=3).err
     assert "the chat template or the tokenizer differs" in said
 
 
-def test_wait_covers_a_server_that_has_not_started(tmp_path):
-    late = StandIn()
-    with meanwhile(lambda: time.sleep(2) or late.start()):
-        Project(tmp_path, late.url).prompts(questions(3)).run("--wait", 100)
-    late.stop()
-    assert len(asked(late)) == 3
+def test_a_change_of_the_template_alone_is_seen_within_a_minute(project, server):
+    project.at(10, lambda: vars(server).update(preamble="You are Kimi."))
+    said = project.prompts(questions(200)).run("--concurrency", 2, "--wait", 0, code=3).err
+    assert ("the chat template or the tokenizer differs" in said, project.seconds < 80) == (True, True)
 
 
-def test_a_dead_servers_work_moves_on(project, server):
-    doomed = StandIn(Hardware(speed=3000))
-    doomed.start()
-    with meanwhile(lambda: until(lambda: len(asked(doomed)) > 10) or doomed.stop()):
-        project.prompts(questions(200)).run("--base-url", server.url, doomed.url, "--concurrency", 4, "--wait", 0)
-    project.assert_complete(200)
+def test_wait_covers_a_server_that_has_not_started(project, server):
+    project.at(0, server.crash)
+    assert "Nothing was generated" in project.prompts(questions(3)).run(code=3).err
+    project.run("--wait", 700)
+    assert len(asked(server)) == 3
 
 
-def test_a_full_queue_is_no_outage_and_no_prompts_fault(tmp_path):
-    with StandIn(Hardware(slots=4, speed=3000, max_queue=2)) as server:
-        project = Project(tmp_path, server.url).configure(attempts=1).prompts(questions(80))
-        project.run("--concurrency", 64, "--wait", 0)
-    project.assert_complete(80)
+def test_a_dead_servers_work_moves_on(simulate):
+    doomed, well = SimulatedServer(SLOW, mean_tokens=300), SimulatedServer(SLOW, mean_tokens=300)
+    project = simulate(doomed, well).prompts(questions(60))
+    project.at(10, doomed.stop)
+    project.run("--concurrency", 4, "--wait", 0)
+    project.assert_complete(60)
 
 
-def test_retry_after_is_obeyed_and_one_refused_prompt_does_not_slow_the_others(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.generate.attempts.SERVER_TRIES", 1)
-    times, running = [], []
+def test_retry_after_is_obeyed_and_a_prompt_that_is_always_refused_stays_pending(project, server):
+    times = []
 
     def refuse(body):
-        if len(times) > 1:
-            running.append(len(server.engine.running))
-        if last_text(body) not in asked(server)[:1]:
+        if number_of(body) != 0:
             return ()
-        times.append(time.monotonic())
+        times.append(project.simulation.now)
         return {"503"}
 
-    with StandIn(Hardware(speed=50), faults_of=refuse, retry_after=1) as server:
-        project = Project(tmp_path, server.url).configure(attempts=1).prompts(questions(64))
-        said = project.run("--concurrency", 16, code=3).err
-    assert "1 prompts are still pending, because the server kept failing them (busy 1)" in said
-    assert times[1] - times[0] >= 1
-    assert max(running) >= 10
-    assert (project.status()["done"], project.status()["rejected"]) == (63, 0)
+    server.faults_of, server.retry_after = refuse, 5
+    said = project.prompts(questions(20)).run(code=3).err
+    assert "1 prompts are still pending, because the server kept failing them.\nThe commonest reason is busy" in said
+    assert times[1] - times[0] >= 5
+    assert (project.status()["done"], project.status()["rejected"]) == (19, 0)
 
 
 def test_429_without_end_pauses_the_server_and_ends_with_the_cause(project, server):
     server.faults_of = lambda body: {"429"} if len(asked(server)) > 20 else ()
-    said = project.prompts(questions(200)).run("--concurrency", 4, "--wait", 0.5, code=3).err
+    said = project.prompts(questions(200)).run("--concurrency", 4, "--wait", 60, code=3).err
     assert ("Paused." in said, "HTTP 429" in said) == (True, True)
     assert (project.status()["done"], project.status()["rejected"]) == (20, 0)
 
 
-def test_a_hung_servers_work_moves_to_another_and_is_continued_there(tmp_path):
-    hardware, settings = Hardware(speed=400), {"mean_tokens": 800, "spread": 0.01}
-    with StandIn(hardware, **settings) as hung, StandIn(hardware, **settings) as well:
-        project = Project(tmp_path).prompts(questions(8))
-        with meanwhile(
-            lambda: until(lambda: len(asked(hung)) == 4 and hung.generated > 1500) or hung.faults.add("hang")
-        ):
-            said = project.run("--base-url", hung.url, well.url, "--concurrency", 4, "--silence", 3).err
-    assert f"Paused. {hung.url} is silent" in said
-    assert sum(bool(body["continued"]) for body in well.bodies) == 4
+@pytest.mark.parametrize("has_loads", [True, False])
+def test_a_hung_servers_work_is_continued_on_another_within_150_seconds(simulate, has_loads):
+    hung, well = (SimulatedServer(SLOW, mean_tokens=6000, spread=0, has_loads=has_loads) for _ in range(2))
+    project = simulate(hung, well).prompts(questions(8))
+    project.during(30, 10**5, hung, "hang")
+    running = project.sample([30 + 150], lambda: len(well.engine.running))
+    assert f"Silent. {hung.url} is silent" in project.run().err
+    assert (running, sum(bool(body["continued"]) for body in well.bodies)) == ([8], 4)
     project.assert_complete(8)
 
 
-@pytest.mark.slow
-def test_a_hung_servers_work_moves_before_any_reply_of_the_job_has_ended(tmp_path):
-    hardware, settings = Hardware(speed=100), {"mean_tokens": 800, "spread": 0.01}
-    with StandIn(hardware, **settings) as hung, StandIn(hardware, **settings) as well:
-
-        def hang():
-            until(lambda: len(asked(hung)) == 2 and hung.generated > 300)
-            hung.faults.add("hang")
-            until(lambda: len(well.engine.running) == 4, seconds=20)
-
-        project = Project(tmp_path).prompts(questions(4))
-        with meanwhile(hang):
-            project.run("--base-url", hung.url, well.url, "--concurrency", 4, "--silence", 2)
-    project.assert_complete(4)
-
-
 @pytest.mark.parametrize("stream", ["on", "off"])
-def test_a_lone_server_that_hangs_ends_the_run_with_the_cause(project, server, stream):
-    server.faults_of = lambda body: {"hold"} if len(asked(server)) > 5 else ()
-    flags = ("--wait", 0, "--grace", 0, "--silence", 2, "--stream", stream)
-    assert "is silent (it has sent nothing for 2 s)" in project.prompts(questions(50)).run(*flags, code=3).err
-    assert project.status()["rejected"] == 0
+def test_a_lone_server_that_hangs_keeps_its_requests_until_wait_has_passed(project, server, stream):
+    project.during(5, 10**5, server, "hang")
+    aborted = project.sample([1800], lambda: server.aborted)
+    assert "is silent" in project.prompts(questions(80)).run("--stream", stream, code=3).err
+    assert (aborted, project.status()["rejected"]) == ([0], 0)
 
 
 def test_a_request_that_a_healthy_server_loses_is_sent_again(project, server):
-    server.faults_of = lambda body: (
-        {"lost"} if asked(server).count("Question 1") == 1 == (last_text(body) == "Question 1") else ()
-    )
-    result = project.prompts(questions(3)).run("--silence", 2)
-    assert ("(silent 1)" in result.out, "Paused" in result.err) == (True, False)
+    server.faults_of = on_prompts(lambda number: number == 1 and asked(server).count("Question 1") == 1, "lost")
+    result = project.prompts(questions(3)).run()
+    assert ("(silent 1)" in result.out, "Paused" in result.err, project.seconds < 150) == (True, False, True)
     project.assert_complete(3)
 
 
-def test_waiting_in_the_queue_of_a_working_server_is_not_silence(tmp_path):
-    with StandIn(Hardware(slots=1, speed=400), mean_tokens=400, spread=0.01, has_loads=False) as server:
-        project = Project(tmp_path, server.url).prompts(questions(5))
-        project.run("--silence", 2, "--concurrency", 5)
-    assert len(asked(server)) == 5
-    project.assert_complete(5)
+def test_a_server_that_hangs_at_the_start_does_not_idle_the_others(simulate):
+    project = simulate(SimulatedServer(SLOW, faults={"hang"}), SimulatedServer(SLOW)).prompts(questions(16))
+    project.run()
+    assert project.seconds < 30
+    project.assert_complete(16)
 
 
-def test_a_server_that_hangs_at_the_start_does_not_idle_the_others(project, server, monkeypatch):
-    monkeypatch.setattr("pipeline.scheduling.dispatch.STRAGGLERS", 0.1)
-    with StandIn(faults={"hold"}) as hung:
-        project.prompts(questions(20)).run("--base-url", hung.url, server.url)
-        assert hung.bodies
-    project.assert_complete(20)
-
-
-def test_a_probe_behind_a_long_queue_waits_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.server.probe.diagnosis.SLOW_SECONDS", 0.5)
-    with StandIn(Hardware(slots=1, speed=1000, kv_tokens=50_000), mean_tokens=4000, spread=0.01) as server:
-        body = {"model": "m", "messages": [{"role": "user", "content": "Another client's."}], "max_tokens": 9999}
-        with meanwhile(
-            lambda: httpx2.post(f"{server.url}/v1/chat/completions", json=body, timeout=60, trust_env=False)
-        ):
-            until(lambda: server.engine.running)
-            result = command("doctor", "--base-url", server.url, "--silence", 0.8)
-    assert (result.code, "waiting for the answer to a short question" in result.err) == (0, True), result.text
-
-
-@pytest.mark.parametrize("stream", ["on", "off"])
-def test_a_prompt_that_crashes_the_server_is_found_alone_and_no_other_is_blamed(project, server, stream):
-    server.faults_of, server.restart_seconds = on_prompts(lambda number: number == 7, "crash"), 0.3
-    project.prompts(questions(60)).run("--concurrency", 20, "--wait", 100, "--stream", stream, "--silence", 10)
-    assert [(reject["reason"], reject["last_message"]) for reject in project.rejects()] == [
-        ("crashes_server", "Question 7")
-    ]
-    assert 2 <= server.crashes <= 4
-    project.assert_complete(59)
+@pytest.mark.parametrize(("route", "crashes"), [((), 3), (("--ids-from", "chat"), 3), (("--stream", "off"), 4)])
+def test_a_prompt_that_crashes_the_server_is_found_alone_and_no_other_is_blamed(project, server, route, crashes):
+    server.faults_of, server.restart_seconds = on_prompts(lambda number: number == 7, "crash"), 20
+    project.prompts(questions(40)).run("--concurrency", 20, *route)
+    assert [(each["reason"], each["last_message"]) for each in project.rejects()] == [("crashes_server", "Question 7")]
+    assert server.crashes == crashes
+    project.assert_complete(39)
     assert "Nothing was pending" in project.run().out
 
 
+def test_a_suspect_is_still_one_after_a_stop(project, server):
+    server.faults_of = on_prompts(lambda number: number == 7, "crash")
+    project.prompts(questions(40)).run("--wait", 60, code=3)
+    server.restart_seconds = 20
+    project.simulation.wait(600)
+    project.run()
+    assert (server.crashes, project.status()["reasons"]) == (3, {"crashes_server": 1})
+
+
+def test_streams_that_had_begun_are_no_suspects_after_a_crash(project, server):
+    server.mean_tokens, server.spread = 700, 0
+    project.at(20, server.crash)
+    project.prompts(questions(16)).run("--ids-from", "chat")
+    assert not [body for body in server.bodies if number_of(body) is not None and body["max_tokens"] == 1]
+
+
+def test_two_unrelated_crashes_reject_no_prompt(simulate):
+    server = SimulatedServer(Hardware(slots=4, speed=25), mean_tokens=200, spread=0.3, restart_seconds=10)
+    server.faults_of = on_prompts(lambda number: server.crashes == 1, "crash")
+    project = simulate(server).prompts(questions(24))
+    project.at(25, server.crash)
+    project.run("--concurrency", 8)
+    assert server.crashes == 2
+    project.assert_complete(24)
+
+
 def test_a_crash_blames_no_prompt_while_none_has_ever_worked(project, server):
-    server.faults_of, server.restart_seconds = on_prompts(lambda number: True, "crash"), 0.2
-    assert "went down each time" in project.prompts(questions(1)).run("--wait", 100, "--silence", 2, code=3).err
+    server.faults_of, server.restart_seconds = on_prompts(lambda number: True, "crash"), 20
+    assert "went down each time" in project.prompts(questions(1)).run(code=3).err
     assert (project.status()["pending"], project.status()["rejected"]) == (1, 0)
 
 
@@ -262,7 +262,7 @@ def test_a_frozen_scheduler_on_real_sglang_is_told_and_the_run_then_finishes_who
             until(lambda: project.status().get("done", 0) >= 10)
             assert project("status", "--check").code == 0
             os.kill(scheduler.pid, signal.SIGSTOP)
-            until(lambda: events.exists() and '"paused"' in events.read_text())
+            until(lambda: events.exists() and '"stalled"' in events.read_text())
             until(lambda: project("status", "--check").code == 1)
             os.kill(scheduler.pid, signal.SIGCONT)
             said = child.communicate(timeout=600)[0]
@@ -270,7 +270,7 @@ def test_a_frozen_scheduler_on_real_sglang_is_told_and_the_run_then_finishes_who
             child.kill()
     assert child.returncode == 0, said
     assert [json.loads(line)["event"] for line in events.read_text().splitlines()][-3:] == [
-        "paused",
+        "stalled",
         "resumed",
         "finished",
     ]

@@ -1,6 +1,9 @@
 import pytest
 
+from lab.standin.engine import Hardware
 from lab.standin.server import StandIn
+from pipeline.core.records import Failure, Reason
+from pipeline.server.probe import advice
 from support import command, last_text, questions, snapshot
 
 
@@ -96,3 +99,54 @@ def test_the_key_is_sent_and_reaches_no_file_or_message(project, server, monkeyp
     assert "[key]" in project.rejects()[0]["detail"]
     assert server.key not in said
     assert not any(server.key.encode() in data for data in snapshot(project.folder).values())
+
+
+@pytest.mark.parametrize(("kv_tokens", "is_limit"), [(125_000, True), (1_000_000, False)])
+def test_doctor_says_how_many_replies_fit_in_the_kv_pool_and_what_enlarges_it(tmp_path, kv_tokens, is_limit):
+    with StandIn(Hardware(slots=2048, kv_tokens=kv_tokens)) as server:
+        said = command("doctor", "--base-url", server.url, "--out", tmp_path).out
+    assert f"{kv_tokens:,} tokens: room for about {kv_tokens // 4000} replies of 4,000" in said
+    assert ("2,048 (max_running_requests)" in said, "--mem-fraction-static" in said) == (True, is_limit)
+
+
+def test_doctor_takes_the_length_of_a_reply_from_the_stored_rows(project, server):
+    project.prompts(questions(4)).run()
+    mean = sum(row["seq_len"] for row in project.rows()) // 4
+    assert f"replies of {mean} (the mean of 4 rows" in project("doctor", "--base-url", server.url).out
+
+
+@pytest.mark.parametrize(("kind", "polled"), [((), "/model_info"), (("old_info",), "/get_model_info")])
+def test_the_deprecated_info_pages_are_asked_only_where_there_are_no_others(project, server, kind, polled):
+    server.faults = set(kind)
+    project.prompts(questions(2)).run()
+    assert (server.paths[polled] > 1, server.paths["/get_model_info"] > 0) == (True, bool(kind))
+
+
+@pytest.mark.parametrize(
+    ("kind", "interval", "stream", "route", "warns"),
+    [
+        ((), 1, "auto", "no, they come whole", True),
+        ((), 1, "on", "yes, and an interrupted", True),
+        ((), 64, "auto", "yes, and an interrupted", False),
+        (("incremental",), 1, "auto", "yes, and an interrupted", False),
+    ],
+)
+def test_a_stream_that_repeats_the_reply_with_each_token_is_avoided(server, kind, interval, stream, route, warns):
+    server.faults, server.stream_interval = {"drops_interval", *kind}, interval
+    said = command("doctor", "--base-url", server.url, "--stream", stream, "--ids-from", "generate").out
+    assert (route in said, "--stream-interval 64" in said) == (True, warns)
+
+
+def test_a_pd_worker_is_named_and_so_is_its_cure():
+    refusal = Failure(Reason.BAD_REQUEST, "HTTP 400: Disaggregated request received without bootstrap room id.")
+    assert "router's URL" in advice.of_failure(refusal).cure
+
+
+def test_behind_a_router_the_first_cure_for_missing_ids_is_the_workers_flags(server):
+    server.faults = {"router", "no_ids"}
+    said = command("doctor", "--base-url", server.url, "--ids-from", "chat").out
+    assert "\nRestart each worker with --return-input-ids --return-output-ids." in said
+
+
+def test_deepseek_v41_is_given_the_parsers_with_which_sglang_starts():
+    assert advice.Facts(names="deepseek-ai/DeepSeek-V4.1").parsers == ("deepseek-v41", "deepseekv41")

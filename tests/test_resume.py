@@ -99,6 +99,16 @@ def test_a_second_run_on_the_same_prompts_is_refused(project, server):
     project.assert_complete(2)
 
 
+def test_a_rank_that_is_started_twice_does_not_make_the_job_look_stalled(project, server):
+    holding(server, *(f"Question {number}" for number in range(8)))
+    child = project.prompts(questions(8)).start("--rank", 0, "--world-size", 2)
+    until(lambda: server.held)
+    project.run("--rank", 0, "--world-size", 2, code=2)
+    assert project("status", "--check").code == 0
+    release(server)
+    child.communicate()
+
+
 def test_a_write_that_the_disk_refuses_stops_the_run_cleanly(project, server):
     project.prompts(questions(300)).run("--plan-only")
     small = (20_000, 20_000)

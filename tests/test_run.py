@@ -9,12 +9,14 @@ from collections import Counter
 from contextlib import suppress
 
 import pytest
+from simulated import SLOW
 
-from lab.standin.engine import Hardware
-from lab.standin.server import StandIn
+from lab.simulator.network import SimulatedServer
 from pipeline.__main__ import COMMANDS
-from pipeline.generate import progress as meter
+from pipeline.generate import meter
 from support import Project, asked, command, dialogues, last_text, questions, weather
+
+pytestmark = pytest.mark.simulated
 
 
 def only(text, *faults):
@@ -63,9 +65,8 @@ def test_the_summary_says_what_happened_and_what_to_run_next(project, server):
     ],
 )
 def test_a_prompt_that_always_fails_is_rejected_after_a_bounded_number_of_requests(
-    project, server, monkeypatch, fault, reason, requests
+    project, server, fault, reason, requests
 ):
-    monkeypatch.setattr("pipeline.generate.attempts._BACK_OFF", lambda state: 0)
     server.faults_of = only("Question 1", fault)
     project.prompts(questions(4)).run()
     assert asked(server).count("Question 1") == requests
@@ -90,8 +91,9 @@ def test_a_long_run_of_bad_prompts_does_not_stall_the_job(project, server):
 
 
 def test_a_run_that_keeps_nothing_exits_1(project, server):
-    server.faults_of = only("Question 0", "loop")
-    assert "Every prompt of d was rejected" in project.prompts(questions(1)).run(code=1).err
+    server.context = 100
+    project.source.write_text(json.dumps({"prompt": "long " * 100}))
+    assert "Every prompt of d was rejected" in project.run(code=1).err
 
 
 def test_rejects_stay_rejected_until_retry_rejected(project, server):
@@ -112,7 +114,7 @@ def test_on_truncation_drop_rejects_at_once(project, server):
 
 def test_a_reply_past_its_deadline_is_a_timeout(project, server):
     server.faults_of = only("Question 1", "hold")
-    project.configure(server={"timeout": 1}, attempts=1).prompts(questions(2)).run()
+    project.configure(server={"timeout": 60}, attempts=1).prompts(questions(2)).run()
     assert project.status()["reasons"] == {"timeout": 1}
 
 
@@ -176,26 +178,24 @@ def test_input_is_a_dataset_named_after_its_stem(project):
     assert project.status("my_prompts.v2")["done"] == 1
 
 
-def test_a_conversation_stays_on_its_server_and_both_servers_work(tmp_path):
-    hardware = Hardware(slots=8, speed=2000)
-    with StandIn(hardware) as one, StandIn(hardware) as two:
-        project = Project(tmp_path).prompts(dialogues(80, 3))
-        project.run("--base-url", one.url, two.url)
-    project.assert_complete(240)
-    assert len({(row["prompt_id"], row["server"]) for row in project.rows()}) == 80
+def test_a_conversation_stays_on_its_server_while_there_is_other_work_for_the_rest(simulate):
+    one, two = SimulatedServer(SLOW), SimulatedServer(SLOW)
+    project = simulate(one, two).prompts(dialogues(120, 3))
+    project.run("--concurrency", 8)
+    project.assert_complete(360)
+    assert len({(row["prompt_id"], row["server"]) for row in project.rows()}) <= 120 + 8
     assert set(Counter(row["server"] for row in project.rows())) == {one.url, two.url}
 
 
-def test_servers_with_different_models_are_refused_before_any_work(project, server):
-    with StandIn(model="other") as other:
-        said = project.prompts(questions(5)).run("--base-url", server.url, other.url, code=2).err
-    assert "the model is" in said
+def test_servers_with_different_models_are_refused_before_any_work(simulate):
+    project = simulate(SimulatedServer(), SimulatedServer(model="other")).prompts(questions(5))
+    assert "the model is" in project.run(code=2).err
     assert not project.rows()
 
 
 def test_with_no_terminal_progress_is_a_log_line(caplog, monkeypatch):
-    clock = iter([0, 0, 1, 10])
-    monkeypatch.setattr(meter, "time", type("Clock", (), {"monotonic": staticmethod(lambda: next(clock))}))
+    times = iter([0, 0, 1, 10])
+    monkeypatch.setattr(meter.clock, "now", lambda: next(times))
     monkeypatch.setattr(meter.log, "handlers", [caplog.handler])
     monkeypatch.setattr(meter.log, "propagate", False)
     with caplog.at_level("INFO", "pipeline"), meter.Meter() as shown:
@@ -204,17 +204,18 @@ def test_with_no_terminal_progress_is_a_log_line(caplog, monkeypatch):
     assert caplog.messages == ["10/70 prompts, 500 tokens/s, 2 rejected, 01:00 left"]
 
 
-def test_on_a_terminal_progress_is_a_bar(project):
+def test_on_a_terminal_progress_is_a_bar(tmp_path, dead_url):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
-    line = [sys.executable, "-m", "pipeline.run", *map(str, project.prompts(questions(5)).flags())]
+    project = Project(tmp_path, dead_url).prompts(questions(5))
+    line = [sys.executable, "-m", "pipeline.run", *map(str, project.flags())]
     child, shown = subprocess.Popen(line, stdout=theirs, stderr=theirs), b""
     os.close(theirs)
     with suppress(OSError):
         while block := os.read(ours, 4096):
             shown += block
     os.close(ours)
-    assert child.wait() == 0
+    assert child.wait() == 3
     assert b"| 0/5 prompts, 0 tokens/s, 0 rejected" in shown
 
 

@@ -85,12 +85,13 @@ def test_an_error_in_our_own_parsing_is_not_blamed_on_the_network(project, monke
 
 @pytest.mark.parametrize("kind", [(), ("router",)])
 @pytest.mark.parametrize(("fault", "reason"), [("late_loop", "loop"), ("gibberish", "gibberish")])
-def test_a_reply_that_goes_wrong_is_ended_on_the_server_within_2000_tokens(tmp_path, fault, reason, kind):
-    faults_of = on_prompts(lambda number: number == 0, fault)
-    with StandIn(Hardware(speed=1000), faults=set(kind), faults_of=faults_of, mean_tokens=400, spread=0.01) as server:
-        project = Project(tmp_path, server.url).configure(attempts=1).prompts(questions(2))
-        result = project.run()
-    assert server.fault_at < server.generated_by_prompt["Question 0"] < server.fault_at + 2000
+@pytest.mark.simulated
+def test_a_reply_that_goes_wrong_is_ended_on_the_server_within_2000_tokens(project, server, fault, reason, kind):
+    server.faults, server.mean_tokens, server.spread, server.stream_interval = set(kind), 400, 0.01, 8
+    server.faults_of = on_prompts(lambda number: number == 0, fault)
+    first_try = project.sample([92], lambda: server.generated_by_prompt["Question 0"] / max(server.aborted, 1))
+    result = project.prompts(questions(2)).run()
+    assert server.fault_at < first_try[0] < server.fault_at + 2000
     assert project.status()["reasons"] == {reason: 1}
     assert project.status()["tokens_discarded"][reason] > server.fault_at
     assert (
@@ -98,6 +99,7 @@ def test_a_reply_that_goes_wrong_is_ended_on_the_server_within_2000_tokens(tmp_p
     )
 
 
+@pytest.mark.simulated
 def test_at_temperature_0_the_same_reply_is_not_paid_for_three_times(project, server):
     server.faults_of = on_prompts(lambda number: number == 0, "loop")
     project.configure(temperature=0, attempts=5).prompts(questions(2)).run()
@@ -105,13 +107,11 @@ def test_at_temperature_0_the_same_reply_is_not_paid_for_three_times(project, se
 
 
 @pytest.mark.parametrize(("fault", "reason"), [("stream_error", "server_error"), ("stream_ends", "unreachable")])
-def test_a_broken_stream_is_continued_from_its_ids_into_one_row(tmp_path, fault, reason):
-    with StandIn(Hardware(speed=5000), fault_at=700, **LONG) as server:
-        server.faults_of = lambda body: (
-            {fault} if last_text(body).startswith("Question") and not body["continued"] else ()
-        )
-        project = Project(tmp_path, server.url).configure(attempts=1).prompts(questions(3))
-        assert f"retried      3 ({reason} 3)" in project.run().out
+@pytest.mark.simulated
+def test_a_broken_stream_is_continued_from_its_ids_into_one_row(tmp_path, project, server, fault, reason):
+    vars(server).update(LONG, fault_at=700)
+    server.faults_of = lambda body: {fault} if last_text(body).startswith("Question") and not body["continued"] else ()
+    assert f"retried      3 ({reason} 3)" in project.configure(attempts=1).prompts(questions(3)).run().out
     assert [len(body["continued"]) > 600 for body in server.bodies[-3:]] == [True] * 3
     assert stored(project) == undisturbed(tmp_path, questions(3), **LONG)
 
@@ -122,16 +122,19 @@ def test_a_full_queue_inside_http_200_is_no_prompts_fault(project, server):
     project.assert_complete(5)
 
 
-def test_a_long_reply_gets_through_a_proxy_with_an_idle_timeout(tmp_path):
-    with StandIn(Hardware(speed=500), idle_timeout=1.5, **LONG) as server:
-        project = Project(tmp_path, server.url).prompts(questions(2))
-        project.run()
+@pytest.mark.simulated
+def test_a_ten_minute_reply_gets_through_a_proxy_with_an_idle_timeout(project, server):
+    vars(server).update(mean_tokens=15_000, spread=0, idle_timeout=60)
+    project.prompts(questions(2)).run()
+    assert server.aborted == 0
     project.assert_complete(2)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_a_run_that_is_stopped_mid_reply_goes_on_from_the_ids_that_it_kept(tmp_path, number):
-    with StandIn(Hardware(speed=300), **LONG) as server:
+    with StandIn(Hardware(speed=500), **LONG) as server:
         project = Project(tmp_path, server.url).prompts(questions(4))
         child = project.start(
             "--grace", 0, "--silence", 6, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -149,6 +152,7 @@ def test_a_run_that_is_stopped_mid_reply_goes_on_from_the_ids_that_it_kept(tmp_p
     assert unfinished_tokens(project) == 0
 
 
+@pytest.mark.slow
 def test_under_nohup_a_hangup_is_ignored(project, server):
     server.faults_of = on_prompts(lambda number: True, "hold")
     child = project.prompts(questions(2)).start(preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
@@ -160,13 +164,13 @@ def test_under_nohup_a_hangup_is_ignored(project, server):
 
 
 @pytest.mark.parametrize(("change", "flags"), [({"weight_version": "2"}, ()), ({}, ("--temperature", 0.5))])
-def test_only_the_same_model_and_sampling_continue_a_reply(tmp_path, change, flags):
-    with StandIn(Hardware(speed=2000), **LONG) as server:
-        project = Project(tmp_path, server.url).prompts(questions(2))
-        project.run("--token-budget", 600)
-        kept = unfinished_tokens(project)
-        vars(server).update(change)
-        project.run("--accept-changes", *flags)
+@pytest.mark.simulated
+def test_only_the_same_model_and_sampling_continue_a_reply(project, server, change, flags):
+    vars(server).update(LONG)
+    project.prompts(questions(2)).run("--token-budget", 600)
+    kept = unfinished_tokens(project)
+    vars(server).update(change)
+    project.run("--accept-changes", *flags)
     assert not any(body["continued"] for body in server.bodies)
     assert project.status()["tokens_discarded"]["not_continued"] == kept > 0
     project.assert_complete(2)
@@ -185,6 +189,7 @@ def test_redo_truncated_finishes_the_replies_and_then_their_conversations(projec
     project.assert_complete(6)
 
 
+@pytest.mark.simulated
 def test_a_redo_that_fails_or_is_stopped_keeps_the_old_row(project, server):
     server.mean_tokens, server.spread = 300, 0.01
     project.prompts(questions(2)).run("--max-tokens", 100)
@@ -233,6 +238,7 @@ def test_on_real_sglang_a_reply_that_is_stopped_or_truncated_and_continued_is_th
     assert stored(stopped) == stored(truncated) == stored(plain)
 
 
+@pytest.mark.simulated
 def test_a_stored_reply_leaves_memory_without_the_cycle_collector(project):
     def replies():
         return sum(isinstance(each, Progress) for each in gc.get_objects())

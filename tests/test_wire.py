@@ -11,11 +11,11 @@ from aiohttp.test_utils import TestServer as Loopback
 
 from pipeline.core.config import Generation
 from pipeline.core.records import Failure, Reason
-from pipeline.scheduling.concurrency import Load
 from pipeline.server.chat import ChatRoute, parse_chat
 from pipeline.server.client import Client, refit
 from pipeline.server.connection import Connection
-from pipeline.server.native import LocalTokenizer, NativeRoute
+from pipeline.server.load import Load
+from pipeline.server.native import LocalTokenizer, NativeRoute, StreamKind, _Reply
 from pipeline.server.probe.advice import Problem
 from pipeline.server.probe.diagnosis import examine
 from pipeline.server.probe.requirements import Requirements
@@ -88,7 +88,7 @@ def test_each_dialect_gives_its_ids_and_passes_the_probe(name):
     diagnosis = replay(
         lambda c: examine(c, Requirements([Generation()], False)), name, f"{name.partition('/')[0]}/v1_models"
     )
-    assert (diagnosis.findings, diagnosis.fit.client.route.name) == ((), "chat")
+    assert (diagnosis.findings, diagnosis.capabilities.client.route.name) == ((), "chat")
 
 
 @pytest.mark.parametrize(
@@ -230,10 +230,31 @@ def test_a_call_that_does_not_close_the_block_is_split_locally():
 @pytest.mark.parametrize(
     ("name", "load"),
     [
-        ("sglang-0.5.23/v1_loads_kv_pressure", Load(2, 2, 0.4786, 1400)),
-        ("sglang-0.5.9/v1_loads", Load(0, 0, 0, 8192)),
-        ("sglang-0.5.9/get_load", Load(0, 0, 0, 0)),
+        ("sglang-0.5.23/v1_loads_kv_pressure", Load(2, 2, 670, 1400, 4)),
+        ("sglang-0.5.9/v1_loads", Load(0, 0, 0, 8192, 4096)),
+        ("sglang-0.5.9/get_load", Load(0, 0, 0, 0, 0)),
     ],
 )
 def test_each_load_endpoint_is_understood(name, load):
     assert Load.parse(recording(name)["body"]) == load
+
+
+@pytest.mark.parametrize(
+    ("arguments", "calls"), [('{"zone": "CET"}', [("get_time", '{"zone": "CET"}')]), ('{"a": 1, "b": 2}', [])]
+)
+def test_a_kimi_call_with_a_bare_counter_gets_the_tool_that_its_arguments_fit(arguments, calls):
+    tools = [
+        {"function": {"name": name, "parameters": {"properties": {key: {}}}}}
+        for name, key in (("get_weather", "city"), ("get_time", "zone"))
+    ]
+    text = f"<|tool_calls_section_begin|><|tool_call_begin|>3<|tool_call_argument_begin|>{arguments}<|tool_call_end|>"
+    assert split_calls(text, json.dumps(tools))[1] == calls
+    assert split_calls(text, json.dumps(tools[:1]))[1] == [("get_weather", arguments)]
+
+
+def test_an_incremental_stream_that_opens_with_one_token_twice_keeps_both():
+    lines = (Path(__file__).parent / "wire/incremental_stream.sse").read_text().splitlines()
+    reply = _Reply(Progress(), StreamKind())
+    for line in (line for line in lines if line.startswith("data: {")):
+        reply.add(json.loads(line.removeprefix("data: ")))
+    assert (reply.ids.tolist()[:3], len(reply.ids), reply.text[:3]) == ([16, 16, 374], 9, "11 ")

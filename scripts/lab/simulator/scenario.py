@@ -1,0 +1,173 @@
+"""What a seed decides: the hardware, the route, the prompts, the faults, and the stops."""
+
+from dataclasses import dataclass, field, replace
+from random import Random
+from typing import Any
+
+from lab.simulator.network import SimulatedServer
+from lab.simulator.simulation import Simulation
+from lab.standin.calls import Json
+from lab.standin.engine import KIMI, Hardware
+
+# Each way to the token ids: the kind of server, and the run's flags.
+ROUTES: dict[str, tuple[set[str], list[str]]] = {
+    "generate": (set(), []),
+    "incremental": ({"incremental"}, []),
+    "chat": (set(), ["--ids-from", "chat"]),
+    "router": ({"router"}, []),
+    "vllm": ({"vllm"}, []),
+    "whole": (set(), ["--stream", "off"]),
+    "whole behind a router": ({"router", "no_stream_ids"}, ["--ids-from", "chat"]),
+}
+CONTINUING = ("generate", "incremental")
+# These strike the job's requests, and spare the probe's. "half" takes the reasoning from half of them, at random.
+OF_THE_JOB = ("500", "502", "503", "400", "skips_thinking", "half", "gibberish", "stream_ends", "lost")
+OF_THE_SERVER = ("crash", "hang", "hang and restart", "blip", "no_parser", "other model", "proxy", "429")
+
+
+@dataclass(frozen=True)
+class Fault:
+    start: float
+    seconds: float
+    kind: str
+    server: int
+
+
+@dataclass(frozen=True)
+class Scenario:
+    seed: int
+    hardware: list[Hardware]
+    has_loads: bool
+    route: str
+    concurrency: str
+    mean_tokens: int
+    restart_seconds: float
+    turns: list[int]  # of each prompt
+    bad_prompts: dict[int, str]  # the fault that each always gets, at its last turn
+    faults: list[Fault]
+    stops: list[tuple[float, str]]  # when, and "terminate" or "kill"
+    token_budget: int | None  # of the first run
+    shares: list[float] = field(default_factory=list)  # of a variant with thinking off. Each run takes the next.
+
+    @classmethod
+    def of(cls, seed: int) -> "Scenario":
+        random = Random(seed)
+        servers, prompts = random.choice([1, 1, 2]), random.choice([12, 40, 40, 120])
+        kinds = random.choices(OF_THE_JOB + OF_THE_SERVER + ("crash",), k=random.choice([0, 0, 1, 2, 4]))
+        bad = random.sample(range(prompts), round(prompts * random.choice([0, 0, 0, 0.03, 0.17])))
+        return cls(
+            seed=seed,
+            hardware=[_hardware(random) for _ in range(servers)],
+            has_loads=random.random() < 0.5,
+            route=random.choice([*ROUTES, "generate", "generate"]),
+            concurrency=random.choice(["auto", "auto", "4", "32"]),
+            mean_tokens=random.choice([150, 400, 1200]) if prompts < 100 else 150,
+            restart_seconds=random.choice([1, 20, 600]),
+            turns=[random.choice([1, 1, 1, 2, 3]) for _ in range(prompts)],
+            bad_prompts={n: random.choice(["empty_answer", "late_loop", "400", "500"]) for n in bad}
+            | dict.fromkeys(bad[: random.random() < 0.3], "crash"),
+            faults=[
+                Fault(random.uniform(0, 150), random.choice([2, 15, 150, 600]), kind, random.randrange(servers))
+                for kind in kinds
+            ],
+            stops=[
+                (random.uniform(0, 200), random.choice(["terminate", "kill"]))
+                for _ in range(random.choice([0, 0, 1, 3]))
+            ],
+            token_budget=random.choice([None, None, None, 3000]),
+            shares=random.choice([[], [], [], [0.3], [0.2, 0.8, 0.2, 0.8]]),
+        )
+
+    @property
+    def flags(self) -> list[object]:
+        return [*ROUTES[self.route][1], "--concurrency", self.concurrency]
+
+    @property
+    def has_random_faults(self) -> bool:
+        return any(fault.kind == "half" for fault in self.faults)
+
+    def rows(self) -> list[Json]:
+        return [{"turns": [f"Question {n}.{turn}" for turn in range(turns)]} for n, turns in enumerate(self.turns)]
+
+    def config(self, run: int) -> Json:
+        shares = self.shares[min(run, len(self.shares) - 1) :][:1]
+        variants = [{"share": share, "generation": {"reasoning": "none"}} for share in shares]
+        return {"datasets": {"d": {"source": "d.jsonl", "variants": variants}}}
+
+
+def _hardware(random: Random) -> Hardware:
+    base = random.choice([Hardware(4, 25), Hardware(16, 25), Hardware(64, 50), replace(KIMI, kv_tokens=16_000)])
+    oddities: list[dict[str, Any]] = [{}, {}, {}, {"compile_seconds": 180}, {"max_queue": 4}, {}]
+    oddities[-1] = {"others": min(base.slots, 8) * 2}
+    return replace(base, **random.choice(oddities))
+
+
+class Stage:
+    """The scenario's servers, and the faults that each has at the moment."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario = scenario
+        self._random = Random(scenario.seed)
+        self.active: list[Fault] = []
+        self.asked: set[str] = set()  # the prompts' first turns that some server has had
+        self.servers = [self._server(number, hardware) for number, hardware in enumerate(scenario.hardware)]
+
+    def schedule(self, simulation: Simulation) -> None:
+        for fault in self._scenario.faults:
+            simulation.at(fault.start, lambda fault=fault: self._begin(fault))  # type: ignore[misc]
+            simulation.at(fault.start + fault.seconds, lambda fault=fault: self._end(fault))  # type: ignore[misc]
+        for when, how in self._scenario.stops:
+            simulation.at(when, getattr(simulation, how))
+
+    def _server(self, number: int, hardware: Hardware) -> SimulatedServer:
+        scenario = self._scenario
+        return SimulatedServer(
+            hardware,
+            faults=set(ROUTES[scenario.route][0]),
+            faults_of=lambda body: self._faults_of(body, number),
+            mean_tokens=scenario.mean_tokens,
+            spread=0.7,
+            has_loads=scenario.has_loads,
+            restart_seconds=scenario.restart_seconds,
+            keeps_bodies=False,
+        )
+
+    def _kinds(self, server: int) -> set[str]:
+        return {fault.kind for fault in self.active if fault.server == server}
+
+    def _faults_of(self, body: Json, server: int) -> set[str]:
+        text, scenario = body["messages"][-1]["content"], self._scenario
+        if not text.startswith("Question"):
+            return set()
+        number, turn = map(int, text.split()[1].split("."))
+        self.asked.update([text] * (turn == 0))
+        if number in scenario.bad_prompts and turn == scenario.turns[number] - 1:
+            return {scenario.bad_prompts[number]}
+        kinds = self._kinds(server) & set(OF_THE_JOB)
+        if "half" in kinds and self._random.random() < 0.5:
+            kinds.add("skips_thinking")
+        if "skips_thinking" in kinds and not body["chat_template_kwargs"]["thinking"]:
+            return kinds - {"skips_thinking"} | {"empty_answer"}
+        return kinds
+
+    def _begin(self, fault: Fault) -> None:
+        self.active.append(fault)
+        self.servers[fault.server].resets += fault.kind == "blip"
+        self._apply(fault.server, restart=fault.kind in ("crash", "no_parser", "other model"))
+
+    def _end(self, fault: Fault) -> None:
+        self.active.remove(fault)
+        self._apply(fault.server, restart=fault.kind in ("hang and restart", "no_parser", "other model"))
+
+    def _apply(self, number: int, restart: bool) -> None:
+        server, kinds = self.servers[number], self._kinds(number)
+        if restart:
+            server.crash()
+        server.faults = ROUTES[self._scenario.route][0] | {kind.split()[0] for kind in kinds} & {
+            "hang",
+            "no_parser",
+            "429",
+        }
+        server.idle_timeout = 60 if "proxy" in kinds else None
+        server.model_path = "models/other" if "other model" in kinds else "models/stand-in"
+        server.mean_tokens = self._scenario.mean_tokens + 50 * ("other model" in kinds)  # so that its replies differ

@@ -13,9 +13,17 @@ def main() -> None:
     environments.enter_product("dev")
     import psutil
 
-    from lab.benchmarks import bad_week, budget, concurrency, scale, streams
+    from lab.benchmarks import bad_week, budget, concurrency, removal, scale, simulated, streams
 
-    every_part = (bad_week.bad_week, *streams.PARTS, *budget.PARTS, *concurrency.PARTS, *scale.PARTS)
+    every_part = (
+        *simulated.PARTS,
+        bad_week.bad_week,
+        *removal.PARTS,
+        *streams.PARTS,
+        *budget.PARTS,
+        *concurrency.PARTS,
+        *scale.PARTS,
+    )
     parts = {part.__name__: part for part in every_part}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

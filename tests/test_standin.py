@@ -5,8 +5,8 @@ from http.client import HTTPException
 import pytest
 from raw_http import chat, events, generate, post, posted, prompt_ids
 
-from lab.benchmarks import bad_week
-from lab.benchmarks.week import PROMPTS, Trouble, Week, healthy_reply
+from lab.benchmarks import bad_week, week
+from lab.benchmarks.week import PROMPTS, Trouble, healthy_reply
 from lab.standin import language
 from lab.standin.engine import Hardware
 from lab.standin.server import CHAT, StandIn
@@ -42,14 +42,18 @@ def test_a_proxy_cuts_a_silent_request_and_lets_a_longer_stream_through():
 
 
 def test_every_week_has_every_trouble_and_follows_its_seed():
-    troubles = [[event.trouble for event in Week(seed, 2).events] for seed in (1, 1, 2)]
+    troubles = [[event.trouble for event in week.bad_week(seed, 2).events] for seed in (1, 1, 2)]
     assert troubles[0] == troubles[1] != troubles[2]
     assert sorted(troubles[0]) == sorted([*Trouble, Trouble.SIGTERM])
 
 
+def test_the_three_real_weeks_together_have_every_trouble():
+    assert {event.trouble for seed in (1, 2, 3) for event in week.real_week(seed).events} == set(Trouble)
+
+
 def test_the_judge_tells_good_rows_from_cut_doubled_and_missing_ones():
-    week = Week(1, 1)
-    first, second = [prompt for prompt in week.prompts if prompt != week.poison][:2]
+    schedule = week.bad_week(1, 1)
+    first, second = [prompt for prompt in schedule.prompts if prompt != schedule.poison][:2]
     good, other = (language.render(chat(prompt), "", True) + healthy_reply(prompt) for prompt in (first, second))
-    stored = bad_week.judge(week, iter([good, good, other[:-1]]))
+    stored = bad_week.judge(schedule, iter([good, good, other[:-1]]))
     assert stored == bad_week.Stored(good_tokens=len(healthy_reply(first)), bad_rows=2, lost=PROMPTS - 3)

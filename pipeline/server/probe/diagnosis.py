@@ -145,7 +145,7 @@ class _Probe:
                 self.findings.append(advice.of_tools(facts))
             elif parses is None and not facts.tool_parser:
                 self.warnings.append(f"called no tool, so check that it has --tool-call-parser {facts.parsers[1]}.")
-        return RouteFinder(self._asker, facts, chat, answer.reply)
+        return RouteFinder(self._asker, facts, chat, answer)
 
 
 def _facts(listed: ListedModel, info: dict[str, Any]) -> Facts:

@@ -35,6 +35,7 @@ def question(text: str, generation: Generation, tools: str | None = None) -> Req
 
 @dataclass(frozen=True)
 class Answer:
+    request: Request
     reply: Completion
     fault: Reason | None  # the rule about reasoning that the server breaks
 
@@ -61,8 +62,9 @@ class Asker:
         """One good reply in three passes. Raises for a fault that is not about reasoning."""
         answers = []
         for text in QUESTIONS:
-            reply = await self.send(client, question(text, generation))
-            answers.append(Answer(reply, _fault(reply)))
+            request = question(text, generation)
+            reply = await self.send(client, request)
+            answers.append(Answer(request, reply, _fault(reply)))
             if answers[-1].fault is None:
                 return answers[-1]
         telling = [answer for fault in _ABOUT_REASONING for answer in answers if answer.fault == fault]

@@ -23,7 +23,7 @@ from pipeline.server.client import Client
 from pipeline.server.native import UNDERSTOOD, LocalTokenizer, NativeRoute, ServerTokenizer, Tokenizer
 from pipeline.server.probe import advice
 from pipeline.server.probe.advice import Facts, Finding, Problem
-from pipeline.server.probe.questions import QUESTIONS, TOOL_QUESTIONS, TOOLS, Asker, question
+from pipeline.server.probe.questions import QUESTIONS, TOOL_QUESTIONS, TOOLS, Answer, Asker, question
 from pipeline.server.rendering import SAMPLING_DEFAULTS, STYLES, NoExactIds, Renderer
 from pipeline.server.request import Request
 from pipeline.server.splitting import Splitter
@@ -53,11 +53,11 @@ class RouteFinder:
     asker: Asker
     facts: Facts
     chat: Client  # for whole replies
-    first_reply: Completion  # chat's reply to a question
+    answer: Answer  # chat's, to a question
 
     @property
     def _chat_has_ids(self) -> bool:
-        return bool(len(self.first_reply.prompt_ids) and len(self.first_reply.output_ids))
+        return bool(len(self.answer.reply.prompt_ids) and len(self.answer.reply.output_ids))
 
     async def choose(self) -> Choice | Finding:
         cure = "Leave out `--ids-from chat`, so that /generate can be used."
@@ -127,7 +127,7 @@ class RouteFinder:
             await self.asker.one_token(self.chat, self._questions()[0])
 
     async def _whole_chat(self) -> Choice:
-        return Choice(self.chat, self.first_reply.stop_token)
+        return Choice(self.chat, self.answer.reply.stop_token)
 
     async def _streamed_chat(self) -> Choice:
         route = ChatRoute(self.asker.connection, self.chat.model, self.facts.engine == "vLLM", streams=True)
@@ -137,9 +137,8 @@ class RouteFinder:
     async def _generate_with_servers_tokenizer(self, streams: bool) -> Choice:
         self._check_extra_body()
         tokenizer = ServerTokenizer(self.asker.connection, self.chat.model)
-        request = self._questions()[0]
-        ours, _ = await self.asker.wait_for(tokenizer.render(request))
-        if not _same_prompt(ours.tolist(), await self.asker.one_token(self.chat, request)):
+        ours, _ = await self.asker.wait_for(tokenizer.render(self.answer.request))
+        if not _same_prompt(ours.tolist(), self.answer.reply):
             raise NoExactIds("Its /tokenize renders a prompt differently from its chat endpoint.")
         defaults: dict[str, Any] | None = {}
         if self.facts.samples_as_model_says:

@@ -17,11 +17,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from lab import environments
-from lab.benchmarks.week import COMPRESSION, MAX_TOKENS, SLOTS, Week, healthy_reply
-from lab.commands import finished
+from lab.benchmarks import week as schedules
+from lab.benchmarks.week import COMPRESSION, MAX_TOKENS, SLOTS, SPEED, Week, healthy_reply
 from lab.standin import language
 
-BASELINE = "8c5f3f0"  # the last commit that saw a reply only when it was finished
 SEEDS = (1, 2, 3)
 MOST_SECONDS = 600
 POLL = 0.05
@@ -42,28 +41,21 @@ class Stored:
 
 
 def ours(folder: Path, urls: list[str]) -> Tool:
-    tool = _pipeline(folder, urls, environments.ROOT)
-    tool.command.extend(["--silence", 120 / COMPRESSION])
-    return tool
-
-
-def baseline(folder: Path, urls: list[str]) -> Tool:
-    finished("git", "-C", environments.ROOT, "archive", "--output", folder / "baseline.tar", BASELINE)
-    finished("tar", "-xf", folder / "baseline.tar", "-C", folder)
-    return _pipeline(folder, urls, folder)
-
-
-def _pipeline(folder: Path, urls: list[str], code: Path) -> Tool:
     out = folder / "out"
 
-    def rows() -> Iterator[list[int]]:
-        state = out / "state.json"
-        for entry in json.loads(state.read_text())["_data_files"] if state.exists() else ():
-            yield from pa.ipc.open_stream(os.fspath(out / entry["filename"])).read_all()["input_ids"].to_pylist()
-
     command = [sys.executable, "-m", "pipeline.run", "--input", folder / "prompts.jsonl", "--out", out]
-    command += ["--base-url", *urls, "--max-tokens", str(MAX_TOKENS)]
-    return Tool([*command, "--grace", 30 / COMPRESSION, "--wait", 1800 / COMPRESSION], code, rows)
+    command += ["--base-url", *urls, "--max-tokens", str(MAX_TOKENS), "--silence", str(120 / COMPRESSION)]
+    return Tool(
+        [*command, "--grace", 30 / COMPRESSION, "--wait", 1800 / COMPRESSION],
+        environments.ROOT,
+        lambda: stored_ids(out),
+    )
+
+
+def stored_ids(out: Path) -> Iterator[list[int]]:
+    state = out / "state.json"
+    for entry in json.loads(state.read_text())["_data_files"] if state.exists() else ():
+        yield from pa.ipc.open_stream(os.fspath(out / entry["filename"])).read_all()["input_ids"].to_pylist()
 
 
 def speculators(folder: Path, urls: list[str]) -> Tool:
@@ -151,7 +143,7 @@ class Trial:
         time.sleep(POLL)
         seconds = time.monotonic() - before
         self._now += seconds
-        self._capacity += seconds * self._week.healthy_speed
+        self._capacity += seconds * SPEED * sum(server.hardware.slots for server in self._week.healthy)
 
     def _requests(self) -> int:
         return sum(server.requests for server in self._week.servers)
@@ -167,7 +159,7 @@ class Trial:
 
 def trial(folder: Path, make_tool: Callable[[Path, list[str]], Tool], servers: int, seed: int) -> str:
     # speculators reads the ids only from vLLM's fields.
-    week = Week(seed, servers, frozenset(["vllm"] if make_tool is speculators else []))
+    week = schedules.bad_week(seed, servers, frozenset(["vllm"] if make_tool is speculators else []))
     name = f"{make_tool.__name__}, {servers} server{'s' * (servers > 1)}, seed {seed}"
     folder = folder / name.replace(", ", "-").replace(" ", "_")
     folder.mkdir(parents=True)
@@ -178,6 +170,6 @@ def trial(folder: Path, make_tool: Callable[[Path, list[str]], Tool], servers: i
 
 
 def bad_week(folder: Path) -> Iterator[str]:
-    for make_tool, servers in ((ours, 2), (ours, 1), (speculators, 1), (baseline, 2)):
+    for make_tool, servers in ((ours, 2), (ours, 1), (speculators, 1)):
         for seed in SEEDS:
             yield trial(folder, make_tool, servers, seed)

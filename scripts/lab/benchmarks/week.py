@@ -1,16 +1,21 @@
-"""The schedule of `bad_week`: the servers, the prompts, and what goes wrong when. docs/performance.md states it too.
+"""The schedules of `bad_week` and `real_week`: the servers, the prompts, and what goes wrong when.
 
-It was fixed before the pipeline was tuned against it. Change it only together with every figure that comes from it.
+Each was fixed before the pipeline was tuned against it. Change one only together with every figure that comes from it,
+and with docs/performance.md.
 """
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from random import Random
 
+from lab.simulator.network import SimulatedServer
 from lab.standin import language
 from lab.standin.calls import Json
-from lab.standin.engine import Hardware
+from lab.standin.engine import KIMI, Hardware
 from lab.standin.server import StandIn
 
 COMPRESSION = 40  # one second here stands for 40 s of a real run
@@ -23,6 +28,15 @@ LOOP_SHARE = 0.02
 RESTART_SECONDS = 3
 IDLE_TIMEOUT = 3
 FIRST_EVENT, BETWEEN_EVENTS, SPELL_SECONDS = 10, 18, 14
+
+# `real_week` has the same replies and troubles, at real speeds and at the rates of a real job.
+DAY = 86_400
+REAL_SECONDS = 1 * DAY  # for each seed
+REAL_PROMPTS = 40_000  # more than the server gets through
+REAL_EVENTS = 2
+REAL_SPELL_SECONDS = (300, 3 * 3600)  # log-uniform
+REAL_LOOP_SHARE = 0.01
+PROMPT_TOKENS = 500
 
 
 class Trouble(StrEnum):
@@ -38,26 +52,64 @@ class Trouble(StrEnum):
 @dataclass(frozen=True)
 class Event:
     start: float
+    seconds: float
     trouble: Trouble
     server: int
+
+
+def bad_week(seed: int, servers: int, dialect: frozenset[str] = frozenset()) -> "Week":
+    random = Random(seed)
+    troubles = random.sample([*Trouble, Trouble.SIGTERM], len(Trouble) + 1)
+    events = [
+        Event(FIRST_EVENT + BETWEEN_EVENTS * number, SPELL_SECONDS, trouble, random.randrange(2) % servers)
+        for number, trouble in enumerate(troubles)
+    ]
+    prompts = [f"Question {seed}.{number}" for number in range(PROMPTS)]
+    stand_ins = [StandIn(Hardware(SLOTS // servers, SPEED), restart_seconds=RESTART_SECONDS) for _ in range(servers)]
+    return Week(events, prompts, random.choice(prompts), stand_ins, LOOP_SHARE, IDLE_TIMEOUT, dialect)
+
+
+def real_week(seed: int) -> "Week":
+    """Seeds 1 to 3 take the five faults of a server and the two signals in turn, so that together they have all."""
+    random, stretch = Random(seed), REAL_SECONDS / REAL_EVENTS
+    faults, signals = list(Trouble)[:5], list(Trouble)[5:]
+    events = [Event(random.uniform(0, REAL_SECONDS), 0, signals[seed % 2], 0)]
+    for number in range(REAL_EVENTS):
+        seconds = math.exp(random.uniform(*map(math.log, REAL_SPELL_SECONDS)))
+        start = stretch * number + random.uniform(0, stretch - seconds)
+        events.append(Event(start, seconds, faults[(REAL_EVENTS * seed + number) % len(faults)], 0))
+    prompts = long_prompts(seed, REAL_PROMPTS)
+    server = SimulatedServer(KIMI)
+    return Week(events, prompts, random.choice(prompts), [server], REAL_LOOP_SHARE, IDLE_TIMEOUT * COMPRESSION)
+
+
+def long_prompts(seed: int, count: int) -> list[str]:
+    """The stand-in has a token for each byte."""
+    return [f"Question {seed}.{number} ".ljust(PROMPT_TOKENS, ".") for number in range(count)]
 
 
 class Week:
     """One run's servers. `move_to` applies the schedule to them."""
 
-    def __init__(self, seed: int, servers: int, dialect: frozenset[str] = frozenset()) -> None:
-        random = Random(seed)
-        troubles = random.sample([*Trouble, Trouble.SIGTERM], len(Trouble) + 1)
-        self.events = [
-            Event(FIRST_EVENT + BETWEEN_EVENTS * number, trouble, random.randrange(2) % servers)
-            for number, trouble in enumerate(troubles)
-        ]
-        self.end = self.events[-1].start + BETWEEN_EVENTS
-        self.prompts = [f"Question {seed}.{number}" for number in range(PROMPTS)]
-        self.poison = random.choice(self.prompts)
-        self.servers = [self._server(number, SLOTS // servers, dialect) for number in range(servers)]
+    def __init__(
+        self,
+        events: list[Event],
+        prompts: list[str],
+        poison: str,
+        servers: Sequence[StandIn],
+        loop_share: float,
+        idle_timeout: float,
+        dialect: frozenset[str] = frozenset(),
+    ) -> None:
+        self.events, self.prompts, self.poison, self.servers = events, prompts, poison, servers
+        self.end = max(event.start for event in events) + BETWEEN_EVENTS
+        for number, server in enumerate(servers):
+            server.faults, server.faults_of = set(dialect), partial(self._faults_of, number)
+            server.mean_tokens, server.spread, server.fault_at = MEAN_TOKENS, SPREAD, FAULT_AT
+            server.stream_interval, server.keeps_bodies = 64, False
+        self._loop_share, self._idle_timeout = loop_share, idle_timeout
         self._dialect = dialect
-        self._spells: list[Trouble | None] = [None] * servers
+        self._spells: list[Trouble | None] = [None] * len(servers)
         self._now = 0.0
         self._asked: Counter[str] = Counter()
         self._flaws: dict[str, set[str]] = {}  # of each prompt's latest reply
@@ -67,12 +119,9 @@ class Week:
         return sum(server.generated for server in self.servers)
 
     @property
-    def healthy_speed(self) -> float:
-        """The tokens per second that the servers which are healthy now can generate."""
+    def healthy(self) -> list[StandIn]:
         states = zip(self.servers, self._spells, strict=True)
-        return SPEED * sum(
-            server.hardware.slots for server, spell in states if server.is_up and spell in (None, Trouble.PROXY)
-        )
+        return [server for server, spell in states if server.is_up and spell in (None, Trouble.PROXY)]
 
     def move_to(self, now: float) -> list[Trouble]:
         """Returns the signals that have become due."""
@@ -82,7 +131,7 @@ class Week:
             if event.trouble in (Trouble.SIGTERM, Trouble.SIGKILL):
                 if self._now < event.start <= now:
                     signals.append(event.trouble)
-            elif event.start <= now < event.start + SPELL_SECONDS:
+            elif event.start <= now < event.start + event.seconds:
                 spells[event.server] = event.trouble
         for server, old, new in zip(self.servers, self._spells, spells, strict=True):
             if old != new:
@@ -94,23 +143,10 @@ class Week:
         if old == Trouble.HANG or Trouble.NO_PARSER in (old, new):
             server.crash()
         server.faults = {*self._dialect, *([new] if new in (Trouble.HANG, Trouble.NO_PARSER) else [])}
-        server.idle_timeout = IDLE_TIMEOUT if new == Trouble.PROXY else None
+        server.idle_timeout = self._idle_timeout if new == Trouble.PROXY else None
 
-    def _server(self, number: int, slots: int, dialect: frozenset[str]) -> StandIn:
-        return StandIn(
-            Hardware(slots, SPEED),
-            faults=set(dialect),
-            faults_of=lambda body: self._faults_of(body, self._spells[number]),
-            mean_tokens=MEAN_TOKENS,
-            spread=SPREAD,
-            stream_interval=64,
-            fault_at=FAULT_AT,
-            restart_seconds=RESTART_SECONDS,
-            keeps_bodies=False,
-        )
-
-    def _faults_of(self, body: Json, spell: Trouble | None) -> set[str]:
-        prompt = body["messages"][-1]["content"]
+    def _faults_of(self, server: int, body: Json) -> set[str]:
+        spell, prompt = self._spells[server], body["messages"][-1]["content"]
         if not prompt.startswith("Question"):  # a probe
             return set()
         if prompt == self.poison:
@@ -118,7 +154,7 @@ class Week:
         if not body["continued"]:  # a continued reply goes on as it began
             self._asked[prompt] += 1
             self._flaws[prompt] = set()
-            if Random(f"{prompt} {self._asked[prompt]}").random() < LOOP_SHARE:
+            if Random(f"{prompt} {self._asked[prompt]}").random() < self._loop_share:
                 self._flaws[prompt] = {"late_loop"}
             elif spell == Trouble.PARTIAL and Random(prompt).random() < 0.5:
                 self._flaws[prompt] = {"no_reasoning"}

@@ -93,10 +93,14 @@ class Engine:
         return round(self._base + self._step * len(self.running))
 
     @property
+    def jobs(self) -> list[Job]:
+        """Another thread may ask."""
+        return [*self.running.copy(), *self.waiting.copy()]
+
+    @property
     def generated(self) -> int:
         """Tokens of finished and unfinished requests, without the other client's."""
-        live = (*self.running.copy(), *self.waiting.copy())
-        return self._ended_tokens + sum(self.made(job) for job in live if not job.is_others)
+        return self._ended_tokens + sum(self.made(job) for job in self.jobs if not job.is_others)
 
     def is_full(self) -> bool:
         room = self.hardware.max_queue

@@ -1,0 +1,142 @@
+"""`real_week` and `good_week`: the real command with its default settings, at real speeds, on the simulator."""
+
+import asyncio
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lab.benchmarks import week
+from lab.benchmarks.bad_week import SEEDS, judge, stored_ids
+from lab.simulator.network import SimulatedServer
+from lab.simulator.simulation import Simulation
+from lab.standin import language
+from lab.standin.engine import KIMI, Hardware, Job
+from pipeline.store.layout import Folder
+from pipeline.store.rejects import read_rejects
+from pipeline.store.unfinished import read_unfinished
+
+HOUR = 3600
+RESTART_DELAY = 60  # seconds until the command is typed again, as by systemd
+KIMI_SIZES = (32, 40, 48, 64, 128)  # the fixed concurrencies that the plain client tries
+
+
+def plain_client(hardware: Hardware, prompts: Sequence[str], requests: int, seconds: float, mean_tokens: int) -> int:
+    """The tokens that a client gets which only keeps `requests` open. It has no probe, no checks and no latency."""
+    server, waiting = SimulatedServer(hardware), iter(prompts)
+
+    async def keep_one_open() -> None:
+        for prompt in waiting:
+            body = {"messages": [{"role": "user", "content": prompt}]}
+            tokens = len(language.reply_to(body, mean_tokens, week.SPREAD).ids or ())
+            job = Job(len(language.render(body, "", thinking=True)), tokens, week.MAX_TOKENS)
+            server.engine.submit(job)
+            await server.engine.reach(job, tokens)
+
+    with Simulation(Path("unused"), server) as simulation:
+        for _ in range(requests):
+            simulation.start(keep_one_open())
+        simulation.wait(seconds)
+        return server.generated
+
+
+def _write_prompts(folder: Path, prompts: Sequence[str]) -> Path:
+    (path := folder / "d.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    return path
+
+
+def real_week(folder: Path) -> Iterator[str]:
+    for seed in SEEDS:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            yield f"real_week, seed {seed}: {_one_real_week(Path(scratch), seed)}"
+
+
+def _one_real_week(folder: Path, seed: int) -> str:
+    schedule, out, healthy_seconds, exits = week.real_week(seed), folder / "out", 0, []
+    (server,) = schedule.servers
+    assert isinstance(server, SimulatedServer)
+    source = _write_prompts(folder, schedule.prompts)
+
+    async def follow_the_schedule() -> None:
+        nonlocal healthy_seconds
+        while simulation.now < week.REAL_SECONDS:
+            server.engine.advance()
+            for name in schedule.move_to(simulation.now):
+                simulation.kill() if name == week.Trouble.SIGKILL else simulation.terminate()
+            healthy_seconds += len(schedule.healthy)
+            await asyncio.sleep(1)
+
+    with Simulation(out, server) as simulation:
+        simulation.start(follow_the_schedule())
+        while (left := week.REAL_SECONDS - simulation.now) > RESTART_DELAY:
+            exits.append(simulation.run("--input", source, "--max-hours", left / HOUR).code)
+            simulation.wait(RESTART_DELAY)
+        generated = server.generated
+    stored = judge(schedule, stored_ids(out))
+    lost = sum(reject.last_message != schedule.poison for reject in read_rejects(Folder(out, "d")))
+    best = max(plain_client(KIMI, schedule.prompts, size, week.REAL_SECONDS, week.MEAN_TOKENS) for size in KIMI_SIZES)
+    use = stored.good_tokens / (best * healthy_seconds / week.REAL_SECONDS)
+    events = ", ".join(f"{event.trouble} {event.seconds / 60:.0f} min" for event in schedule.events)
+    return (
+        f"goodput {stored.good_tokens / generated:.2%}, use {use:.2%}, {stored.bad_rows} bad rows, {lost} prompts lost "
+        f"({generated:,} tokens; {events}; {server.crashes} restarts; exits {exits})"
+    )
+
+
+@dataclass(frozen=True)
+class Case:
+    hardware: Hardware
+    seconds: float
+    sizes: Sequence[int] = KIMI_SIZES
+    mean_tokens: int = week.MEAN_TOKENS
+    flags: Sequence[object] = ()
+
+
+CASES = {
+    "kernels compile for 3 min": Case(replace(KIMI, compile_seconds=180), 2 * HOUR),
+    "the pool retracts long replies": Case(KIMI, 2 * HOUR, (24, *KIMI_SIZES), mean_tokens=6000),
+    "whole replies": Case(KIMI, 4 * HOUR, flags=("--stream", "off")),
+    # Both clients get the same number here, since crowding the other one out is no gain.
+    "another client's queue": Case(replace(KIMI, others=88), 24 * HOUR, (16,), flags=("--concurrency", 16)),
+    "1,024 slots": Case(Hardware(slots=1024, speed=25), HOUR / 2, (1024, 1280)),
+}
+
+
+def good_week(folder: Path) -> Iterator[str]:
+    for name, case in CASES.items():
+        for has_loads in (True, False):
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                figures = _one_good_week(Path(scratch), case, has_loads)
+            yield f"good_week, {name}, {'with' if has_loads else 'no'} load endpoint: {figures}"
+
+
+def _one_good_week(folder: Path, case: Case, has_loads: bool) -> str:
+    """Ours are the tokens in OUT. Where the last stop cannot keep a reply, it counts as the plain client's do."""
+    dataset, prompts = Folder(folder / "out", "d"), week.long_prompts(0, 25_000)
+    server = SimulatedServer(case.hardware, mean_tokens=case.mean_tokens, spread=week.SPREAD, has_loads=has_loads)
+    server.keeps_bodies, asked = False, dict[str, None]()
+    server.faults_of = lambda body: asked.setdefault(body["messages"][-1]["content"]) or ()
+    in_flight: list[int] = []
+
+    def stop() -> None:
+        in_flight.extend(server.engine.made(job) for job in server.engine.jobs if not job.is_others)
+        simulation.terminate()
+
+    with Simulation(dataset.out, server) as simulation:
+        simulation.at(case.seconds, stop)
+        simulation.run("--input", _write_prompts(folder, prompts), "--grace", 0, *case.flags)
+    ours = sum(len(ids) - language.prompt_length(ids) for ids in stored_ids(dataset.out))
+    ours += sum(len(reply.output_ids) for reply in read_unfinished(dataset).values()) or sum(in_flight)
+    in_our_order = list(dict.fromkeys([*filter(set(prompts).__contains__, asked), *prompts]))
+    plain = {
+        size: plain_client(case.hardware, in_our_order, size, case.seconds, case.mean_tokens) for size in case.sizes
+    }
+    size = max(plain, key=plain.__getitem__)
+    return (
+        f"{ours / plain[size]:.2%} of a plain client with {size} requests, which got "
+        f"{plain[size] / case.seconds:,.0f} tokens/s; {server.engine.retractions:,} retractions"
+    )
+
+
+PARTS = (real_week, good_week)

@@ -1,6 +1,7 @@
 """What a seed decides: the hardware, the route, the prompts, the faults, and the stops."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -8,6 +9,7 @@ from lab.simulator.network import SimulatedServer
 from lab.simulator.simulation import Simulation
 from lab.standin.calls import Json
 from lab.standin.engine import KIMI, Hardware
+from pipeline.store.layout import Folder
 
 # Each way to the token ids: the kind of server, and the run's flags.
 ROUTES: dict[str, tuple[set[str], list[str]]] = {
@@ -114,8 +116,7 @@ class Stage:
 
     def schedule(self, simulation: Simulation) -> None:
         for fault in self._scenario.faults:
-            simulation.at(fault.start, lambda fault=fault: self._begin(fault))  # type: ignore[misc]
-            simulation.at(fault.start + fault.seconds, lambda fault=fault: self._end(fault))  # type: ignore[misc]
+            simulation.at(fault.start, partial(self._begin, fault, simulation))
         for when, how in self._scenario.stops:
             simulation.at(when, getattr(simulation, how))
 
@@ -150,7 +151,10 @@ class Stage:
             return kinds - {"skips_thinking"} | {"empty_answer"}
         return kinds
 
-    def _begin(self, fault: Fault) -> None:
+    def _begin(self, fault: Fault, simulation: Simulation) -> None:
+        if fault.kind == "other model" and not Folder(simulation.out, "d").has_rows():
+            return  # an empty OUT rightly takes any model
+        simulation.at(fault.start + fault.seconds, partial(self._end, fault))
         self.active.append(fault)
         self.servers[fault.server].resets += fault.kind == "blip"
         self._apply(fault.server, restart=fault.kind in ("crash", "no_parser", "other model"))

@@ -33,7 +33,7 @@ def test_a_server_that_turns_bad_is_ejected_within_seconds(project, server):
     server.faults_of = on_prompts(lambda number: len(asked(server)) > 40, "skips_thinking")
     said = project.prompts(questions(100)).run("--concurrency", 8, "--wait", 120, code=3).err
     assert "passes the probe, but fails a prompt that has worked" in said
-    assert sum(project.status()["tokens_discarded"].values()) < 1500
+    assert sum(project.status()["tokens_discarded"].values()) < 500
     assert_nothing_lost(project, server, 100)
 
 

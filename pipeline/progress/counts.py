@@ -14,6 +14,7 @@ from pipeline.store.inventory import Inventory, sealed_tallies, take_inventory
 from pipeline.store.layout import Folder, all_folders
 from pipeline.store.rejects import read_discarded
 from pipeline.store.shards import Tally
+from pipeline.store.unfinished import read_unfinished
 
 GUESSED_PROMPT, GUESSED_REPLY = 500, 3500  # tokens
 RATE_SPAN_MS = 10 * 60 * 1000
@@ -107,6 +108,14 @@ def _rates(tallies: Sequence[Tally]) -> tuple[float | None, float | None]:
     if not seconds:
         return None, None
     return sum(len(t.prompt_ids) for t in recent) / seconds, sum(t.completion_tokens for t in recent) / seconds
+
+
+def tokens_kept(folder: Folder) -> int:
+    """Output tokens in rows and in unfinished replies."""
+    inventory = take_inventory(folder)
+    in_rows = sum(tally.completion_tokens for tally in inventory.tallies)
+    in_rows += sum(turn["completion_tokens"] for turns in inventory.unfinished.values() for turn in turns)
+    return in_rows + sum(len(reply.output_ids) for reply in read_unfinished(folder).values())
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A server's health: a pure state machine, and the only writer of a server's phase. monitor.py acts on it.
 
-A healthy server is slow, full and often silent. So a doubt changes nothing for the work: only a failed probe, or a
-failed replay of a prompt that has worked, takes work away.
+A healthy server is slow, full and often silent. So a doubt changes nothing for the work. Work is withheld only from a
+server that fails the probe, fails a prompt that has worked, or makes nothing but bad replies.
 """
 
 from enum import StrEnum
@@ -50,10 +50,16 @@ class Health:
         self.phase = Phase.PROBING
         self.pauses = 0  # how often it has lost its work, for any cause
         self.doubt = 0.0
+        self._bad_replies = 0  # in a row. An error is none: it wastes no tokens.
 
     @property
     def is_working(self) -> bool:
         return self.phase in WORKING
+
+    @property
+    def makes_only_bad_replies(self) -> bool:
+        """Until the check ends, or a good reply comes."""
+        return self.phase == Phase.CHECKING and self._bad_replies >= DOUBT_LIMIT
 
     def on(self, event: Event) -> bool:
         """Whether the phase has changed."""
@@ -61,11 +67,12 @@ class Health:
         if before in WORKING and not self.is_working:
             self.pauses += 1
         if event == Event.PASSED:
-            self.doubt = 0
+            self.doubt = self._bad_replies = 0
         return self.phase != before
 
-    def weigh(self, is_good: bool) -> Event | None:
+    def weigh(self, is_good: bool, is_reply: bool) -> Event | None:
         """Count one prompt's result, and give the event that follows from it."""
+        self._bad_replies = 0 if is_good else self._bad_replies + is_reply
         self.doubt = max(self.doubt - RELIEF, 0) if is_good else self.doubt + 1
         if self.doubt >= DOUBT_LIMIT:
             return Event.DOUBTED

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.core.clock import now
 from pipeline.core.records import Failure, Phase, Reason
+from pipeline.scheduling.blame import meaning_of
 from pipeline.scheduling.concurrency import bottleneck
 from pipeline.scheduling.confirmation import Confirmer
 from pipeline.scheduling.health import DOUBT_LIMIT, Event
@@ -31,8 +32,10 @@ if TYPE_CHECKING:
     from pipeline.scheduling.pool import Pool
 
 TICKS = 120  # in --silence, which makes one a second. The times below are in ticks, and so shrink with --silence.
-TICK_SECONDS = (0.05, 1)
-PROBE_PAUSE = (5, 60)  # between two probes of a paused server: twice as long as the last one took, within these
+TICK_SECONDS = (0.02, 1)
+# Between two probes of a paused server: twice as long as the last one took, within these. A replay costs a reply, so an
+# ejected server always waits the longest.
+PROBE_PAUSE = (5, 60)
 IDENTITY_EVERY = 10
 TEMPLATE_EVERY = 60
 COUNT_EVERY = 10  # of the queue, where that costs a request
@@ -54,6 +57,7 @@ class Monitor:
         self._jobs: dict[str, asyncio.Task[None]] = {}
         self._culprits: list[Request] = []  # the replays that an ejected server failed. One must pass for its return.
         self._canary_sent_at = self._template_seen_at = self._witness_wanted_since = -math.inf
+        self._cpu_share = 0.0  # of this process, in the last tick
         self._told: object = None  # the trouble that was last logged
         self._last_capabilities: Capabilities | None = None
         self.confirmer = Confirmer(server, self.report, pool.notify)
@@ -72,8 +76,9 @@ class Monitor:
         self.confirmer.on_lost_connection(sent)
         self._template_seen_at = -math.inf
 
-    def on_result(self, sent: InFlight, is_good: bool) -> None:
-        event = self._server.health.weigh(is_good)
+    def on_result(self, sent: InFlight, failure: Failure | None) -> None:
+        is_reply = failure is None or (sent.has_begun and not meaning_of(failure).interrupts)
+        event = self._server.health.weigh(failure is None, is_reply)
         if event != Event.GOOD_REPLY or sent.sent_at >= self._witness_wanted_since:  # else a turn still needs the check
             self.report(event)
 
@@ -90,10 +95,11 @@ class Monitor:
             before, cpu_before = now(), time.process_time()
             await asyncio.sleep(self._tick)
             if now() - before < self._margin:  # otherwise this process was suspended, and has data to read first
-                self._on_tick((time.process_time() - cpu_before) / (now() - before))
+                self._cpu_share = (time.process_time() - cpu_before) / (now() - before)
+                self._on_tick()
             self._pool.dispatch()  # caps and budgets change with time
 
-    def _on_tick(self, cpu_share: float) -> None:
+    def _on_tick(self) -> None:
         server = self._server
         is_identity_due = server.requests and now() - self.confirmer.checked_at >= IDENTITY_EVERY * self._tick
         if is_identity_due or server.unconfirmed or self.confirmer.is_wanted:
@@ -104,7 +110,7 @@ class Monitor:
             server.concurrency.relax()
         if server.capabilities and server.requests:
             self._start_unless_running("load", self._read_load)
-            self._count_queue(server.capabilities, cpu_share)
+            self._count_queue(server.capabilities)
             if now() - self._template_seen_at >= TEMPLATE_EVERY * self._tick:
                 self._start_unless_running("template", self._check_template)
 
@@ -137,7 +143,8 @@ class Monitor:
     async def _keep_trying(self) -> None:
         took = 0.0
         while not self._server.health.is_working:
-            await asyncio.sleep(min(max(2 * took, PROBE_PAUSE[0] * self._tick), PROBE_PAUSE[1] * self._tick))
+            shortest, longest = (ticks * self._tick for ticks in PROBE_PAUSE)
+            await asyncio.sleep(longest if self._culprits else min(max(2 * took, shortest), longest))
             started = now()
             await self._bring_back()
             took = now() - started
@@ -159,15 +166,28 @@ class Monitor:
             trials = [[request] * REPLAYS for request in self._pool.known_good(REPLAYED_PROMPTS)]
         else:  # only a witness is wanted, and any prompt will do
             trials = [(self._pool.known_good(REPLAYS) * REPLAYS)[:REPLAYS]]
-        replays = await asyncio.gather(*(self._replay(requests, diagnosis) for requests in trials))
-        failed = (each for each in zip(trials, replays, strict=True) if each[1].findings)
-        culprits, diagnosis = next(failed, (list[Request](), diagnosis))
+        culprits, diagnosis = await self._first_failed(trials, diagnosis)
         is_alive = self._server.begun_sent_at > started or self._server.has_request_from_before(started)
         if is_alive and (diagnosis.has(Problem.NO_SERVER) or diagnosis.has(Problem.BUSY)):
             self.report(Event.PASSED)  # a full queue or a lost connection says nothing against a server that works
             return
         self._culprits = culprits if diagnosis.has(Problem.FAILS_THE_JOB) else []
         self._conclude(diagnosis)
+
+    async def _first_failed(self, trials: list[list[Request]], diagnosis: Diagnosis) -> tuple[list[Request], Diagnosis]:
+        """Replay them side by side. One that fails settles it, and the others are not waited for."""
+        replays = {asyncio.create_task(self._replay(requests, diagnosis)): requests for requests in trials}
+        try:
+            while replays:
+                for replay in (await asyncio.wait(replays, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    if replay.result().findings:
+                        return replays[replay], replay.result()
+                    del replays[replay]
+        finally:
+            for replay in replays:
+                replay.cancel()
+            await asyncio.gather(*replays, return_exceptions=True)
+        return [], diagnosis
 
     def _conclude(self, diagnosis: Diagnosis) -> None:
         self._server.diagnosis = diagnosis
@@ -277,25 +297,25 @@ class Monitor:
         await self._loads.read()
         self._server.heard_at = max(self._server.heard_at, self._loads.changed_at)
 
-    def _count_queue(self, capabilities: Capabilities, cpu_share: float) -> None:
+    def _count_queue(self, capabilities: Capabilities) -> None:
         """How many of our requests run: the streams show it, or else the load does, or else a canary."""
-        server, load, in_flight = self._server, self._loads.last, len(self._server.requests)
-        is_at_limit = in_flight >= server.limit and not server.concurrency.can_grow
+        server, load = self._server, self._loads.last
         if capabilities.client.route.streams:
-            running = sum(sent.has_begun for sent in server.requests)
-        else:
-            running = min(load.running, in_flight) if load else server.sent_until(server.begun_sent_at)
-        if capabilities.client.route.streams or load:
-            server.concurrency.on_count(in_flight, running, now())
-        elif in_flight >= 0.9 * server.limit:
+            self._on_count(sum(sent.has_begun for sent in server.requests))
+        elif load:
+            self._on_count(min(load.running, len(server.requests)))
+        elif not server.concurrency.is_fixed and len(server.requests) >= 0.9 * server.limit:
             self._start_unless_running("count", self._count_by_canary)
-        self._pool.hooks.on_bottleneck(bottleneck(load, running < in_flight, is_at_limit, cpu_share))
+
+    def _on_count(self, running: int) -> None:
+        server, in_flight = self._server, len(self._server.requests)
+        is_at_limit = in_flight >= server.limit and not server.concurrency.can_grow
+        self._pool.hooks.on_bottleneck(bottleneck(self._loads.last, running < in_flight, is_at_limit, self._cpu_share))
+        server.concurrency.on_count(in_flight, running, now())
 
     async def _count_by_canary(self) -> None:
         server, limit = self._server, self._server.limit
-        if server.concurrency.is_fixed:
-            return
         await self._send_canary()
-        server.concurrency.on_count(len(server.requests), server.sent_until(server.begun_sent_at), now())
+        self._on_count(server.sent_until(server.begun_sent_at))
         if server.limit < 1.1 * limit:
             await asyncio.sleep(COUNT_EVERY * self._tick)

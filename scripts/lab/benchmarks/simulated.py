@@ -13,8 +13,9 @@ from lab.simulator.network import SimulatedServer
 from lab.simulator.simulation import Simulation
 from lab.standin import language
 from lab.standin.engine import KIMI, Hardware, Job
+from pipeline.core.text import counted
 from pipeline.store.layout import Folder
-from pipeline.store.rejects import read_rejects
+from pipeline.store.rejects import read_discarded, read_rejects
 from pipeline.store.unfinished import read_unfinished
 
 HOUR = 3600
@@ -72,7 +73,8 @@ def _one_real_week(folder: Path, seed: int) -> str:
         while (left := week.REAL_SECONDS - simulation.now) > RESTART_DELAY:
             exits.append(simulation.run("--input", source, "--max-hours", left / HOUR).code)
             simulation.wait(RESTART_DELAY)
-        generated = server.generated
+    # The replies that are growing when the time is up would be continued, so they count for neither side.
+    generated = server.generated - sum(len(reply.output_ids) for reply in read_unfinished(Folder(out, "d")).values())
     stored = judge(schedule, stored_ids(out))
     lost = sum(reject.last_message != schedule.poison for reject in read_rejects(Folder(out, "d")))
     best = max(plain_client(KIMI, schedule.prompts, size, week.REAL_SECONDS, week.MEAN_TOKENS) for size in KIMI_SIZES)
@@ -80,7 +82,8 @@ def _one_real_week(folder: Path, seed: int) -> str:
     events = ", ".join(f"{event.trouble} {event.seconds / 60:.0f} min" for event in schedule.events)
     return (
         f"goodput {stored.good_tokens / generated:.2%}, use {use:.2%}, {stored.bad_rows} bad rows, {lost} prompts lost "
-        f"({generated:,} tokens; {events}; {server.crashes} restarts; exits {exits})"
+        f"({generated:,} tokens; {events}; {server.crashes} restarts; exits {exits}; "
+        f"discarded: {counted(read_discarded(Folder(out, 'd')))})"
     )
 
 

@@ -14,11 +14,9 @@ from lab.simulator.scenario import CONTINUING, Scenario, Stage
 from lab.simulator.simulation import KILLED, Outcome, Simulation
 from lab.standin import language
 from pipeline.core.config import Generation
-from pipeline.progress.counts import count
-from pipeline.store.inventory import take_inventory
+from pipeline.progress.counts import count, tokens_kept
 from pipeline.store.layout import Folder
 from pipeline.store.rejects import read_discarded, read_rejects
-from pipeline.store.unfinished import read_unfinished
 
 GRACE = 30
 CLOSING_SECONDS = 1.1  # after --grace
@@ -69,11 +67,7 @@ def _tokens_in(dataset: Folder) -> int:
     """Stored, discarded and unfinished."""
     if not dataset.path.exists():
         return 0
-    inventory = take_inventory(dataset)
-    stored = sum(tally.completion_tokens for tally in inventory.tallies)
-    stored += sum(turn["completion_tokens"] for turns in inventory.unfinished.values() for turn in turns)
-    unfinished = sum(len(reply.output_ids) for reply in read_unfinished(dataset).values())
-    return stored + unfinished + sum(read_discarded(dataset).values())
+    return tokens_kept(dataset) + sum(read_discarded(dataset).values())
 
 
 def _check_ending(scenario: Scenario, simulation: Simulation, outcome: Outcome) -> None:

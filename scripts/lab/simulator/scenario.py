@@ -147,6 +147,8 @@ class Stage:
         kinds = self._kinds(server) & set(OF_THE_JOB)
         if "half" in kinds and self._random.random() < 0.5:
             kinds.add("skips_thinking")
+        if body["continued"]:  # a reply goes on as it began
+            return kinds - {"skips_thinking"}
         if "skips_thinking" in kinds and not body["chat_template_kwargs"]["thinking"]:
             return kinds - {"skips_thinking"} | {"empty_answer"}
         return kinds

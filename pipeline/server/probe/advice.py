@@ -25,7 +25,10 @@ FAMILIES = (
 )
 KIMI_PARSERS = ("kimi_k2", "kimi_k2")
 _NEVER_REASONS = re.compile(r"qwen-?[12]|qwen3.*(coder|instruct)|kimi-k2-instruct")
-PASS_TOKENIZER = "Pass --tokenizer with the tokenizer and the chat template that the server has."
+PASS_TOKENIZER = (
+    "Pass --trust-remote-code if it has code of its own, as Kimi's does. Else pass --tokenizer with the tokenizer and "
+    "the chat template that the server has."
+)
 ID_FLAGS = "--return-input-ids --return-output-ids"
 WASTEFUL_STREAM = (
     "repeats the whole reply with each token of a /generate stream, which for 16,000 tokens is over a gigabyte. Start "

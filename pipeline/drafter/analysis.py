@@ -26,7 +26,7 @@ LENGTHS = {
 NEAR_ONE = 1.1  # an untrained drafter scores between 1.00 and this
 MOST_WEAKEST = 3
 LOW_COVERAGE = 0.95  # a vocabulary of 32,000 usually covers 98% or more
-# Of the trainer's accuracy. A sound drafter is below it too, since most passes begin at a token that it had missed.
+# Of the trainer's accuracy. A sound drafter can be below it too, since most passes begin at a token that it had missed.
 FAR_BELOW = 0.6
 Replies = Sequence[tuple[Trial, CountedCompletion]]
 

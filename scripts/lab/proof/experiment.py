@@ -27,7 +27,7 @@ class Experiment:
     jobs: dict[str, Job]  # `general` makes the drafter that the user has, and `traffic` is the user's own
     draft_vocab_size: int
     shares: tuple[float, ...]  # of the traffic: one drafter is fine-tuned on each
-    is_toy: bool  # it computes in float32 and generates greedily, so its drafts can be checked exactly
+    is_toy: bool  # it generates greedily, so its drafts can be checked exactly
 
 
 def toy() -> Experiment:
@@ -49,8 +49,7 @@ def real_model(model: str, conversations: Sequence[Path]) -> Experiment:
         "traffic": Job({"code": prompts.coding_tasks(320)}, 100, ("--max-tokens", 160)),
     }
     generation = {"temperature": 0.7, "top_p": 1.0, "attempts": 1, "reasoning": "none", "max_tokens": 256}
-    server = ("--dtype", "bfloat16")
-    return Experiment(folder, server, generation, jobs, 8192, (0.25, 0.5, 1), is_toy=False)
+    return Experiment(folder, (), generation, jobs, 8192, (0.25, 0.5, 1), is_toy=False)
 
 
 def write_config(experiment: Experiment, job: Job, folder: Path) -> Path:

@@ -25,6 +25,7 @@ from pipeline.drafter.checkpoint import open_checkpoint
 ON_A_CPU = (
     *("--on-missing", "raise", "--draft-attn-impl", "sdpa", "--loss-implementation", "eager"),
     *("--num-workers", "0", "--optimizer", "adamw"),
+    *("--hidden-states-dtype", "float32"),  # bfloat16 is five times as slow on a CPU that lacks instructions for it
 )
 # SGLang adds to its own total only when it logs, so it logs every pass.
 MEASURED_SERVER = ("--skip-server-warmup", "--decode-log-interval", "1")
@@ -96,7 +97,7 @@ class Proof:
         states = self.work / ("general" if folder.name == "general" else "traffic") / "hidden_states"
         flags = [*ON_A_CPU, "--hidden-states-path", str(states)]
         if self.experiment.is_toy:
-            flags += ["--hidden-states-dtype", "float32", "--lr", "3e-3", "--epochs", "2"]
+            flags += ["--lr", "3e-3", "--epochs", "2"]
         elif "--from-pretrained" not in printed:
             flags += ["--epochs", "2"]
         log = train(printed, folder / "checkpoints", *(["--dry-run"] if folder.name == "round-trip" else flags))

@@ -37,9 +37,8 @@ def store_hidden_states(model: str, data: Path, folder: Path, layers: list[int],
 
 
 def speculators_train(flags: list[str]) -> None:
-    """The real command, with its four assumptions of an accelerator patched."""
+    """The real command, with its three assumptions of an accelerator patched."""
     trainer.get_local_rank = lambda: "cpu"  # the trainer uses the rank as a device
-    trainer.Trainer.device_type = property(lambda _: "cpu", lambda *_: None)  # for autocast, which is else off
     checkpointer.get_current_device = lambda: "cpu"
     torch.accelerator.synchronize = lambda *_: None
     app(["train", *flags], standalone_mode=False)

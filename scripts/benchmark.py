@@ -1,4 +1,4 @@
-"""Measure what docs/performance.md reports. All of it takes about three hours and 5 GB of disk."""
+"""Measure what docs/performance.md reports. All of it takes about two hours and 3 GB of disk."""
 
 import argparse
 import os
@@ -13,7 +13,7 @@ def main() -> None:
     environments.enter_product("dev")
     import psutil
 
-    from lab.benchmarks import bad_week, budget, concurrency, removal, scale, simulated, streams
+    from lab.benchmarks import bad_week, budget, removal, simulated, streams, tuning
 
     every_part = (
         *simulated.PARTS,
@@ -21,8 +21,7 @@ def main() -> None:
         *removal.PARTS,
         *streams.PARTS,
         *budget.PARTS,
-        *concurrency.PARTS,
-        *scale.PARTS,
+        *tuning.PARTS,
     )
     parts = {part.__name__: part for part in every_part}
     parser = argparse.ArgumentParser(description=__doc__)

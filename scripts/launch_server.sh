@@ -10,7 +10,7 @@ The server stays up when this ends. Its log is sglang-PORT.log and its process i
 
   --drafter DIR  an EAGLE-3 drafter, as `python -m pipeline.convert` leaves it. It drafts a chain of three tokens;
                  SGLang flags that you add, such as --speculative-num-steps, override that.
-  --nccl-pcie    the settings used on 8x RTX PRO 6000, which have no NVLink
+  --nccl-pcie    the settings used on 8x RTX PRO 6000, which have no NVLink. An NCCL variable that is set stays.
   --foreground   become the server and skip the check, for systemd
 
 Environment, with the defaults:
@@ -41,6 +41,10 @@ add_drafter() {
   # `convert` notes the attention window that the drafter was trained with. SGLang takes it only as a flag.
   window=$(sed -n 's/^ *"window": \([0-9][0-9]*\).*/\1/p' "$config")
   if [ -n "$window" ]; then flags+=(--speculative-draft-window-size "$window"); fi
+  # A Llama drafter cannot use an MLA target's attention backend. `convert` notes null where the target has no MLA.
+  if ! grep -q '"kv_lora_rank"\|Eagle3Deepseek\|"attention_backend": null' "$config"; then
+    flags+=(--speculative-draft-attention-backend triton)
+  fi
 }
 
 more=()
@@ -49,7 +53,10 @@ while [ $# -gt 0 ]; do
     -h | --help) usage && exit 0 ;;
     --foreground) foreground=yes ;;
     --nccl-pcie)
-      export NCCL_PROTO=LL NCCL_ALGO=Ring NCCL_P2P_LEVEL=SYS NCCL_MAX_NCHANNELS=16 NCCL_BUFFSIZE=16777216 NCCL_NTHREADS=512
+      for setting in PROTO=LL ALGO=Ring P2P_LEVEL=SYS MAX_NCHANNELS=16 BUFFSIZE=16777216 NTHREADS=512; do
+        name=NCCL_${setting%=*}
+        export "$name=${!name:-${setting#*=}}"
+      done
       flags+=(--disable-custom-all-reduce)
       ;;
     --drafter=*) add_drafter "${1#*=}" ;;

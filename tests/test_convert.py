@@ -267,12 +267,12 @@ def launch(tmp_path, *arguments):
     return subprocess.run(line, env=env, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize("layer", [{}, WINDOWED])
-def test_the_launch_script_serves_a_drafter_as_convert_says(convert, tmp_path, to, layer):
-    printed = launch_flags(convert(layer=layer))
+@pytest.mark.parametrize("changes", [{}, {"layer": WINDOWED}, {"target": KIMI}])
+def test_the_launch_script_serves_a_drafter_as_convert_says(convert, tmp_path, to, changes):
+    printed = launch_flags(convert(**changes))
     words = launch(tmp_path, "--speculative-num-steps", "5", "--drafter", to).stdout.splitlines()
     assert {flag: words[words.index(flag) + 1] for flag in printed} == printed
-    assert ("--speculative-draft-window-size" in words) == bool(layer)
+    assert {word for word in words if word.startswith("--speculative")} <= printed.keys()
     assert words[-2:] == ["--speculative-num-steps", "5"]
 
 

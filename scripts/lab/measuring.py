@@ -4,7 +4,6 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,10 +17,9 @@ class Cost:
     peak_mb: float  # resident, summed over the processes that ran at one time
 
 
-def measure(*command: object, stop: Callable[[], bool] = lambda: False) -> Cost:
-    """The command is killed as soon as `stop` says so."""
+def measure(*command: object) -> Cost:
     with tempfile.TemporaryFile() as log:
-        started, peak, killed = time.perf_counter(), 0, False
+        started, peak = time.perf_counter(), 0
         child = subprocess.Popen(
             list(map(str, command)), stdout=log, stderr=log, env={**os.environ, "HF_HUB_OFFLINE": "1"}
         )
@@ -29,11 +27,9 @@ def measure(*command: object, stop: Callable[[], bool] = lambda: False) -> Cost:
         while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
             with suppress(psutil.Error):
                 peak = max(peak, sum(member.memory_info().rss for member in (process, *process.children())))
-                if killed := killed or stop():
-                    process.kill()
             time.sleep(min((time.perf_counter() - started) / 50, 0.1))
         child.returncode = os.waitstatus_to_exitcode(ended[1])
-        if child.returncode and not killed:
+        if child.returncode:
             log.seek(0)
             raise SystemExit(f"{log.read()[-3000:].decode(errors='replace')}\nExit {child.returncode}: see above.")
     usage = ended[2]

@@ -47,9 +47,15 @@ def answers(url: str) -> bool:
 
 
 @contextmanager
-def running(command: Sequence[object], ready_url: str, env: Mapping[str, str] | None = None) -> Iterator[int]:
-    """Yields the process id, once `ready_url` answers. LAB_SERVER_LOG names a file in which to keep its output."""
-    kept = os.environ.get("LAB_SERVER_LOG")
+def running(
+    command: Sequence[object],
+    ready_url: str,
+    env: Mapping[str, str] | None = None,
+    log_path: Path | None = None,
+    start_timeout: float = START_TIMEOUT,
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Yields the process, once `ready_url` answers. Its output is kept in `log_path`, or in LAB_SERVER_LOG."""
+    kept = log_path or os.environ.get("LAB_SERVER_LOG")
     with Path(kept).open("w+b") if kept else tempfile.TemporaryFile() as log:
         child = subprocess.Popen(
             ["sh", "-c", _GUARD, "sh", *map(str, command)],
@@ -60,7 +66,7 @@ def running(command: Sequence[object], ready_url: str, env: Mapping[str, str] | 
             start_new_session=True,
         )
         try:
-            deadline = time.monotonic() + START_TIMEOUT
+            deadline = time.monotonic() + start_timeout
             while not answers(ready_url):
                 if child.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
@@ -68,7 +74,7 @@ def running(command: Sequence[object], ready_url: str, env: Mapping[str, str] | 
                         f"{log.read()[-4000:].decode(errors='replace')}\nThe server did not start: see above."
                     )
                 time.sleep(0.1)
-            yield child.pid
+            yield child
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)

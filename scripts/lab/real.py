@@ -53,6 +53,24 @@ def hub_model(repo: str = SMOLLM2) -> Path:
     return environments.once(folder, repo, download)
 
 
+def cpu_environment(scratch: str, fast: bool) -> dict[str, str]:
+    """The variables with which SGLang runs on a CPU. Each start needs a `scratch` folder of its own."""
+    return {
+        "PYTHONPATH": str(HERE / "shim"),
+        "PYTHONDONTWRITEBYTECODE": "",  # compiling torch anew would double every start
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_CACHE_DIR": scratch,
+        "HF_MODULES_CACHE": scratch,  # where a model's own code is copied to
+        "OMP_NUM_THREADS": "1",
+        "HF_HUB_OFFLINE": "1",
+        # Without these two, torch's rendezvous listens on every interface, whatever --host says.
+        "GLOO_SOCKET_IFNAME": "lo",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
+        # SGLang wraps parts of the draft loop in torch.compile, which is slow to start and needs a C++ compiler.
+        **({"LAB_CPU_DRAFTING": "1", "TORCHDYNAMO_DISABLE": "1"} if fast else {}),
+    }
+
+
 @contextmanager
 def sglang(
     *flags: str, version: str = "0.5.23", port: int | None = None, model: Path | None = None, fast: bool = False
@@ -72,21 +90,7 @@ def sglang(
         *("--sleep-on-idle", *flags),
     ]
     with tempfile.TemporaryDirectory() as scratch:
-        env = {
-            "PYTHONPATH": str(HERE / "shim"),
-            "PYTHONDONTWRITEBYTECODE": "",  # compiling torch anew would double every start
-            "SGLANG_USE_CPU_ENGINE": "1",
-            "SGLANG_CACHE_DIR": scratch,
-            "HF_MODULES_CACHE": scratch,  # where a model's own code is copied to
-            "OMP_NUM_THREADS": "1",
-            "HF_HUB_OFFLINE": "1",
-            # Without these two, torch's rendezvous listens on every interface, whatever --host says.
-            "GLOO_SOCKET_IFNAME": "lo",
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
-        }
-        if fast or "--speculative-algorithm" in flags:
-            # SGLang wraps parts of the draft loop in torch.compile, which is slow to start and needs a C++ compiler.
-            env.update(LAB_CPU_DRAFTING="1", TORCHDYNAMO_DISABLE="1")
+        env = cpu_environment(scratch, fast or "--speculative-algorithm" in flags)
         if "--speculative-draft-attention-backend" in flags:  # the printed one is for GPUs
             command += ["--speculative-draft-attention-backend", "torch_native"]
         with running(command, f"{url}/health", env):

@@ -29,13 +29,9 @@ def _command(folder: Path, url: str, *flags: object) -> list[str]:
     return list(map(str, [sys.executable, "-m", "pipeline.run", "--out", folder / "out", "--base-url", url, *flags]))
 
 
-def run(folder: Path, url: str, *flags: object, stop: Callable[[], bool] = lambda: False) -> Cost:
-    """Into a new OUT, until the run ends or `stop` says so."""
+def run(folder: Path, url: str, *flags: object) -> Cost:
+    """Into a new OUT."""
     shutil.rmtree(folder / "out", ignore_errors=True)
-    return measure(*_command(folder, url, *flags), stop=stop)
-
-
-def resume(folder: Path, url: str, *flags: object) -> Cost:
     return measure(*_command(folder, url, *flags))
 
 

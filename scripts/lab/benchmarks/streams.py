@@ -10,31 +10,13 @@ from statistics import mean
 import psutil
 
 from lab import real, toy_language
-from lab.benchmarks.running import cpu_seconds, live_run, prompts, resume, run, totals
+from lab.benchmarks.running import cpu_seconds, live_run, prompts, run, totals
 from lab.standin.engine import Hardware
 from lab.standin.process import stand_in, stats
 from lab.standin.server import StandIn
-from pipeline.server.connection import allow_connections
 
 SPEED = 25  # tokens per second for one request, which makes a 15,000-token reply last ten minutes
 IN_FLIGHT = 1024
-
-
-def stop(folder: Path) -> Iterator[str]:
-    """SIGTERM when each reply has about 5,000 of its 6,000 tokens, and then a resume to the end."""
-    allow_connections(2 * IN_FLIGHT)
-    flags = ("--input", prompts(folder, IN_FLIGHT), "--concurrency", IN_FLIGHT, "--grace", 0)
-    with StandIn(Hardware(speed=SPEED), mean_tokens=6000, spread=0, keeps_bodies=False) as server:
-        with live_run(folder, server.url, *flags) as live:
-            live.wait_until(lambda: server.generated >= 5000 * IN_FLIGHT)
-            running = len(server.engine.running)
-            live.process.terminate()
-            live.process.wait()
-        at_stop = server.generated
-        resume(folder, server.url, *flags)
-        done, stored = totals(folder, "done", "completion_tokens")
-        again = server.generated - stored  # with the probes' tokens
-    yield f"stop with {running:,} in flight: {again / at_stop:.2%} of {at_stop:,} tokens generated again; {done:,} done"
 
 
 def hang(folder: Path) -> Iterator[str]:
@@ -46,13 +28,6 @@ def hang(folder: Path) -> Iterator[str]:
         hung.faults = {"hang"}
         live.wait_until(lambda: len(healthy.engine.running) >= count)
         yield f"a hung server's {stuck} requests were running on the other after {time.monotonic() - started:.0f} s"
-
-
-def proxy(folder: Path) -> Iterator[str]:
-    with StandIn(Hardware(speed=SPEED), mean_tokens=15_000, spread=0, idle_timeout=60) as server:
-        cost = run(folder, server.url, "--input", prompts(folder, 8))
-        (done,) = totals(folder, "done")
-        yield f"through a 60 s idle timeout: {done} of 8 replies in {cost.seconds:.0f} s, {server.aborted} were cut"
 
 
 def client_cpu(folder: Path) -> Iterator[str]:
@@ -132,4 +107,4 @@ def _round(folder: Path, url: str, server: psutil.Process, *flags: object) -> Ro
     return Round(tokens / seconds, http + sum(workers), http, client)
 
 
-PARTS = (stop, hang, proxy, client_cpu, memory, watching)
+PARTS = (hang, client_cpu, memory, watching)

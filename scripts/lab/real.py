@@ -46,9 +46,12 @@ def hub_model(repo: str = SMOLLM2) -> Path:
     folder = environments.LAB / repo.rpartition("/")[2]
 
     def download() -> None:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download, model_info
 
-        snapshot_download(repo, local_dir=folder, allow_patterns=["*.json", "*.jinja", "*.txt", "*.safetensors"])
+        # File by file: snapshot_download returns the empty folder, with no error, when it cannot list the repository.
+        for file in model_info(repo).siblings or ():
+            if "/" not in file.rfilename and file.rfilename.endswith((".json", ".jinja", ".txt", ".safetensors")):
+                hf_hub_download(repo, file.rfilename, local_dir=folder)
 
     return environments.once(folder, repo, download)
 

@@ -1,5 +1,6 @@
 """`--concurrency auto` keeps a short queue at the server, whatever the server shows of itself."""
 
+import resource
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from lab.simulator.network import SimulatedServer
 from lab.standin.engine import KIMI, Hardware
 from pipeline.scheduling.concurrency import Bottleneck, Concurrency, bottleneck
+from pipeline.server.connection import SPARE_FILES
 from pipeline.server.load import Load
 from support import asked, on_prompts, questions
 
@@ -29,6 +31,16 @@ def test_it_fills_the_slots_within_half_a_minute_and_keeps_the_queue_short(simul
     running, waiting = running_and_waiting(simulate, server, stream, 600, range(30, 130, 5))
     assert set(running) == {slots}
     assert max(waiting) <= max(slots, 20)
+
+
+@pytest.mark.parametrize(("hard", "in_flight"), [(4096, 50), (SPARE_FILES + 20, 20)])
+def test_the_limit_on_open_files_is_raised_as_far_as_it_can_be(simulate, monkeypatch, hard, in_flight):
+    limits = [(SPARE_FILES + 10, hard)]
+    monkeypatch.setattr(resource, "getrlimit", lambda _: limits[-1])
+    monkeypatch.setattr(resource, "setrlimit", lambda _, new: limits.append(new))
+    server = SimulatedServer(Hardware(speed=10), mean_tokens=200)
+    said = simulate(server).prompts(questions(60)).run("--concurrency", 50).err
+    assert (server.engine.peak, "ulimit -Hn" in said) == (in_flight, in_flight < 50)
 
 
 def test_a_full_queue_is_not_hammered(simulate):

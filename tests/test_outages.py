@@ -1,5 +1,6 @@
 """Servers that go down, hang, refuse or come back changed."""
 
+import asyncio
 import json
 import os
 import signal
@@ -95,18 +96,21 @@ def test_no_row_is_stored_from_a_model_that_is_swapped_in_between_two_requests(p
     assert project.status()["rejected"] == 0
 
 
-def test_tokens_that_are_not_known_to_be_the_jobs_models_are_not_continued(simulate):
+@pytest.mark.parametrize(("goes_down", "reason"), [(False, "other_model"), (True, "unreachable")])
+def test_tokens_that_are_not_known_to_be_the_jobs_models_are_not_continued(simulate, goes_down, reason):
     one, other = (SimulatedServer(Hardware(speed=2000), mean_tokens=3000, spread=0) for _ in range(2))
 
     def swap(body):
         if number_of(body) is not None:
             one.model_path = "models/other"
+            if goes_down:  # before anyone has looked at its model
+                asyncio.get_running_loop().call_later(0.2, one.crash)
         return ()
 
     one.faults_of = swap
     project = simulate(one, other).prompts(questions(4))
     project.run()
-    assert project.status()["tokens_discarded"]["other_model"] > 0
+    assert project.status()["tokens_discarded"][reason] > 0
     assert not any(body["continued"] for body in other.bodies)
     project.assert_complete(4)
 

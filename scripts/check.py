@@ -1,6 +1,7 @@
 """Run ruff, import-linter, mypy and pytest, after installing what they need. Other arguments go to pytest."""
 
 import argparse
+import os
 import subprocess
 import sys
 
@@ -16,12 +17,15 @@ def main() -> int:
     if flags.all and (why := environments.unsupported()):
         sys.exit(f"{why} Leave out --all for the other tests.")
     python = environments.product("dev", "tokenizer", *(["ray"] if flags.all else []))
+    # The quick tests often wait for a child process or a socket, so each core gets two workers.
+    tests = ["-n", "auto"] if flags.all else ["-n", str(min(2 * (os.cpu_count() or 1), 16)), "-m", "not slow"]
+    os.environ["PYTHONDONTWRITEBYTECODE"] = ""  # else each of those children compiles the package anew
     steps = [
         ["ruff", "check"],
         ["ruff", "format", "--check"],
         ["lint-imports", "--no-cache"],
         ["mypy"],
-        ["pytest", "-n", "auto", "--dist", "loadgroup", *([] if flags.all else ["-m", "not slow"]), *rest],
+        ["pytest", "--dist", "loadgroup", *tests, *rest],
     ]
     for tool, *arguments in steps:
         print("$", tool, *arguments, flush=True)

@@ -135,9 +135,10 @@ def test_a_healthy_job_with_5_percent_of_bad_prompts_finishes_and_says_so_first(
 def test_a_server_that_fails_fast_beside_a_healthy_one_loses_no_prompt(simulate, fault, share):
     faults_of = on_prompts(lambda number: number % share == 0, fault)
     bad, good = SimulatedServer(SLOW, faults_of=faults_of), SimulatedServer(SLOW)
-    project = simulate(bad, good).prompts(questions(160))
+    total = 160 * share  # a check replays three prompts, so a fault of only some may take several checks
+    project = simulate(bad, good).prompts(questions(total))
     assert f"Paused. {bad.url} passes the probe" in project.run("--concurrency", 8).err
-    project.assert_complete(160)
+    project.assert_complete(total)
 
 
 def test_failures_for_different_reasons_do_not_add_up(project, server):

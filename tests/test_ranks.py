@@ -32,6 +32,7 @@ def repeats(server):
     return sum(times - 1 for times in Counter(asked(server)).values())
 
 
+@pytest.mark.slow
 def test_three_ranks_killed_and_resumed_as_two_store_each_prompt_once(project, server):
     children = ranks(project.prompts(dialogues(200)), 3)
     until(lambda: len({path.name.partition("-")[0] for path in project.shards()}) == 3)

@@ -148,6 +148,7 @@ def test_a_disk_that_is_nearly_full_stops_new_work_and_keeps_what_is_in_flight(t
         assert 0 < len(project.rows()) == len(asked(server)) < 2000
 
 
+@pytest.mark.slow
 def test_the_disk_guard_counts_long_prompts_that_are_in_flight(project, server, monkeypatch):
     """There is room for their replies, and not for the prompts' own tokens."""
     server.faults_of = lambda body: {"hold"} if len(last_text(body)) > 1000 else ()

@@ -1,6 +1,7 @@
 """The writer: unfinished replies, reopened conversations and rejects, with a kill at every write."""
 
 import asyncio
+import gc
 import json
 import os
 import threading
@@ -417,6 +418,21 @@ def test_add_returns_only_once_its_row_has_been_synced(folder, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", slow_fsync)
     write(folder, lambda writer: asyncio.gather(*(add(writer, number) for number in range(8))))
+
+
+def test_seals_that_fail_together_end_in_one_error_and_no_traceback(folder, monkeypatch, caplog):
+    def full(descriptor):
+        raise OSError("No space left on device")
+
+    async def add_to_a_full_disk(writer):
+        monkeypatch.setattr(os, "fsync", full)
+        writer.shard_rows = 1
+        await asyncio.gather(*(writer.add(row(number)) for number in range(3)), return_exceptions=True)
+
+    with pytest.raises(OSError, match="No space"):
+        write(folder, add_to_a_full_disk)
+    gc.collect()  # asyncio logs an exception that nobody retrieved when its task is freed
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("before", [b'{"id":"1"}\n{"id":"to', b'\n{"id":"1"}\n{"id":"to', b'\n{"id":"1"}'])

@@ -228,10 +228,12 @@ class Writer:
     async def _retire(
         self, before: asyncio.Task[None] | None, journal: Journal | None, ended: _Rows, going: _Rows, is_last: bool
     ) -> None:
-        if journal:
-            await journal.close()
-        if before:  # one at a time and in order, and not at all after a failure
-            await before
+        try:
+            if journal:
+                await journal.close()
+        finally:
+            if before:  # one at a time and in order, and not at all after a failure
+                await before
         if journal:
             self._old_journals.append(journal.path)
             await asyncio.to_thread(self._publish, journal.path.stem, ended)

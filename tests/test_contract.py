@@ -111,6 +111,7 @@ def test_the_load_endpoint_gives_the_size_of_the_kv_pool(served):
     assert asyncio.run(load()).kv_tokens >= 65536
 
 
+@pytest.mark.slow
 def test_a_dataset_opens_without_torch(served):
     project, _ = served
     project.prompts([{"prompt": "What is 2 plus 3?"}]).run()

@@ -122,6 +122,7 @@ def test_a_heartbeat_that_cannot_be_written_does_not_end_the_run(out, warnings, 
     assert (len(warnings), received(out)[0]["event"]) == (1, "finished")
 
 
+@pytest.mark.slow
 def test_a_hang_is_told_by_an_event_and_by_status(project, server):
     told = project.folder / "events.jsonl"
     server.faults_of = lambda body: {"hold"} if len(asked(server)) > 5 else ()

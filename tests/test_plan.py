@@ -76,6 +76,7 @@ def test_a_dry_run_needs_no_server_and_writes_nothing(project, dead_url):
     assert (snapshot(project.folder), project.out.exists()) == (before, False)
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_any_text_in_any_locale(project):
     child = project.prompts([{"prompt": "中"}]).start("--dry-run", env={**os.environ, "PYTHONIOENCODING": "ascii"})
     assert "\\u4e2d" in child.communicate()[0]
@@ -193,6 +194,7 @@ def print_then_die():
     os._exit(9)
 
 
+@pytest.mark.slow
 def test_the_planner_ends_when_its_parent_is_killed(project):
     os.mkfifo(project.source)
     parent = project.start("--plan-only")

@@ -35,6 +35,7 @@ def test_a_kill_in_mid_conversation_repeats_only_the_turn_in_flight(project, ser
     project.assert_complete(12)
 
 
+@pytest.mark.slow
 def test_a_resumed_conversation_does_not_use_a_tool_result_twice(project, server):
     holding(server, "Oslo: 4")
     child = project.prompts([weather("Oslo", then="Question 1")]).start()
@@ -59,6 +60,7 @@ def test_random_kills_lose_and_double_nothing(tmp_path):
     assert (figures.kills, figures.lost, figures.doubled, figures.regenerated, figures.altered) == (8, 0, 0, 0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_waits_for_the_replies_in_flight_and_seals_them(project, server, number):
     server.faults_of = lambda body: {"hold"} if last_text(body).startswith("Question") else ()
@@ -71,6 +73,7 @@ def test_a_signal_waits_for_the_replies_in_flight_and_seals_them(project, server
     assert (child.returncode, len(project.rows()), len(asked(server))) == (130, 4, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("grace", "signals"), [(0.2, 1), (600, 2)])
 def test_the_wait_is_bounded_and_a_second_signal_ends_it(project, server, grace, signals):
     holding(server, "Question 0")
@@ -88,6 +91,7 @@ def test_the_wait_is_bounded_and_a_second_signal_ends_it(project, server, grace,
     assert len(asked(server)) == 4
 
 
+@pytest.mark.slow
 def test_a_second_run_on_the_same_prompts_is_refused(project, server):
     holding(server, "Question 0")
     child = project.prompts(questions(2)).start()
@@ -109,6 +113,7 @@ def test_a_rank_that_is_started_twice_does_not_make_the_job_look_stalled(project
     child.communicate()
 
 
+@pytest.mark.slow
 def test_a_write_that_the_disk_refuses_stops_the_run_cleanly(project, server):
     project.prompts(questions(300)).run("--plan-only")
     small = (20_000, 20_000)
@@ -123,6 +128,7 @@ def test_a_write_that_the_disk_refuses_stops_the_run_cleanly(project, server):
     assert len(asked(server)) <= 300 + 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [0, 5, 20, 60])
 def test_a_disk_that_fills_at_any_point_loses_nothing(project, monkeypatch, after):
     calls, fsync = iter(range(10**9)), os.fsync

@@ -204,6 +204,7 @@ def test_with_no_terminal_progress_is_a_log_line(caplog, monkeypatch):
     assert caplog.messages == ["10/70 prompts, 500 tokens/s, 2 rejected, 01:00 left"]
 
 
+@pytest.mark.slow
 def test_on_a_terminal_progress_is_a_bar(tmp_path, dead_url):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))

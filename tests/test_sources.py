@@ -73,6 +73,7 @@ def on_the_hub(monkeypatch):
         yield stand_in
 
 
+@pytest.mark.slow
 def test_run_alone_does_all_eight_and_resumes_with_no_network(project, on_the_hub, monkeypatch, dead_url):
     project.config = PACKAGED
     assert "ignored" not in project.run("--limit", 2).err
@@ -124,6 +125,7 @@ def test_planning_states_its_cost_and_fetches_only_the_needed_columns(project, o
     assert on_the_hub.sent < size / 5
 
 
+@pytest.mark.slow
 def test_a_dry_run_reads_only_the_start_of_a_hub_source(project, on_the_hub):
     child = project.configure({"source": "someone/wide", "count": 1500}).start("--dry-run")
     said = child.communicate()[0]

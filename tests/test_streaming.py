@@ -130,6 +130,7 @@ def test_a_ten_minute_reply_gets_through_a_proxy_with_an_idle_timeout(project, s
     project.assert_complete(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "number", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow), signal.SIGKILL]
 )

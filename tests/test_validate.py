@@ -65,6 +65,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quarantine_first", [False, True])
 @pytest.mark.parametrize(("damage", "reason", "cost"), DAMAGE.values(), ids=DAMAGE)
 def test_damage_is_found_and_a_run_regenerates_just_what_is_missing(
@@ -177,6 +178,7 @@ def test_the_rows_of_one_server_a_time_span_or_a_dataset_can_be_quarantined(proj
     project.assert_complete(10)
 
 
+@pytest.mark.slow
 def test_quarantine_by_server_takes_the_rows_in_a_dead_runs_journal_too(project, server):
     server.faults_of = lambda body: {"hold"} if last_text(body) == "Question 0.1" else ()
     child = project.prompts(dialogues(2)).start()
@@ -187,6 +189,7 @@ def test_quarantine_by_server_takes_the_rows_in_a_dead_runs_journal_too(project,
     assert project.status()["rows"] == 0
 
 
+@pytest.mark.slow
 def test_quarantine_beside_a_live_run_is_mended_by_that_run(project, server):
     server.faults_of = lambda body: {"hold"} if last_text(body) == "Question 0.1" else ()
     child = project.prompts(dialogues(12)).start("--shard-rows", 8)

@@ -44,6 +44,10 @@ def test_what_changes_the_arithmetic_or_needs_a_drafter_is_tried_only_when_asked
     assert "--kv-cache-dtype fp8_e4m3" in asked
 
 
+def test_flags_that_were_pasted_from_a_web_page_are_split_at_its_spaces():
+    assert chosen(launch="--page-size\N{NO-BREAK SPACE}64")[0].flags == ("--page-size", "64")
+
+
 @pytest.mark.parametrize("text", ["", "- a", "a: {flag: x}", "a: [", 'a: {flags: "\'"}'])
 def test_a_wrong_file_of_candidates_is_refused_with_a_message(tmp_path, text):
     (tmp_path / "c.yaml").write_text(text)

@@ -67,7 +67,8 @@ def _read(path: Path) -> list[Candidate]:
 
 
 def _words(flags: str | list[str]) -> tuple[str, ...]:
+    texts = [flags] if isinstance(flags, str) else flags
     try:
-        return tuple(word for text in ([flags] if isinstance(flags, str) else flags) for word in shlex.split(text))
+        return tuple(word for text in texts for word in shlex.split(text.replace("\N{NO-BREAK SPACE}", " ")))
     except ValueError as error:
         raise UsageError(f"{flags!r} is not a list of flags: {error}.") from None

@@ -51,7 +51,7 @@ def test_a_tokenizer_that_renders_differently_is_refused(tmp_path, sglang):
     copy = shutil.copytree(real.toy_model(), tmp_path / "copy")
     (copy / "chat_template.jinja").write_text("Hello" + (copy / "chat_template.jinja").read_text())
     result = doctor(sglang, copy)
-    assert (result.code, "Pass --tokenizer with the tokenizer and the chat template" in result.out) == (3, True)
+    assert (result.code, "pass --tokenizer with the tokenizer and the chat template" in result.out) == (3, True)
     assert "cannot be loaded here" in doctor(sglang, tmp_path / "missing").out
 
 

@@ -91,7 +91,9 @@ def test_a_full_queue_is_no_outage_even_while_the_server_compiles(simulate):
 def test_real_sglang_retracts_and_the_run_ends_whole(tmp_path, monkeypatch):
     rows = [{"prompt": f"Note {number}: can you help me?"} for number in range(60)]
     monkeypatch.setenv("LAB_SERVER_LOG", str(tmp_path / "log"))
-    with real.sglang(*real.PARSERS, "--max-total-tokens", "600", "--schedule-conservativeness", "0.01") as url:
+    # SGLang reserves room for this much of a reply. The toy's replies must outgrow it, as Kimi's outgrow the default.
+    monkeypatch.setenv("SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION", "4")
+    with real.sglang(*real.PARSERS, "--max-total-tokens", "200") as url:
         project = Project(tmp_path, url).configure(temperature=0, max_tokens=96).prompts(rows)
         said = project.run().text
     assert b"Retract requests" in (tmp_path / "log").read_bytes()

@@ -21,6 +21,13 @@ def test_every_invariant_holds(tmp_path, seed):
     assert play(Scenario.of(seed), tmp_path).unlucky == 0
 
 
+def test_a_run_that_leaves_slots_free_breaks_an_invariant(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.scheduling.concurrency.Concurrency.limit", 1)
+    healthy = replace(Scenario.of(0), concurrency="auto", bad_prompts={}, faults=[], stops=[], token_budget=None)
+    with pytest.raises(AssertionError, match="has had a free slot"):
+        play(healthy, tmp_path)
+
+
 def test_a_run_that_miscounts_its_tokens_breaks_an_invariant(tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.store.writer.Writer.discard", lambda *_: None)
     with pytest.raises(AssertionError, match="tokens came, and OUT accounts for"):

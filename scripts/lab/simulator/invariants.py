@@ -102,7 +102,7 @@ async def _watch_slots(scenario: Scenario, stage: Stage, simulation: Simulation,
         is_faulty = not server.is_up or any(fault.server == number for fault in stage.active)
         if is_faulty or not simulation.is_running or simulation.signalled_at is not None:
             replies_before = server.finished + len(server.engine.running) + len(server.engine.waiting)
-        # Work certainly waits while there is a prompt that no server has had.
+        # Work certainly waits while a prompt has never been sent. One that met a crash may wait for an empty server.
         is_wasting = server.finished > replies_before and len(stage.asked) < len(scenario.turns) and _has_room(server)
         free_for = free_for + 1 if is_wasting else 0
         assert free_for <= LONGEST_FREE_SLOT, f"server {number} has had a free slot until {simulation.now:.0f} s"

@@ -24,6 +24,7 @@ class SimulatedServer(StandIn):
     poll: float = 1
     restart_seconds: float = 600
     stream_interval: int = 64
+    on_missed: Callable[[Json], None] = lambda body: None  # a request that came while it was down
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,9 +77,10 @@ class InProcessConnection(Connection):
                 on_event(event)
 
         await asyncio.sleep(LATENCY)
-        if not self._server.is_up:
-            raise Failure(Reason.UNREACHABLE, "Connection refused")
         as_sent = orjson.loads(orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY))
+        if not self._server.is_up:
+            self._server.on_missed(as_sent)
+            raise Failure(Reason.UNREACHABLE, "Connection refused")
         response = await self._handle(Call(method, path, headers, as_sent, send))
         if isinstance(response, EndOfStream):
             return None

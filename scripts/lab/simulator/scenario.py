@@ -1,5 +1,6 @@
 """What a seed decides: the hardware, the route, the prompts, the faults, and the stops."""
 
+import re
 from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
@@ -7,6 +8,7 @@ from typing import Any
 
 from lab.simulator.network import SimulatedServer
 from lab.simulator.simulation import Simulation
+from lab.standin import language
 from lab.standin.calls import Json
 from lab.standin.engine import KIMI, Hardware
 from pipeline.store.layout import Folder
@@ -111,7 +113,7 @@ class Stage:
         self._scenario = scenario
         self._random = Random(scenario.seed)
         self.active: list[Fault] = []
-        self.asked: set[str] = set()  # the prompts' first turns that some server has had
+        self.asked: set[str] = set()  # the prompts' first turns that were sent to some server
         self.servers = [self._server(number, hardware) for number, hardware in enumerate(scenario.hardware)]
 
     def schedule(self, simulation: Simulation) -> None:
@@ -126,6 +128,7 @@ class Stage:
             hardware,
             faults=set(ROUTES[scenario.route][0]),
             faults_of=lambda body: self._faults_of(body, number),
+            on_missed=self._note_asked,
             mean_tokens=scenario.mean_tokens,
             spread=0.7,
             has_loads=scenario.has_loads,
@@ -136,12 +139,16 @@ class Stage:
     def _kinds(self, server: int) -> set[str]:
         return {fault.kind for fault in self.active if fault.server == server}
 
+    def _note_asked(self, body: Json) -> None:
+        for message in body.get("messages") or language.unrender(body.get("input_ids", []), "")["messages"]:
+            self.asked.update(re.findall(r"^Question \d+\.0$", message["content"] or ""))
+
     def _faults_of(self, body: Json, server: int) -> set[str]:
         text, scenario = body["messages"][-1]["content"], self._scenario
         if not text.startswith("Question"):
             return set()
         number, turn = map(int, text.split()[1].split("."))
-        self.asked.update([text] * (turn == 0))
+        self._note_asked(body)
         if number in scenario.bad_prompts and turn == scenario.turns[number] - 1:
             return {scenario.bad_prompts[number]}
         kinds = self._kinds(server) & set(OF_THE_JOB)

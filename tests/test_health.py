@@ -7,6 +7,8 @@ import pytest
 from simulated import SLOW
 
 from lab.simulator.network import SimulatedServer
+from lab.standin.engine import Hardware
+from pipeline.scheduling.health import Event, Health
 from support import asked, dialogues, last_text, number_of, on_prompts, questions
 
 pytestmark = pytest.mark.simulated
@@ -35,6 +37,38 @@ def test_a_server_that_turns_bad_is_ejected_within_seconds(project, server):
     assert "passes the probe, but fails a prompt that has worked" in said
     assert sum(project.status()["tokens_discarded"].values()) < 500
     assert_nothing_lost(project, server, 100)
+
+
+def test_a_good_reply_from_before_a_fault_brings_the_server_no_new_work():
+    health = Health()
+    health.on(Event.PASSED)
+    for sent_at in range(10, 18):
+        health.on(health.weigh(is_good=False, is_reply=True, sent_at=sent_at))
+    health.weigh(is_good=True, is_reply=True, sent_at=5)
+    assert health.makes_only_bad_replies
+    health.weigh(is_good=True, is_reply=True, sent_at=20)
+    assert not health.makes_only_bad_replies
+
+
+def test_the_queue_leaves_a_server_that_makes_only_bad_replies(simulate):
+    bad, good = (SimulatedServer(Hardware(2, 25), mean_tokens=600, spread=0) for _ in range(2))
+    bad.faults_of = on_prompts(lambda number: True, "gibberish")
+    project = simulate(bad, good).prompts(questions(40))
+    project.run("--concurrency", 12)
+    assert project.status()["tokens_discarded"]["gibberish"] < 6000  # with its queue, over 10,000
+    project.assert_complete(40)
+
+
+def test_a_server_that_goes_down_during_a_replay_is_not_said_to_fail_it(project, server):
+    def faults_of(body):
+        if server.crashes or number_of(body) is None or len(asked(server)) <= 8:
+            return ()
+        return ["crash"] if last_text(body) in asked(server)[:8] else ["skips_thinking"]
+
+    server.faults_of = faults_of
+    said = project.prompts(questions(60)).run("--concurrency", 4).err
+    assert (server.crashes, "does not answer" in said, "fails a prompt that has worked" in said) == (1, True, False)
+    project.assert_complete(60)
 
 
 def test_a_resumed_run_judges_its_server_by_a_stored_prompt(project, server):

@@ -50,7 +50,8 @@ class Health:
         self.phase = Phase.PROBING
         self.pauses = 0  # how often it has lost its work, for any cause
         self.doubt = 0.0
-        self._bad_replies = 0  # in a row. An error is none: it wastes no tokens.
+        # When each was asked for, since the newest request with a good reply. An error is none: it wastes no tokens.
+        self._bad_replies: list[float] = []
 
     @property
     def is_working(self) -> bool:
@@ -58,8 +59,8 @@ class Health:
 
     @property
     def makes_only_bad_replies(self) -> bool:
-        """Until the check ends, or a good reply comes."""
-        return self.phase == Phase.CHECKING and self._bad_replies >= DOUBT_LIMIT
+        """Until the check ends, or a later request gets a good reply. One begun before the fault shows nothing."""
+        return self.phase == Phase.CHECKING and min(self.doubt, len(self._bad_replies)) >= DOUBT_LIMIT
 
     def on(self, event: Event) -> bool:
         """Whether the phase has changed."""
@@ -67,12 +68,15 @@ class Health:
         if before in WORKING and not self.is_working:
             self.pauses += 1
         if event == Event.PASSED:
-            self.doubt = self._bad_replies = 0
+            self.doubt, self._bad_replies = 0, []
         return self.phase != before
 
-    def weigh(self, is_good: bool, is_reply: bool) -> Event | None:
+    def weigh(self, is_good: bool, is_reply: bool, sent_at: float) -> Event | None:
         """Count one prompt's result, and give the event that follows from it."""
-        self._bad_replies = 0 if is_good else self._bad_replies + is_reply
+        if is_good:
+            self._bad_replies = [moment for moment in self._bad_replies if moment > sent_at]
+        elif is_reply:
+            self._bad_replies.append(sent_at)
         self.doubt = max(self.doubt - RELIEF, 0) if is_good else self.doubt + 1
         if self.doubt >= DOUBT_LIMIT:
             return Event.DOUBTED

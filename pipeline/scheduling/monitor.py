@@ -67,7 +67,13 @@ class Monitor:
             self._enter_phase()
             self._pool.dispatch()
 
-    def check_identity(self) -> None:
+    async def recheck_identity(self) -> None:
+        """Returns once it is known whether the server has changed or gone down."""
+        is_answered = self.confirmer.ask()
+        self._check_identity()
+        await self._pool.until(is_answered)
+
+    def _check_identity(self) -> None:
         if capabilities := self._last_capabilities:
             self._start_unless_running("identity", lambda: self.confirmer.check(capabilities))
 
@@ -78,7 +84,7 @@ class Monitor:
 
     def on_result(self, sent: InFlight, failure: Failure | None) -> None:
         is_reply = failure is None or (sent.has_begun and not meaning_of(failure).interrupts)
-        event = self._server.health.weigh(failure is None, is_reply)
+        event = self._server.health.weigh(failure is None, is_reply, sent.sent_at)
         if event != Event.GOOD_REPLY or sent.sent_at >= self._witness_wanted_since:  # else a turn still needs the check
             self.report(event)
 
@@ -103,7 +109,7 @@ class Monitor:
         server = self._server
         is_identity_due = server.requests and now() - self.confirmer.checked_at >= IDENTITY_EVERY * self._tick
         if is_identity_due or server.unconfirmed or self.confirmer.is_wanted:
-            self.check_identity()
+            self._check_identity()
         self._watch_silence()
         self.seek_witness()
         if server.quiet_for < self._margin:
@@ -161,18 +167,29 @@ class Monitor:
 
     async def _check(self) -> None:
         """Find who owns the recent failures: the server, or the prompts."""
+        if self._server.health.makes_only_bad_replies:
+            self._move_queue()
         started, diagnosis = now(), await self._probe()
         if self._server.health.doubt >= DOUBT_LIMIT:
             trials = [[request] * REPLAYS for request in self._pool.known_good(REPLAYED_PROMPTS)]
         else:  # only a witness is wanted, and any prompt will do
             trials = [(self._pool.known_good(REPLAYS) * REPLAYS)[:REPLAYS]]
         culprits, diagnosis = await self._first_failed(trials, diagnosis)
+        if culprits:
+            await self.recheck_identity()  # if the server has only gone down, that ends this check
         is_alive = self._server.begun_sent_at > started or self._server.has_request_from_before(started)
         if is_alive and (diagnosis.has(Problem.NO_SERVER) or diagnosis.has(Problem.BUSY)):
             self.report(Event.PASSED)  # a full queue or a lost connection says nothing against a server that works
             return
         self._culprits = culprits if diagnosis.has(Problem.FAILS_THE_JOB) else []
         self._conclude(diagnosis)
+
+    def _move_queue(self) -> None:
+        """What the server has not begun goes to a better one, if there is one."""
+        if any(other.health.phase == Phase.SERVING for other in self._pool.servers):
+            for sent in self._server.requests:
+                if sent.streams and not sent.has_begun:
+                    sent.interrupt(Preempted(Reason.ABORTED))
 
     async def _first_failed(self, trials: list[list[Request]], diagnosis: Diagnosis) -> tuple[list[Request], Diagnosis]:
         """Replay them side by side. One that fails settles it, and the others are not waited for."""

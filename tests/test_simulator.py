@@ -12,7 +12,7 @@ from lab.standin.engine import KIMI
 from pipeline.scheduling.health import TRANSITIONS
 from support import ROOT, questions
 
-SEEDS = (0, 4, 5, 9, 13, 1154)
+SEEDS = (0, 4, 5, 9, 13, 1154, 1586)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

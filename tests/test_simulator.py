@@ -12,7 +12,7 @@ from lab.standin.engine import KIMI
 from pipeline.scheduling.health import TRANSITIONS
 from support import ROOT, questions
 
-SEEDS = (0, 4, 5, 9, 13, 1154, 1586)
+SEEDS = (0, 4, 5, 9, 13, 1154, 1586, pytest.param(1438, marks=pytest.mark.slow))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -1,4 +1,4 @@
-"""Measure what docs/performance.md reports. All of it takes about two hours and 3 GB of disk."""
+"""Measure what docs/performance.md reports. All of it takes about three hours and 3 GB of disk."""
 
 import argparse
 import os

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lab import environments
 
-UNLUCKY_SHARE = 0.001  # what docs/recovery.md promises
+UNLUCKY_SHARE = 0.002  # what docs/recovery.md promises
 
 
 def main() -> int:

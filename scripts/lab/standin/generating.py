@@ -23,15 +23,15 @@ def is_thinking(body: Json, faults: set[str]) -> bool:
     return "thinking_off" not in faults and bool((body.get("chat_template_kwargs") or {}).get("thinking", True))
 
 
-def as_chat_body(given: Json, preamble: str) -> Json:
+def as_chat_body(given: Json, preamble: str, tokenized: dict[tuple[int, ...], Json]) -> Json:
     """A /generate request in the shape of a chat request."""
     ids = given["input_ids"]
     length = language.prompt_length(ids)
     # A </think> straight after the prompt belongs to it, unless only the prompt with an open block was asked for.
-    only_open_is_known = tuple(ids[:length]) in TOKENIZED and tuple(ids[: length + 1]) not in TOKENIZED
+    only_open_is_known = tuple(ids[:length]) in tokenized and tuple(ids[: length + 1]) not in tokenized
     is_closed = ids[length : length + 1] == [CLOSE] and not only_open_is_known
     prompt = ids[: length + is_closed]
-    chat = TOKENIZED.get(tuple(prompt)) or {
+    chat = tokenized.get(tuple(prompt)) or {
         **language.unrender(prompt, preamble),
         "chat_template_kwargs": {"thinking": not is_closed},
     }
@@ -50,7 +50,8 @@ class Generation:
     def __init__(self, server: "StandIn", call: Call) -> None:
         self._server, self._call = server, call
         self._is_chat = call.path != "/generate"
-        body = {**call.body, "continued": []} if self._is_chat else as_chat_body(call.body, server.preamble)
+        tokenized = TOKENIZED if server.keeps_bodies else {}  # one that adds nothing would find only other servers'
+        body = {**call.body, "continued": []} if self._is_chat else as_chat_body(call.body, server.preamble, tokenized)
         self._body: Json = {**body, "path": call.path, "headers": call.headers}
         self._has_sent = False
         self._idle = asyncio.timeout(server.idle_timeout)

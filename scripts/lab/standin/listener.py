@@ -68,6 +68,8 @@ class Listener:
 
         body = orjson.loads(await request.read() or b"{}")
         with suppress(Cut, ConnectionError):
+            if self._is_crashing:  # its settings may already be those of the next start
+                raise Cut
             response = await self._server.handle(Call(request.method, request.path, dict(request.headers), body, send))
             if isinstance(response, EndOfStream):
                 await stream.write(b"data: [DONE]\n\n" if response.is_marked else b"")

@@ -87,6 +87,25 @@ def test_a_server_that_fails_half_of_the_prompts_stays_out_until_the_prompt_that
     project.assert_complete(200)
 
 
+def test_an_ejected_server_gets_a_replay_each_minute_however_long_one_takes(project, server):
+    server.mean_tokens, server.spread, server.fault_at = 1500, 0, 800
+    server.faults_of = on_prompts(lambda number: 100 < project.simulation.now < 1000, "gibberish")
+    requests = project.sample([390, 990], lambda: len(asked(server)))
+    project.prompts(questions(24)).run("--concurrency", 8)
+    assert requests[1] - requests[0] == 10
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_the_last_reject_of_a_job_waits_only_for_the_quicker_of_two_replays(project, server, slow):
+    def faults_of(body):
+        is_slow_replay = number_of(body) == slow and asked(server).count(last_text(body)) > 1
+        return ["400"] if number_of(body) == 2 else ["lost"] * is_slow_replay
+
+    server.faults_of = faults_of
+    project.prompts(questions(3)).run()
+    assert (project.status()["rejected"], project.seconds < 30) == (1, True)
+
+
 def test_when_half_of_the_prompts_fail_the_brake_stops_the_run_and_they_stay_pending(project, server):
     server.faults_of = on_prompts(lambda number: number % 2, "skips_thinking")
     said = project.prompts(questions(200)).run("--concurrency", 8, code=1).err

@@ -7,7 +7,6 @@ phase's job is cancelled when the phase ends, so no stale result is acted on.
 import asyncio
 import logging
 import math
-import secrets
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -20,6 +19,7 @@ from pipeline.scheduling.blame import meaning_of
 from pipeline.scheduling.concurrency import bottleneck
 from pipeline.scheduling.confirmation import Confirmer
 from pipeline.scheduling.health import DOUBT_LIMIT, Event
+from pipeline.scheduling.replay import FailedReplay, Replayer
 from pipeline.scheduling.server import InFlight, Preempted, Server
 from pipeline.server.load import LoadReader
 from pipeline.server.probe import advice, identity
@@ -33,14 +33,12 @@ if TYPE_CHECKING:
 
 TICKS = 120  # in --silence, which makes one a second. The times below are in ticks, and so shrink with --silence.
 TICK_SECONDS = (0.02, 1)
-# Between two probes of a paused server: twice as long as the last one took, within these. A replay costs a reply, so an
-# ejected server always waits the longest.
+# Between two probes of a paused server: twice as long as the last one took, within these. A replay costs a reply, so
+# those of an ejected server begin the longest time apart.
 PROBE_PAUSE = (5, 60)
 IDENTITY_EVERY = 10
 TEMPLATE_EVERY = 60
 COUNT_EVERY = 10  # of the queue, where that costs a request
-REPLAYED_PROMPTS = 3  # in a check of a server that fails prompts, since it may fail only some
-REPLAYS = 2  # a prompt that has worked can fail by chance, but seldom twice
 OVERTAKES = 2  # a retracted request can be passed over once more before it has filled a chunk
 BLIND_SILENCE = 5  # times --silence, for a server that shows no progress before a reply is whole
 log = logging.getLogger(__name__)
@@ -55,7 +53,7 @@ class Monitor:
         self._tick = min(max(self._silence / TICKS, TICK_SECONDS[0]), TICK_SECONDS[1])
         self._loads = LoadReader(server.connection)
         self._jobs: dict[str, asyncio.Task[None]] = {}
-        self._culprits: list[Request] = []  # the replays that an ejected server failed. One must pass for its return.
+        self._culprit: Request | None = None  # the replay that an ejected server failed. It must pass for its return.
         self._canary_sent_at = self._template_seen_at = self._witness_wanted_since = -math.inf
         self._cpu_share = 0.0  # of this process, in the last tick
         self._told: object = None  # the trouble that was last logged
@@ -92,7 +90,7 @@ class Monitor:
         """See that a prompt of the job is answered after `since`. If none is on its way, a check replays one."""
         server = self._server
         self._witness_wanted_since = since = max(since, self._witness_wanted_since)
-        if max(server.good_sent_at, server.newest_sent_at) < since and self._pool.has_known_good:
+        if max(server.good_sent_at, server.newest_sent_at) < since and self._pool.known_good:
             self.report(Event.DOUBTED)
 
     async def run(self) -> None:
@@ -150,16 +148,17 @@ class Monitor:
         took = 0.0
         while not self._server.health.is_working:
             shortest, longest = (ticks * self._tick for ticks in PROBE_PAUSE)
-            await asyncio.sleep(longest if self._culprits else min(max(2 * took, shortest), longest))
+            await asyncio.sleep(min(max(longest - took if self._culprit else 2 * took, shortest), longest))
             started = now()
             await self._bring_back()
             took = now() - started
 
     async def _bring_back(self) -> None:
-        self._culprits.reverse()
-        diagnosis = await self._replay(self._culprits[:1], await self._probe())
+        diagnosis = await self._probe()
+        if self._culprit and diagnosis.capabilities:
+            diagnosis = _after_replay(diagnosis, await self._replayer(diagnosis.capabilities).replay(self._culprit))
         if diagnosis.capabilities:
-            self._culprits, self._template_seen_at = [], now()
+            self._culprit, self._template_seen_at = None, now()
             self._server.concurrency.on_return()
             self._loads = LoadReader(self._server.connection)
             self._say_it_is_well(diagnosis, diagnosis.capabilities)
@@ -167,21 +166,21 @@ class Monitor:
 
     async def _check(self) -> None:
         """Find who owns the recent failures: the server, or the prompts."""
-        if self._server.health.makes_only_bad_replies:
+        server, failed = self._server, None
+        if server.health.makes_only_bad_replies:
             self._move_queue()
         started, diagnosis = now(), await self._probe()
-        if self._server.health.doubt >= DOUBT_LIMIT:
-            trials = [[request] * REPLAYS for request in self._pool.known_good(REPLAYED_PROMPTS)]
-        else:  # only a witness is wanted, and any prompt will do
-            trials = [(self._pool.known_good(REPLAYS) * REPLAYS)[:REPLAYS]]
-        culprits, diagnosis = await self._first_failed(trials, diagnosis)
-        if culprits:
+        if diagnosis.capabilities:
+            replayer = self._replayer(diagnosis.capabilities)
+            find = replayer.find_fault if server.health.doubt >= DOUBT_LIMIT else replayer.find_witness
+            diagnosis = _after_replay(diagnosis, failed := await find(self._pool.known_good))
+        if failed:
             await self.recheck_identity()  # if the server has only gone down, that ends this check
-        is_alive = self._server.begun_sent_at > started or self._server.has_request_from_before(started)
+        is_alive = server.begun_sent_at > started or server.has_request_from_before(started)
         if is_alive and (diagnosis.has(Problem.NO_SERVER) or diagnosis.has(Problem.BUSY)):
             self.report(Event.PASSED)  # a full queue or a lost connection says nothing against a server that works
             return
-        self._culprits = culprits if diagnosis.has(Problem.FAILS_THE_JOB) else []
+        self._culprit = failed.request if failed and diagnosis.has(Problem.FAILS_THE_JOB) else None
         self._conclude(diagnosis)
 
     def _move_queue(self) -> None:
@@ -191,25 +190,13 @@ class Monitor:
                 if sent.streams and not sent.has_begun:
                     sent.interrupt(Preempted(Reason.ABORTED))
 
-    async def _first_failed(self, trials: list[list[Request]], diagnosis: Diagnosis) -> tuple[list[Request], Diagnosis]:
-        """Replay them side by side. One that fails settles it, and the others are not waited for."""
-        replays = {asyncio.create_task(self._replay(requests, diagnosis)): requests for requests in trials}
-        try:
-            while replays:
-                for replay in (await asyncio.wait(replays, return_when=asyncio.FIRST_COMPLETED))[0]:
-                    if replay.result().findings:
-                        return replays[replay], replay.result()
-                    del replays[replay]
-        finally:
-            for replay in replays:
-                replay.cancel()
-            await asyncio.gather(*replays, return_exceptions=True)
-        return [], diagnosis
+    def _replayer(self, capabilities: Capabilities) -> Replayer:
+        return Replayer(self._server, capabilities, self._pool.hooks.on_discard)
 
     def _conclude(self, diagnosis: Diagnosis) -> None:
         self._server.diagnosis = diagnosis
         self._last_capabilities = diagnosis.capabilities or self._last_capabilities
-        failed = Event.FAILED_REPLAY if self._culprits else Event.FAILED_PROBE
+        failed = Event.FAILED_REPLAY if self._culprit else Event.FAILED_PROBE
         self.report(Event.PASSED if diagnosis.capabilities else failed)
         self._tell_trouble()
         self._pool.notify()
@@ -220,25 +207,6 @@ class Monitor:
         if diagnosis.capabilities and (finding := await self._pool.hooks.admit(diagnosis)):
             return diagnosis.with_finding(finding)
         return diagnosis if requirements is self._pool.requirements else await self._probe()
-
-    async def _replay(self, requests: list[Request], diagnosis: Diagnosis) -> Diagnosis:
-        """If the server has passed the probe, send it prompts of this job that have worked, until one works again."""
-        if not diagnosis.capabilities:
-            return diagnosis
-        for tries, request in enumerate(requests, 1):
-            sent = self._server.add(replace(request, retry_key=secrets.token_hex(8)), diagnosis.capabilities)
-            try:
-                await self._server.complete(sent)
-                break
-            except Failure as failure:
-                if failure.reason == Reason.BUSY:
-                    return diagnosis.with_finding(advice.of_failure(failure))
-                if tries == len(requests):
-                    return diagnosis.with_finding(advice.of_failed_replay(failure))
-            finally:
-                self._server.unconfirmed.pop(sent, None)
-                self._pool.hooks.on_discard("replay", sent.progress.tokens)
-        return diagnosis
 
     def _say_it_is_well(self, diagnosis: Diagnosis, capabilities: Capabilities) -> None:
         client = capabilities.client
@@ -336,3 +304,10 @@ class Monitor:
         self._on_count(server.sent_until(server.begun_sent_at))
         if server.limit < 1.1 * limit:
             await asyncio.sleep(COUNT_EVERY * self._tick)
+
+
+def _after_replay(diagnosis: Diagnosis, failed: FailedReplay | None) -> Diagnosis:
+    if not failed:
+        return diagnosis
+    describe = advice.of_failure if failed.failure.reason == Reason.BUSY else advice.of_failed_replay
+    return diagnosis.with_finding(describe(failed.failure))

@@ -87,12 +87,20 @@ def test_a_server_that_fails_half_of_the_prompts_stays_out_until_the_prompt_that
     project.assert_complete(200)
 
 
-def test_an_ejected_server_gets_a_replay_each_minute_however_long_one_takes(project, server):
-    server.mean_tokens, server.spread, server.fault_at = 1500, 0, 800
+def test_an_ejected_server_gets_two_replays_a_minute_however_long_one_takes(project, server):
+    server.mean_tokens, server.spread, server.fault_at = 1500, 0, 200
     server.faults_of = on_prompts(lambda number: 100 < project.simulation.now < 1000, "gibberish")
     requests = project.sample([390, 990], lambda: len(asked(server)))
     project.prompts(questions(24)).run("--concurrency", 8)
-    assert requests[1] - requests[0] == 10
+    assert requests[1] - requests[0] == 20
+
+
+def test_a_mended_server_is_back_before_a_long_replay_would_have_ended(project, server):
+    server.mean_tokens, server.spread = 6000, 0
+    server.faults_of = on_prompts(lambda number: 100 < project.simulation.now < 700, "gibberish")
+    running = project.sample([690, 790], lambda: len(server.engine.running))
+    project.prompts(questions(20)).run("--concurrency", 8)
+    assert running[0] <= 1 and running[1] == 8
 
 
 @pytest.mark.parametrize("slow", [0, 1])

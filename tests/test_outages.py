@@ -230,6 +230,14 @@ def test_a_suspect_is_still_one_after_a_stop(project, server):
     assert (server.crashes, project.status()["reasons"]) == (3, {"crashes_server": 1})
 
 
+def test_a_crash_is_blamed_once_another_prompt_gets_as_far_as_the_trial_asked(project, server):
+    server.faults_of, server.restart_seconds = on_prompts(lambda number: number == 7, "crash"), 20
+    server.mean_tokens, server.spread = 2000, 0
+    project.prompts(questions(8)).run()
+    assert project.status()["reasons"] == {"crashes_server": 1}
+    assert project.status()["tokens_discarded"]["replay"] < 500
+
+
 def test_streams_that_had_begun_are_no_suspects_after_a_crash(project, server):
     server.mean_tokens, server.spread = 700, 0
     project.at(20, server.crash)

@@ -35,7 +35,7 @@ TICKS = 120  # in --silence, which makes one a second. The times below are in ti
 TICK_SECONDS = (0.02, 1)
 # Between two probes of a paused server: twice as long as the last one took, within these. A replay costs a reply, so
 # those of an ejected server begin the longest time apart.
-PROBE_PAUSE = (5, 60)
+PROBE_PAUSE = (5, 30)
 IDENTITY_EVERY = 10
 TEMPLATE_EVERY = 60
 COUNT_EVERY = 10  # of the queue, where that costs a request

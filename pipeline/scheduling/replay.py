@@ -10,7 +10,7 @@ from random import Random
 from pipeline.core.records import Failure, Reason
 from pipeline.scheduling.server import Server
 from pipeline.server.probe.diagnosis import Capabilities
-from pipeline.server.request import Request
+from pipeline.server.request import CHECK_EVERY, Progress, Request
 
 KNOWN_GOOD = 8  # requests kept for replay
 REPLAYED_PROMPTS = 3  # on a server that fails prompts, since it may fail only some
@@ -45,7 +45,7 @@ class KnownGood:
 
 @dataclass(frozen=True)
 class FailedReplay:
-    request: Request
+    request: Request  # that shows whether the fault is still there
     failure: Failure
 
 
@@ -62,7 +62,7 @@ class Replayer:
             return None
         except Failure as failure:
             if tries == 1 or failure.reason == Reason.BUSY:
-                return FailedReplay(request, failure)
+                return FailedReplay(_far_enough(request, sent.progress), failure)
         finally:
             self.server.unconfirmed.pop(sent, None)
             self.on_discard("replay", sent.progress.tokens)
@@ -89,3 +89,10 @@ class Replayer:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
         return failed
+
+
+def _far_enough(request: Request, failed: Progress) -> Request:
+    """A fault that showed in mid-reply needs no whole reply to show again. Twice as many tokens will do."""
+    if not failed.tokens or failed.is_whole:
+        return request
+    return replace(request, max_tokens=min(2 * max(failed.tokens, CHECK_EVERY), request.max_tokens))

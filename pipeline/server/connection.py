@@ -3,10 +3,12 @@
 import asyncio
 import os
 import resource
+import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
+from functools import cache
 from typing import Any, TypeVar
 
 import aiohttp
@@ -61,6 +63,12 @@ def parse(shape: type[Shape], reply: Any, what: str) -> Shape:
         raise Failure(Reason.SERVER_ERROR, f"the reply is not {what} ({where}: {first['msg']})") from None
 
 
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """Loading the system's certificates is slow, so all connections share them."""
+    return httpx2.create_ssl_context(trust_env=False)
+
+
 class Connection:
     def __init__(self, url: str) -> None:
         self.url = url
@@ -71,7 +79,9 @@ class Connection:
             api_key=self._key or "none",
             max_retries=0,  # scheduling/turn.py is the only layer that retries
             timeout=httpx2.Timeout(None, connect=CONNECT_TIMEOUT),
-            http_client=openai.DefaultAioHttpClient(limits=limits, trust_env=False, follow_redirects=False),
+            http_client=openai.DefaultAioHttpClient(
+                limits=limits, verify=_tls_context(), trust_env=False, follow_redirects=False
+            ),
         )
 
     async def get(self, path: str) -> Any:

@@ -1,5 +1,6 @@
 import os
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +10,7 @@ from lab import real
 from lab.processes import free_port
 from lab.simulator.network import SimulatedServer
 from lab.simulator.simulation import Simulation
+from lab.standin.generating import TOKENIZED
 from lab.standin.server import StandIn
 from support import Project
 
@@ -38,6 +40,14 @@ def _nothing_from_outside(monkeypatch, tmp_path):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", os.fspath(tmp_path / "hf"))
+    TOKENIZED.clear()  # what the stand-ins of earlier tests were asked
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_fsync():
+    """A test cannot cut the power, so an fsync in this process only costs time. Tests of it put in their own."""
+    with mock.patch("os.fsync", lambda descriptor: None):
+        yield
 
 
 @pytest.fixture

@@ -68,8 +68,7 @@ def add_rows(project, dataset, rows, **discarded_tokens):
 
     async def write():
         writer = await Writer.open(Folder(project.out, dataset), Share())
-        for row in rows:
-            await writer.add(row)
+        await asyncio.gather(*map(writer.add, rows))
         for reason, tokens in discarded_tokens.items():
             writer.discard(reason, tokens)
         await writer.close()

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.simulated
 THINKING_OFF = {"share": 0.33, "generation": {"reasoning": "none", "temperature": 0.5}}
 
 
+@pytest.mark.slow
 def test_three_datasets_advance_together(project, server):
     sizes = {"a": 100, "b": 250, "c": 650}
     for start, (name, size) in enumerate(sizes.items()):

@@ -24,7 +24,7 @@ def running_and_waiting(simulate, server, stream, prompts, seconds):
 
 
 @pytest.mark.parametrize("signal", SIGNALS)
-@pytest.mark.parametrize("slots", [3, 200])
+@pytest.mark.parametrize("slots", [3, pytest.param(200, marks=pytest.mark.slow)])
 def test_it_fills_the_slots_within_half_a_minute_and_keeps_the_queue_short(simulate, slots, signal):
     has_loads, stream = SIGNALS[signal]
     server = SimulatedServer(Hardware(slots, speed=10), mean_tokens=2000, spread=0.8, has_loads=has_loads)

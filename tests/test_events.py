@@ -88,6 +88,7 @@ def test_a_command_that_hangs_is_killed_with_its_children(out, warnings, monkeyp
     assert "was killed" in warnings[0]
 
 
+@pytest.mark.slow
 def test_the_last_event_is_sent_although_earlier_ones_hang(out, warnings, monkeypatch):
     monkeypatch.setattr(events, "EXIT_SECONDS", 2)
     monkeypatch.setattr(events, "COMMAND_SECONDS", 1000)

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import random
 import re
 import shutil
@@ -66,7 +65,6 @@ def remove(project, *flags, code=0):
 @pytest.fixture(autouse=True)
 def _no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr(journal, "SYNC_GAP", 0)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,8 @@ from collections import Counter
 import pytest
 import soak
 
-from lab.standin.engine import Hardware
 from lab.standin.server import StandIn
-from support import Project, asked, dialogues, last_text, questions, until, weather
+from support import asked, dialogues, last_text, questions, until, weather
 
 
 def holding(server, *texts):
@@ -146,12 +145,11 @@ def test_a_disk_that_fills_at_any_point_loses_nothing(project, monkeypatch, afte
     project.assert_complete(120)
 
 
-def test_a_disk_that_is_nearly_full_stops_new_work_and_keeps_what_is_in_flight(tmp_path, monkeypatch):
-    with StandIn(Hardware(speed=500)) as server:
-        project = Project(tmp_path, server.url).prompts(questions(2000))
-        monkeypatch.setattr(shutil, "disk_usage", lambda path: type("Usage", (), {"free": 10}))
-        assert "nearly full" in project.run("--concurrency", 4, code=1).err
-        assert 0 < len(project.rows()) == len(asked(server)) < 2000
+@pytest.mark.simulated
+def test_a_disk_that_is_nearly_full_stops_new_work_and_keeps_what_is_in_flight(project, server, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: type("Usage", (), {"free": 10}))
+    assert "nearly full" in project.prompts(questions(200)).run("--concurrency", 4, code=1).err
+    assert 0 < len(project.rows()) == len(asked(server)) < 200
 
 
 @pytest.mark.slow

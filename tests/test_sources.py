@@ -109,6 +109,7 @@ def test_a_hub_problem_is_named_with_the_way_to_a_local_copy(project, on_the_hub
         assert error.exit_code == 2
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_is_named_and_local_sources_go_on(project, on_the_hub, monkeypatch, dead_url):
     monkeypatch.setenv("HF_ENDPOINT", dead_url)
     project.prompts(questions(3)).config.write_text("datasets: {far: {source: someone/set}, d: {source: d.jsonl}}")
@@ -116,6 +117,7 @@ def test_an_unreachable_hub_is_named_and_local_sources_go_on(project, on_the_hub
     project.assert_complete(3)
 
 
+@pytest.mark.slow
 def test_planning_states_its_cost_and_fetches_only_the_needed_columns(project, on_the_hub):
     said = project.configure({"source": "someone/wide"}).run("--plan-only").err
     size = sum(map(len, OTHERS["someone/wide"].values()))
@@ -135,6 +137,7 @@ def test_a_dry_run_reads_only_the_start_of_a_hub_source(project, on_the_hub):
     assert set(on_the_hub.reads) == {"data/train-00000-of-00002.parquet"}
 
 
+@pytest.mark.slow
 def test_a_source_that_hangs_holds_up_no_other(project, on_the_hub):
     datasets = {"slow": {"source": "someone/wide"}, "d": {"source": "ise-uiuc/Magicoder-Evol-Instruct-110K"}}
     project.config.write_text(json.dumps({"datasets": datasets}))

@@ -33,6 +33,7 @@ def test_a_crash_drops_the_request_and_keeps_the_books():
         assert (server.crashes, server.generated) == (1, 10)
 
 
+@pytest.mark.slow
 def test_a_proxy_cuts_a_silent_request_and_lets_a_longer_stream_through():
     with StandIn(Hardware(speed=100), idle_timeout=1) as server:
         with posted(server.url, CHAT, chat("Think forever.", max_tokens=16000)) as response:

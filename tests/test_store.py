@@ -29,7 +29,6 @@ from support import command, flip
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "SYNC_GAP", 0)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     return Folder(tmp_path / "out", "d")
 
 

@@ -240,6 +240,7 @@ def test_on_real_sglang_a_reply_that_is_stopped_or_truncated_and_continued_is_th
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_a_stored_reply_leaves_memory_without_the_cycle_collector(project):
     def replies():
         return sum(isinstance(each, Progress) for each in gc.get_objects())

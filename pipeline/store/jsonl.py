@@ -20,11 +20,12 @@ def open_for_append(path: Path) -> int:
 
 def write(descriptor: int, lines: Iterable[bytes]) -> None:
     """Append so that the lines survive a kill. To survive a power cut they need an fsync."""
-    data, size = b"".join(map(_ended, lines)), os.fstat(descriptor).st_size
-    if size and os.pread(descriptor, 1, size - 1) != b"\n":
-        data = b"\n" + data
-    while data:
-        data = data[os.write(descriptor, data) :]
+    size = os.fstat(descriptor).st_size
+    mend = b"\n" if size and os.pread(descriptor, 1, size - 1) != b"\n" else b""
+    for line in lines:  # one at a time, since together they can be a hundred megabytes
+        data, mend = mend + _ended(line), b""
+        while data:
+            data = data[os.write(descriptor, data) :]
 
 
 def append(path: Path, lines: Iterable[bytes]) -> None:

@@ -11,8 +11,9 @@ A conversation's reply is in one log only: a new writer first moves its share's 
 
 import base64
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from pipeline.store.schema import Record
 
 SLACK_BYTES = 16 << 20  # a log with less than this of dropped replies is not worth rewriting
 
+Line = Callable[[], bytes]  # made as it is written, so that a thousand long replies are not in memory twice
 Part = tuple[str, int]  # a server that generated some of a reply, and when (Unix time in ms) its last ids arrived
 
 
@@ -161,7 +163,7 @@ class ReplyLog:
         self._share = share
         self._path = folder.unfinished / f"{writer}-{share.rank}-of-{share.world_size}.jsonl"
         self._logged: dict[str, _Logged] = {}
-        self._lines: list[bytes] = []
+        self._lines: list[Line] = []
         self._dropped_bytes = 0
 
     def take_over(self) -> None:
@@ -193,8 +195,8 @@ class ReplyLog:
         if known and not start:
             self._dropped_bytes += known.size
         kept = Kept(reply, after, [*parts, (reply.server, time.time_ns() // 1_000_000)])
-        self._lines.append(_line(kept, start))
-        self._logged[name] = _remember(kept, size + len(self._lines[-1]))
+        self._lines.append(partial(_line, kept, start))
+        self._logged[name] = _remember(kept, size + len(_line(kept, start)))
 
     def parts_before(self, name: str, prompt_ids: TokenIds, output_ids: TokenIds, server: str) -> list[Part]:
         """Who generated the start of these ids, before `server` took them up in this run."""
@@ -208,11 +210,11 @@ class ReplyLog:
         """Whether there was such a reply."""
         known = self._logged.pop(conversation_id, None)
         if known:
-            self._lines.append(_encode({"id": conversation_id, "dropped": True}))
+            self._lines.append(partial(_encode, {"id": conversation_id, "dropped": True}))
             self._dropped_bytes += known.size
         return known is not None
 
-    def take_lines(self) -> tuple[list[bytes], bool]:
+    def take_lines(self) -> tuple[list[Line], bool]:
         """What `write` should be given next: the new lines, and whether to write the log anew."""
         lines, self._lines = self._lines, []
         compact = self._dropped_bytes > max(SLACK_BYTES, sum(known.size for known in self._logged.values()))
@@ -220,11 +222,11 @@ class ReplyLog:
             self._dropped_bytes = 0
         return lines, compact
 
-    def write(self, lines: Sequence[bytes], compact: bool) -> None:
+    def write(self, lines: Sequence[Line], compact: bool) -> None:
         """Calls must come one at a time, in the order of `take_lines`."""
         if lines:
             self._path.parent.mkdir(exist_ok=True)
-            jsonl.append(self._path, lines)
+            jsonl.append(self._path, (line() for line in lines))
         if compact:
             jsonl.replace(self._path, map(_line, read_log(self._path).replies.values()))
 

@@ -17,15 +17,17 @@ def main() -> int:
     if flags.all and (why := environments.unsupported()):
         sys.exit(f"{why} Leave out --all for the other tests.")
     python = environments.product("dev", "tokenizer", *(["ray"] if flags.all else []))
-    # The quick tests often wait for a child process or a socket, so each core gets two workers.
-    tests = ["-n", "auto"] if flags.all else ["-n", str(min(2 * (os.cpu_count() or 1), 16)), "-m", "not slow"]
+    # The quick tests often wait for a child process or a socket, so there is a worker more than there are cores.
+    # A file stays on one worker, which then builds the file's fixtures once.
+    quick = ["-n", str(min((os.cpu_count() or 1) + 1, 16)), "--dist", "loadfile", "-m", "not slow"]
+    tests = ["-n", "auto", "--dist", "loadgroup"] if flags.all else quick
     os.environ["PYTHONDONTWRITEBYTECODE"] = ""  # else each of those children compiles the package anew
     steps = [
         ["ruff", "check"],
         ["ruff", "format", "--check"],
         ["lint-imports", "--no-cache"],
         ["mypy"],
-        ["pytest", "--dist", "loadgroup", *tests, *rest],
+        ["pytest", *tests, *rest],
     ]
     for tool, *arguments in steps:
         print("$", tool, *arguments, flush=True)

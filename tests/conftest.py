@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 from unittest import mock
@@ -33,6 +34,10 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.timeout(SLOW_TIMEOUT if item.get_closest_marker("slow") else TIMEOUT))
         if "sglang" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("sglang"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else every full collection walks through all that was imported
 
 
 @pytest.fixture(autouse=True)

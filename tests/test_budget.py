@@ -57,6 +57,7 @@ def test_a_token_budget_ends_the_run_cleanly_and_throws_nothing_away(project, se
     assert project.status()["tokens_discarded"] == {}
 
 
+@pytest.mark.slow
 def test_whole_replies_overshoot_a_token_budget_by_little(project, server):
     server.mean_tokens = 300
     project.prompts(questions(400)).run("--token-budget", 60_000, "--stream", "off", "--max-tokens", 3000)

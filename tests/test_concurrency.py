@@ -43,6 +43,7 @@ def test_the_limit_on_open_files_is_raised_as_far_as_it_can_be(simulate, monkeyp
     assert (server.engine.peak, "ulimit -Hn" in said) == (in_flight, in_flight < 50)
 
 
+@pytest.mark.slow
 def test_a_full_queue_is_not_hammered(simulate):
     server = SimulatedServer(Hardware(slots=50, speed=10, max_queue=2), mean_tokens=2000, spread=0.5)
     running, _ = running_and_waiting(simulate, server, "on", 300, range(30, 200, 5))
@@ -50,6 +51,7 @@ def test_a_full_queue_is_not_hammered(simulate):
     assert len(asked(server)) < server.engine.started + 150
 
 
+@pytest.mark.slow
 def test_prompts_that_are_always_refused_do_not_hold_back_the_others(simulate):
     faults_of = on_prompts(lambda number: number % 20 == 0, "503")
     server = SimulatedServer(Hardware(slots=100, speed=10), mean_tokens=2000, spread=0.8, faults_of=faults_of)

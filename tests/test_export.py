@@ -177,6 +177,7 @@ def test_the_card_names_every_model_and_sampling_of_its_rows(stored):
     ) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["speculators", "specforge", "torchspec", "messages"])
 def test_the_cards_line_and_its_header_open_the_rows(tmp_path, monkeypatch, kind):
     export(by_hand(tmp_path, "m"), "set", "--format", kind, "--holdout", 1, "--target-vocab-size", 20)

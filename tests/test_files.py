@@ -96,6 +96,7 @@ def test_a_local_copy_of_a_hub_data_set_gives_only_its_split(tmp_path):
     assert texts_in(tmp_path) == TEXTS[:1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("indent", [None, 1])
 def test_a_large_file_is_read_across_its_blocks(tmp_path, indent):
     rows = [{"prompt": f"{n} " + "é]{" * (n % 900)} for n in range(3000)]

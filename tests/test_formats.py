@@ -94,6 +94,7 @@ def edited(text, edits):
     return text
 
 
+@pytest.mark.slow
 @given(EDITS, EDITS, st.sampled_from(["all", "first", "random"]))
 def test_a_damaged_glaive_row_gives_a_prompt_or_a_reason(system_edits, chat_edits, turns):
     for system in (SYSTEM, edited(SYSTEM, system_edits)):
@@ -111,6 +112,7 @@ ANY_JSON = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=4) | st.d
 MESSAGES = st.lists(st.fixed_dictionaries({"role": LEAVES, "content": LEAVES}, optional={"tool_calls": ANY_JSON}))
 
 
+@pytest.mark.slow
 @given(ANY_JSON | MESSAGES, ANY_JSON, st.sampled_from(["all", "first", "random"]))
 def test_no_format_crashes_on_any_json(value, tools, turns):
     for name, found in FORMATS.items():

@@ -50,6 +50,7 @@ def test_a_good_reply_from_before_a_fault_brings_the_server_no_new_work():
     assert not health.makes_only_bad_replies
 
 
+@pytest.mark.slow
 def test_the_queue_leaves_a_server_that_makes_only_bad_replies(simulate):
     bad, good = (SimulatedServer(Hardware(2, 25), mean_tokens=600, spread=0) for _ in range(2))
     bad.faults_of = on_prompts(lambda number: True, "gibberish")
@@ -78,6 +79,7 @@ def test_a_resumed_run_judges_its_server_by_a_stored_prompt(project, server):
     assert_nothing_lost(project, server, 100)
 
 
+@pytest.mark.slow
 def test_a_server_that_fails_half_of_the_prompts_stays_out_until_the_prompt_that_it_failed_works(project, server):
     server.mean_tokens, server.spread = 200, 0.1
     server.faults_of = on_prompts(lambda number: number % 2 and 60 < project.simulation.now < 1000, "skips_thinking")
@@ -87,6 +89,7 @@ def test_a_server_that_fails_half_of_the_prompts_stays_out_until_the_prompt_that
     project.assert_complete(200)
 
 
+@pytest.mark.slow
 def test_an_ejected_server_gets_two_replays_a_minute_however_long_one_takes(project, server):
     server.mean_tokens, server.spread, server.fault_at = 1500, 0, 200
     server.faults_of = on_prompts(lambda number: 100 < project.simulation.now < 1000, "gibberish")
@@ -95,6 +98,7 @@ def test_an_ejected_server_gets_two_replays_a_minute_however_long_one_takes(proj
     assert requests[1] - requests[0] == 20
 
 
+@pytest.mark.slow
 def test_a_mended_server_is_back_before_a_long_replay_would_have_ended(project, server):
     server.mean_tokens, server.spread = 6000, 0
     server.faults_of = on_prompts(lambda number: 100 < project.simulation.now < 700, "gibberish")
@@ -181,6 +185,7 @@ def test_retrying_only_rejects_does_not_trip_the_brake(project, server):
     assert project.status()["reasons"] == {"loop": 30}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("places", [range(10), range(150, 160), range(0, 200, 20)], ids=["first", "in a row", "spread"])
 def test_a_healthy_job_with_5_percent_of_bad_prompts_finishes_and_says_so_first(project, server, places):
     order = project.prompts(questions(200)).in_plan_order()
@@ -192,6 +197,7 @@ def test_a_healthy_job_with_5_percent_of_bad_prompts_finishes_and_says_so_first(
     project.assert_complete(190)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "share"), [("500", 1), ("400", 1), ("skips_thinking", 2)])
 def test_a_server_that_fails_fast_beside_a_healthy_one_loses_no_prompt(simulate, fault, share):
     faults_of = on_prompts(lambda number: number % share == 0, fault)
@@ -209,6 +215,7 @@ def test_failures_for_different_reasons_do_not_add_up(project, server):
     project.assert_complete(20)
 
 
+@pytest.mark.slow
 def test_retries_get_past_a_router_that_keeps_a_prompt_on_one_bad_worker_of_four(project, server):
     def route(body):
         headers = {name.lower(): value for name, value in body["headers"].items()}

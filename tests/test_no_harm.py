@@ -36,6 +36,7 @@ def test_requests_keep_their_place_in_another_clients_long_queue(simulate, route
     assert_unharmed(project, server, project.run(*route), 20)
 
 
+@pytest.mark.slow
 def test_the_probe_keeps_its_place_in_a_queue_of_many_minutes(simulate):
     server = SimulatedServer(Hardware(slots=2, speed=25, others=12), has_loads=False)
     project = simulate(server).prompts(questions(2))
@@ -71,6 +72,7 @@ def test_a_run_of_refused_prompts_keeps_no_work_from_the_server(simulate):
     assert project.status()["reasons"] == {"bad_request": 8}
 
 
+@pytest.mark.slow
 def test_a_server_that_has_begun_nothing_keeps_its_requests_while_the_other_is_full(simulate):
     compiling, other = (SimulatedServer(replace(SLOW, compile_seconds=n), mean_tokens=1000) for n in (180, 0))
     project = simulate(compiling, other).prompts(questions(200))

@@ -21,8 +21,10 @@ pytestmark = pytest.mark.simulated
 @pytest.mark.parametrize(
     ("fault", "route"),
     [
-        *((fault, "chat") for fault in ("no_parser", "thinking_off", "no_ids")),
-        *((fault, "generate") for fault in ("no_parser", "abort", "bangs", "nan", "503", "500")),
+        ("no_parser", "chat"),
+        *((fault, "generate") for fault in ("no_parser", "bangs", "503")),
+        *(pytest.param(fault, "chat", marks=pytest.mark.slow) for fault in ("thinking_off", "no_ids")),
+        *(pytest.param(fault, "generate", marks=pytest.mark.slow) for fault in ("abort", "nan", "500")),
     ],
 )
 def test_a_sick_server_is_paused_and_no_prompt_is_charged(project, server, fault, route):
@@ -128,6 +130,7 @@ def test_a_server_that_was_paused_for_its_model_stays_out_while_failed_prompts_a
     project.assert_complete(40)
 
 
+@pytest.mark.slow
 def test_a_server_that_comes_back_with_another_template_gets_no_work(project, server):
     project.at(10, lambda: vars(server).update(preamble="You are Kimi.") or server.crash())
     said = project.prompts(questions(200)).run("--concurrency", 4, code=3).err
@@ -189,6 +192,7 @@ def test_a_hung_servers_work_is_continued_on_another_within_150_seconds(simulate
     project.assert_complete(8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", ["on", "off"])
 def test_a_lone_server_that_hangs_keeps_its_requests_until_wait_has_passed(project, server, stream):
     project.during(5, 10**5, server, "hang")

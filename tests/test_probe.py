@@ -32,6 +32,7 @@ def test_doctor_names_the_problem(server, faults, said):
     assert (result.code, said in result.out) == (3, True), result.text
 
 
+@pytest.mark.slow
 def test_doctor_lists_every_change_at_once_with_the_flags_of_the_model(server):
     server.faults, server.model_path = {"no_parser", "no_tool_parser", "no_ids"}, "Qwen/Qwen3-32B"
     said = doctor(server.url).out
@@ -122,6 +123,7 @@ def test_the_deprecated_info_pages_are_asked_only_where_there_are_no_others(proj
     assert (server.paths[polled] > 1, server.paths["/get_model_info"] > 0) == (True, bool(kind))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "interval", "stream", "route", "warns"),
     [

@@ -139,7 +139,8 @@ def test_the_text_and_its_ids_leave_every_file_and_the_other_rows_keep_their_byt
     assert "nothing to erase" in remove(project, *choice, "--yes").out
 
 
-@pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [5, 1])
 def test_a_kill_at_any_write_is_finished_by_the_same_command(project_with_secret, monkeypatch, step):
     project, kept = project_with_secret, others(project_with_secret.out)
     flags = ("--matching", SECRET, "--yes") if step > 1 else (f"d-{name(0)}.1", "--yes")

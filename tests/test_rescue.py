@@ -137,6 +137,7 @@ def test_an_answer_that_is_not_read_is_not_called_empty(tmp_path):
     assert "1: generation is not text" in command("validate", mixed).out
 
 
+@pytest.mark.slow
 def test_a_reply_is_ingested_alike_wherever_its_row_keeps_the_reasoning(tmp_path, tokenizer):
     inline = "<think>I add.</think>Five."
     parts = [{"type": "thinking", "thinking": "I add."}, {"type": "text", "text": "Five."}]

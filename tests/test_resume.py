@@ -20,6 +20,7 @@ def release(server):
     server.faults_of = lambda body: ()
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_conversation_repeats_only_the_turn_in_flight(project, server):
     holding(server, "Question 0.2")
     child = project.prompts(dialogues(3, 4)).start()

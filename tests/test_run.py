@@ -178,6 +178,7 @@ def test_input_is_a_dataset_named_after_its_stem(project):
     assert project.status("my_prompts.v2")["done"] == 1
 
 
+@pytest.mark.slow
 def test_a_conversation_stays_on_its_server_while_there_is_other_work_for_the_rest(simulate):
     one, two = SimulatedServer(SLOW), SimulatedServer(SLOW)
     project = simulate(one, two).prompts(dialogues(120, 3))

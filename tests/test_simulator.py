@@ -12,7 +12,7 @@ from lab.standin.engine import KIMI
 from pipeline.scheduling.health import TRANSITIONS
 from support import ROOT, questions
 
-SEEDS = (0, 4, 5, 9, 13, 1154, 1586, pytest.param(1438, marks=pytest.mark.slow))
+SEEDS = (0, 4, 5, 13, 1154, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (9, 1438, 1586)))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -246,6 +246,7 @@ def test_a_reopened_conversation_replaces_the_stored_one_and_leaves_its_neighbou
     assert (len(list(ended.shards.iterdir())), list(ended.journals.iterdir())) == (2, [])
 
 
+@pytest.mark.slow
 def test_a_kill_anywhere_in_a_redo_shows_one_version_and_loses_no_turn(ended, monkeypatch):
     added = []
     with kills(ended.out, monkeypatch, lambda: set(added)) as copies:

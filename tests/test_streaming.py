@@ -122,6 +122,7 @@ def test_a_full_queue_inside_http_200_is_no_prompts_fault(project, server):
     project.assert_complete(5)
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 def test_a_ten_minute_reply_gets_through_a_proxy_with_an_idle_timeout(project, server):
     vars(server).update(mean_tokens=15_000, spread=0, idle_timeout=60)

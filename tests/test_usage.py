@@ -79,6 +79,7 @@ TOO_LARGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", TOO_LARGE.values(), ids=TOO_LARGE)
 def test_a_config_that_is_too_large_once_written_out_is_refused(tmp_path, config):
     (tmp_path / "c.yaml").write_text(config)

@@ -85,6 +85,7 @@ def test_damage_is_found_and_a_run_regenerates_just_what_is_missing(
     assert {data for path, data in before.items() if path.parent.name == "shards"} <= set(snapshot(stored.out).values())
 
 
+@pytest.mark.slow
 def test_a_shard_cut_at_a_batch_boundary_keeps_its_whole_batches(project, server):
     project.prompts(questions(100)).run("--shard-rows", 100)
     (shard,) = project.shards()
@@ -151,6 +152,7 @@ def test_random_damage_is_always_noticed_and_mended(stored):
         stored.assert_complete(24)
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_makes_a_changed_row_pass_or_the_reader_crash(stored):
     data, random = stored.shards()[0].read_bytes(), Random(0)
     original = {record["checksum"] for record, _ in shards.read_rows(data)}

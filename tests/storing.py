@@ -112,7 +112,7 @@ def kills(out, monkeypatch, progress=lambda: None):
                 take_copy()
                 if call == "write":  # the caller writes the rest with its next call
                     return real(arguments[0], arguments[1][: max(len(arguments[1]) // 2, 400)])
-                return None if call == "fsync" else real(*arguments, **options)
+                return real(*arguments, **options)
 
         return copy_first
 

@@ -21,9 +21,9 @@ def open_for_append(path: Path) -> int:
 def write(descriptor: int, lines: Iterable[bytes]) -> None:
     """Append so that the lines survive a kill. To survive a power cut they need an fsync."""
     size = os.fstat(descriptor).st_size
-    mend = b"\n" if size and os.pread(descriptor, 1, size - 1) != b"\n" else b""
-    for line in lines:  # one at a time, since together they can be a hundred megabytes
-        data, mend = mend + _ended(line), b""
+    if size and os.pread(descriptor, 1, size - 1) != b"\n":
+        os.write(descriptor, b"\n")
+    for data in map(_ended, lines):  # one at a time, since together they can be a hundred megabytes
         while data:
             data = data[os.write(descriptor, data) :]
 

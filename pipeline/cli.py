@@ -51,6 +51,10 @@ class Parser(argparse.ArgumentParser):
         add("--reasoning", choices=("required", "none"), help="none: the rows were made with thinking off")
         add("--turns", choices=("first", "last"), help="which turn of a conversation the model wrote (default: all)")
 
+    def add_ignore_column(self) -> None:
+        meaning = "these columns of the file are not part of the prompt"
+        self.add_argument("--ignore-column", nargs="+", action="extend", default=[], metavar="NAME", help=meaning)
+
     def add_server(self) -> None:
         self.add_argument("--config", type=path, metavar="FILE", help="default: ./datasets.yaml, else the packaged one")
         add = self.add_argument_group("server (the API key comes from OPENAI_API_KEY)").add_argument

@@ -1,15 +1,13 @@
 """Take another tool's good rows into OUT. Their token ids are built from their text, with the model's tokenizer."""
 
 import sys
-import time
 from argparse import Namespace
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from pipeline import cli
 from pipeline.core.errors import PipelineError, UsageError
-from pipeline.core.text import DEFAULT_OUT, command_line, counted, one_line
+from pipeline.core.text import DEFAULT_OUT, one_line
 
 if TYPE_CHECKING:
     from pipeline.core.config import Dataset
@@ -35,6 +33,7 @@ def _parser() -> cli.Parser:
     add = parser.add_argument_group("the prompt").add_argument
     add("--column", metavar="NAME", help="the column that holds it (default: recognised)")
     add("--template", metavar="TEXT", help='the user message from columns: "{passage}\\n\\n{question}"')
+    parser.add_ignore_column()
     parser.add_audit()
     return parser
 
@@ -48,6 +47,7 @@ def _dataset(flags: Namespace) -> "Dataset":
     name = checked_name(flags.dataset or given.name)
     configured = config.datasets.get(name, given) if flags.dataset else given
     changes = {"name": name, "generation": configured.generation, "licence": configured.licence, "variants": ()}
+    changes["ignore_columns"] = (*configured.ignore_columns, *flags.ignore_column)
     return given.model_copy(update=changes | {key: getattr(flags, key) for key in ("column", "template", "turns")})
 
 
@@ -66,16 +66,8 @@ def _ingest(flags: Namespace) -> int:
         raise UsageError(str(error)) from None
     renderer.tool_style = SGLANG_0_5_23
     intake = Intake(Target(flags.out, dataset, flags.tokenizer, flags.model, flags.accept_changes), renderer, auditor)
-    started = time.time()
     asyncio.run(intake.run())
     _summarise(flags, dataset, auditor, intake.taken)
-    if intake.taken.overlooked and intake.taken.rows:
-        since = datetime.fromtimestamp(started, UTC).isoformat(timespec="milliseconds")
-        cli.warn(
-            f"warning: these columns hold content and were not read: {one_line(counted(intake.taken.overlooked))}. If "
-            "the model saw them, take the rows out again, and repeat this with --template:\n"
-            f"  {command_line('validate', flags.out, '--quarantine', '--dataset', dataset.name, '--since', since)}"
-        )
     if not (intake.taken.conversations or intake.taken.already_there or intake.taken.erased):
         raise PipelineError("No row is good, so nothing was ingested.")
     return 0

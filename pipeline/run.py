@@ -24,6 +24,7 @@ def _parser() -> cli.Parser:
     parser.add_out()
     parser.add_server()
     parser.add_sampling()
+    parser.add_ignore_column()
     add = parser.add_argument_group("prompts").add_argument
     add("--input", metavar="FILE", help="a file, folder or glob in place of a configured dataset, named after its stem")
     add("--column", metavar="NAME", help="the column of --input that holds the prompt; a.b is a nested one")
@@ -71,7 +72,13 @@ def _datasets(config: "Config", flags: Namespace) -> list["Dataset"]:
         datasets = config.select(flags.dataset)
     excluded = tuple(str(path.absolute()) for path in flags.exclude or ())
     return [
-        dataset.model_copy(update={"exclude": dataset.exclude + excluded, "samples": flags.samples or dataset.samples})
+        dataset.model_copy(
+            update={
+                "exclude": dataset.exclude + excluded,
+                "samples": flags.samples or dataset.samples,
+                "ignore_columns": (*dataset.ignore_columns, *flags.ignore_column),
+            }
+        )
         for dataset in datasets
     ]
 

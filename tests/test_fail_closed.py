@@ -187,11 +187,11 @@ def test_a_renamed_folder_is_recognised_by_its_journal_alone(tmp_path):
 
 @pytest.mark.parametrize("where", ["settings.json", "d/shards/*.json"])
 def test_a_later_format_is_refused_whole_and_untouched(stored, server, where):
-    resave(next(stored.out.glob(where)), format=3)
+    resave(next(stored.out.glob(where)), format=4)
     (stored.out / "d/journals/20990101T000000_later-00001.jsonl").write_text('{"new": 1}')
     before = snapshot(stored.out)
     results = [stored(name) for name in ("status", "validate", "show", "export")]
     results += [stored("report", "--to", stored.folder / "r.html"), stored("validate", "--quarantine")]
     for result in (*results, stored.run(code=2)):
-        assert (result.code, "is in format 3" in result.err) == (2, True), result.text
+        assert (result.code, "is in format 4" in result.err) == (2, True), result.text
     assert snapshot(stored.out) == before

@@ -145,7 +145,7 @@ def test_a_resume_keeps_every_old_row_and_generates_nothing_twice(old, server, f
     assert sampling["tools"] == {"temperature": 0.6, "top_p": 0.95, "max_tokens": 512, "extra_body": {}}
     assert old("validate").code == 0
     # Commit 8c5f3f0 refuses an OUT whose settings name a later format.
-    assert files.read_checked(old.out / "settings.json")["format"] == 2
+    assert files.read_checked(old.out / "settings.json")["format"] == 3
 
 
 def test_it_is_not_upgraded_under_a_live_run_of_the_old_version(old):

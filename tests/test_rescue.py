@@ -334,15 +334,6 @@ def test_the_first_run_completes_the_identity_that_ingest_recorded(project, serv
     assert "the weights are at" in project.prompts(questions(3)).run(code=2).err
 
 
-def test_a_column_that_was_not_read_is_named_with_the_way_back(tmp_path, tokenizer):
-    project, rows = Project(tmp_path), [{"ticket": "Cats purr.", "question": "Who purrs?", **SAID}]
-    warning = ingest(project, rows, tokenizer).err
-    assert "ticket" in warning
-    command("validate", *shlex.split(warning.splitlines()[-1])[3:])
-    assert not ingest(project, rows, tokenizer, "--template", "{ticket} {question}").err
-    assert [row["new_messages"] for row in project.rows()] == ['[{"role":"user","content":"Cats purr. Who purrs?"}]']
-
-
 def test_a_template_with_no_known_end_of_turn_is_refused_before_out_is_made(tmp_path):
     project = Project(tmp_path)
     tokenizer = save_tokenizer(tmp_path / "model", "{% for m in messages %}<|im_start|>{{ m.content }}{% endfor %}")

@@ -147,8 +147,10 @@ class Dataset(Section):
     system: str | None = None
     licence: str = "not stated"
     template: str | None = None
+    ignore_columns: Texts = ()  # columns of the source that are not part of the prompt
     data_files: Texts = ()
     exclude: Texts = ()  # sources of prompts that must not be trained on, as absolute paths
+    keep_secrets: bool = False
     samples: Count = 1
     generation: Generation
     variants: Variants = ()
@@ -180,8 +182,9 @@ class Dataset(Section):
 class Config(Section):
     server: Server = Server()
     generation: Generation = Generation()
-    variants: Variants = ()  # this and the next two apply to every dataset
+    variants: Variants = ()  # this and the next three apply to every dataset
     samples: Count = 1
+    keep_secrets: bool = False
     exclude: Texts = ()
     datasets: dict[str, Dataset] = Field(default_factory=dict)
 
@@ -202,8 +205,8 @@ class Config(Section):
         named = path if path.exists() else next(p for p in (path, *path.parents) if not re.search(r"[*?[]", p.name))
         stem = Path(re.sub(r"\.(gz|bz2|xz|zst|zip)$", "", named.resolve().name, flags=re.I)).stem
         name = re.sub(r"[^\w.-]+", "_", stem).lstrip(".-")[:100] or "input"
-        inherited = {key: getattr(self, key) for key in ("generation", "variants", "samples", "exclude")}
-        return Dataset(name=name, base=Path.cwd(), source=str(path), **inherited)
+        inherited = {key: getattr(self, key) for key in ("generation", "variants", "samples", "keep_secrets")}
+        return Dataset(name=name, base=Path.cwd(), source=str(path), exclude=self.exclude, **inherited)
 
 
 class _Loader(yaml.SafeLoader):
@@ -286,7 +289,7 @@ def _with_inherited(raw: Any, path: Path, flags: dict[str, Any]) -> Any:
     for name, entry in raw["datasets"].items():
         checked_name(str(name))
         if isinstance(entry, dict):
-            inherited = {key: raw[key] for key in ("variants", "samples") if key in raw}
+            inherited = {key: raw[key] for key in ("variants", "samples", "keep_secrets") if key in raw}
             entry = _with_generations({**inherited, **entry}, raw.get("generation", {}), flags)
             own = _from_folder(entry.get("exclude", []), base)
             both_are_lists = isinstance(own, list) and isinstance(top["exclude"], list)

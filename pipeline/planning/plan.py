@@ -76,6 +76,7 @@ def plan_key(dataset: Dataset) -> dict[str, Any]:
     added = {
         "template": dataset.template,
         "data_files": list(dataset.data_files),
+        "ignore_columns": sorted(dataset.ignore_columns),
         "exclude": [ascii(Path(source).name)[1:-1] for source in dataset.exclude],
         "system": dataset.system and fingerprint(dataset.system),  # its text stays where `remove` can erase it
     }

@@ -55,7 +55,6 @@ class Check:
     name: str
     files: dict[str, int] = field(default_factory=dict)
     has_tools: bool = False
-    warnings: Sequence[str] = ()
     error: PipelineError | None = None
 
 
@@ -98,8 +97,6 @@ class Planner:
         try:
             async with aclosing(in_child(_check_sources, datasets)) as checks:
                 async for check in checks:
-                    for warning in check.warnings:
-                        log.warning("%s: %s", check.name, warning)
                     self._checks[check.name].set_result(check)
         except (PipelineError, OSError) as error:
             for name, unchecked in self._checks.items():
@@ -116,7 +113,7 @@ class Planner:
         child = in_child(_make_plan, Folder(self._out, dataset.name), dataset, check.files if on_hub else None)
         try:
             async with self._slots[on_hub], aclosing(child):
-                return Outcome(dataset.name, [line async for line in child if line not in check.warnings])
+                return Outcome(dataset.name, [line async for line in child])
         except (PipelineError, OSError) as error:
             return Outcome(dataset.name, error=_explained(error, dataset.name))
 
@@ -189,7 +186,7 @@ def check_source(dataset: Dataset) -> Check:
         first = [reading.prompt for _, reading in islice(read_source(dataset, census, files), CHECKED_PROMPTS)]
     except PipelineError as error:
         return Check(dataset.name, error=error)
-    return Check(dataset.name, files, any(prompt.tools for prompt in first), census.column_warnings())
+    return Check(dataset.name, files, any(prompt.tools for prompt in first))
 
 
 def _check_sources(datasets: Sequence[Dataset]) -> Iterator[Check]:

@@ -20,8 +20,8 @@ from pipeline.planning.superseded import describe_new_plan
 from pipeline.prompts.census import Census
 from pipeline.prompts.hub import HubUnreachable
 from pipeline.prompts.loading import describe_cost
-from pipeline.prompts.secrets import masked
 from pipeline.prompts.sources import is_on_hub, source_files
+from pipeline.rules.secrets import masked
 from pipeline.server.chat import chat_body
 from pipeline.server.request import Request
 from pipeline.store.inventory import take_inventory

@@ -21,7 +21,7 @@ from pipeline.prompts.census import EXAMPLES, SECRETS, Census
 from pipeline.prompts.hashes import prompt_id, sampling_key
 from pipeline.prompts.loading import read_source
 from pipeline.prompts.parsing import Reading
-from pipeline.prompts.secrets import holds_secret
+from pipeline.rules.secrets import holds_secret
 from pipeline.store.removed import Removed
 
 _UNTOUCHED = 1 << 63  # added to a key, it sorts after every touched prompt's

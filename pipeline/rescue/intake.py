@@ -3,9 +3,8 @@
 import asyncio
 import shlex
 import time
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import orjson
@@ -57,7 +56,6 @@ class Taken:
     rows: int = 0
     already_there: int = 0
     erased: int = 0  # earlier, by `remove`
-    overlooked: Counter[str] = field(default_factory=Counter)  # columns that hold content and were not read
 
 
 class _Refused(Exception):
@@ -175,7 +173,6 @@ class Intake:
             raise _Refused(Flaw.NO_PROMPT) from None
         if not foreign.is_conversation and len(reading.prompt.exchanges) > 1:
             raise _Refused(Flaw.UNCLEAR_TURNS)
-        self.taken.overlooked.update(reading.overlooked)
         return reading.prompt
 
     def _rows(self, foreign: ForeignRow, prompt: Prompt, prompt_id: str, sample: int) -> Iterator[Row]:

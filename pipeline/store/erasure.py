@@ -17,7 +17,7 @@ from pipeline.core import files
 from pipeline.core.records import conversation_id
 from pipeline.store import jsonl, shards, views
 from pipeline.store.inventory import newest_version
-from pipeline.store.layout import Folder, has_our_name, read_lock
+from pipeline.store.layout import Folder, has_our_name, is_withheld, read_lock
 from pipeline.store.recovery import finish_sealing
 from pipeline.store.rejects import RETRIED
 from pipeline.store.schema import conversation_of, from_batch, prompt_of
@@ -126,7 +126,7 @@ def _sweep_shard(folder: Folder, shard: Path, prompts: Set[str], erase: bool, re
             views.refresh(folder.out)
         shard.unlink()
     elif is_in_use and seal and seal.sha256 == shards.sha256_of(shard):
-        replacement = shards.next_version(shard)
+        replacement = shards.next_version(shard, is_withheld(shard.name))
         shards.draft_batches(replacement, kept[0].schema, kept)
         shards.draft_seal(replacement, [record for batch in kept for record, _ in from_batch(batch)])
         shards.publish_shard(replacement)

@@ -18,12 +18,15 @@ from pipeline.core.errors import PipelineError, UsageError, suggest
 from pipeline.core.records import Share
 from pipeline.core.text import command_line, one_line
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SETTINGS = "settings.json"
 STATE = "state.json"
 INFO = "dataset_info.json"
 REMOVED = "removed.json"
 REMOVING = "removing.json"
+EXCLUSIONS = "exclusions.json"
+HOLDOUT = "holdout.json"
+WITHHELD = ".withheld"  # in the name of a shard that the views leave out
 MARKER = ".dataset"
 REASON_SUFFIX = ".reason.json"
 
@@ -64,8 +67,14 @@ def share_of(path: Path) -> Share | None:
 
 def shard_version(stem: str) -> tuple[str, int]:
     """The shard NAME is replaced by NAME-r1, and that by NAME-r2. This gives NAME and the number."""
+    stem = stem.removesuffix(WITHHELD)
     found = _REPLACEMENT.fullmatch(stem)
     return (found[1], int(found[2])) if found else (stem, 0)
+
+
+def is_withheld(shard_name: str) -> bool:
+    """Return whether this shard holds conversations that must not be trained on."""
+    return shard_name.endswith(f"{WITHHELD}.arrow")
 
 
 def _names_in(directory: Path) -> list[str]:

@@ -16,16 +16,14 @@ from pipeline.store.schema import Record, conversation_of, conversations, size_o
 from pipeline.store.shards import (
     SHARD_BYTES,
     SHARD_ROWS,
-    draft_shard,
     half_sealed,
-    next_version,
-    publish_shard,
     read_seals,
     read_sound_shard,
     seal_path,
 )
 from pipeline.store.unfinished import read_log, still_current, write_log
 from pipeline.store.verify import Damage, Verdict, unreadable_lines
+from pipeline.store.withholding import replace_shard, seal_shards
 
 
 def recover(folder: Folder, shard_rows: int = SHARD_ROWS) -> list[Verdict]:
@@ -62,9 +60,7 @@ def _store(folder: Folder, found: Journalled, shard_rows: int) -> list[Verdict]:
     stored = {conversation for seal in seals.values() for conversation in seal.tally.prompt_ids}
     fresh = [turns for conversation, turns in found.conversations.items() if conversation not in stored]
     for number, records in enumerate(_shard_sized([turns for turns in fresh if turns[-1]["ending"]], shard_rows)):
-        shard = folder.shards / f"{name}-{number:05}.arrow"
-        draft_shard(shard, records)
-        publish_shard(shard)
+        seal_shards(folder, f"{name}-{number:05}", records)
 
     unfinished = [record for turns in fresh if not turns[-1]["ending"] for record in turns]
     waiting, baseless = _apply_edits(folder, found.edits) if found.edits else ([], [])
@@ -121,8 +117,7 @@ def _apply_edits(folder: Folder, edits: dict[str, list[Record]]) -> tuple[list[R
                 records += stored
                 waiting += [edit for edit in own if stored[-1]["revision"] < edit["revision"] <= newest[-1]["revision"]]
         if [record["checksum"] for record in records] != [record["checksum"] for record in old_records]:
-            draft_shard(next_version(shard), records)
-            publish_shard(next_version(shard))
+            replace_shard(folder, shard, records)
     return waiting, [*baseless, *chain(*remaining.values())]
 
 

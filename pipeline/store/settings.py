@@ -44,7 +44,8 @@ def upgrade(out: Path) -> None:
     refuse_later_format(out / SETTINGS, body)
     for folder in all_folders(out):
         # A writer puts its format in its lock file. Those of format 1 left it empty.
-        if any(files.is_held(path) and not path.stat().st_size for path in folder.writer_locks()):
+        formats = [path.read_bytes() for path in folder.writer_locks() if files.is_held(path)]
+        if any(written != b"%d\n" % FORMAT_VERSION for written in formats):
             raise UsageError(
                 f"An earlier version of eagle3-pipeline is generating {folder.name} in {out}, and cannot read what "
                 "this one writes. Stop it or let it finish, then run the same command again."

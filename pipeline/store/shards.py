@@ -12,7 +12,7 @@ import pyarrow as pa
 from pipeline.core import files
 from pipeline.core.records import Origin
 from pipeline.store.hashes import ADDED_COLUMNS
-from pipeline.store.layout import FORMAT_VERSION, Folder, refuse_later_format, shard_version
+from pipeline.store.layout import FORMAT_VERSION, WITHHELD, Folder, refuse_later_format, shard_version
 from pipeline.store.schema import FORMAT_1_SCHEMA, SCHEMA, Record, conversation_of, conversations, from_batch, to_batch
 
 SHARD_ROWS = 1000
@@ -131,10 +131,10 @@ def publish_shard(shard: Path) -> None:
     files.publish(seal_path(shard))
 
 
-def next_version(shard: Path) -> Path:
+def next_version(shard: Path, withheld: bool) -> Path:
     """Publishing it makes it count and retires `shard`, in one rename, so a reader finds exactly one of the two."""
     original, number = shard_version(shard.stem)
-    return shard.with_name(f"{original}-r{number + 1}.arrow")
+    return shard.with_name(f"{original}-r{number + 1}{WITHHELD * withheld}.arrow")
 
 
 def half_sealed(shard: Path) -> bool:

@@ -1,6 +1,6 @@
 """Views: the state.json files through which `datasets.load_from_disk` opens the shards.
 
-They are derived from the shards, and rebuilt when they differ.
+They are derived from the shards, and rebuilt when they differ. They leave out the withheld shards.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core import files
-from pipeline.store.layout import INFO, STATE, all_folders, back_up_unless_ours
+from pipeline.store.layout import INFO, STATE, all_folders, back_up_unless_ours, is_withheld
 from pipeline.store.schema import TRAINING_COLUMNS
 
 
@@ -30,7 +30,7 @@ def expected(out: Path) -> dict[Path, dict[str, Any]]:
     """Each view's folder, and the state that the shards on disk call for."""
     states, spread = {}, []
     for folder in all_folders(out):
-        names = [f"shards/{name}" for name in folder.sealed_names()]
+        names = [f"shards/{name}" for name in folder.sealed_names() if not is_withheld(name)]
         states[folder.path] = state_of(names, for_torch=False)
         spread += [((index + 0.5) / len(names), f"{folder.name}/{name}") for index, name in enumerate(names)]
     # Each dataset is spread evenly over the list, since the trainer validates on its last tenth.

@@ -26,8 +26,9 @@ from pipeline.store.layout import FORMAT_VERSION, Folder, check_writable, refuse
 from pipeline.store.recovery import recover
 from pipeline.store.schema import Record, conversation_of, size_of, to_record, to_row
 from pipeline.store.settings import upgrade
-from pipeline.store.shards import SHARD_BYTES, SHARD_ROWS, draft_shard, publish_shard
+from pipeline.store.shards import SHARD_BYTES, SHARD_ROWS
 from pipeline.store.unfinished import Part, ReplyLog, parts_of
+from pipeline.store.withholding import seal_shards
 
 BACKLOG_BYTES = 2 * SHARD_BYTES  # rows that wait in memory for a slow disk
 VIEW_LAG = 0.01  # a view lists every shard, so it is rewritten only when it lacks this share of them
@@ -244,14 +245,12 @@ class Writer:
 
     def _publish(self, name: str, ended: _Rows) -> None:
         if ended.new:
-            shard = self.folder.shards / f"{name}.arrow"
-            draft_shard(shard, ended.new)
-            with write_lock(self.folder.out):
-                publish_shard(shard)
-                self._shards_not_in_views += 1
-                if self._shards_not_in_views >= VIEW_LAG * self._shards_in_views:
+            seal_shards(self.folder, name, ended.new, write_lock(self.folder.out))
+            self._shards_not_in_views += 1
+            if self._shards_not_in_views >= VIEW_LAG * self._shards_in_views:
+                with write_lock(self.folder.out):
                     self._shards_in_views = views.refresh(self.folder.out)
-                    self._shards_not_in_views = 0
+                self._shards_not_in_views = 0
         if ended.edits:
             # Recovery applies them, since the earlier edits to the same conversations may be a dead writer's.
             with write_lock(self.folder.out):

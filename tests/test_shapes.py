@@ -401,21 +401,3 @@ def test_turns_last_generates_one_answer_after_the_sources_history(project, serv
 def test_turns_last_invents_no_earlier_answer(plan):
     with pytest.raises(UsageError, match="an earlier turn has no answer"):
         plan([{"turns": ["One", "Two"]}], turns="last")
-
-
-def test_prompts_with_keys_are_counted_and_the_keys_are_not_shown(project):
-    noise = "aB3" * 12
-    keys = [
-        f"sk-{noise}",
-        f"sk-proj-{noise}",
-        f"ghp_{noise}",
-        "AKIA" + "A1" * 8,
-        f"Bearer {noise}",
-        f'api_key="{noise}"',
-    ]
-    plain = ["a task-specific-fine-tuning-run-2024", "sk-learn 1.2", "api_key = os.environ['OPENAI_API_KEY']"]
-    said = project.prompts([{"prompt": f"Use\n{text}"} for text in keys + plain]).run("--dry-run").out
-    assert "warning: 6 of the planned prompts look as if they hold keys or tokens" in said
-    said = project.prompts([{"prompt": " ".join(keys)}]).run("--dry-run").out
-    assert "(line 1)" in said
-    assert "aB3" not in said

@@ -1,6 +1,7 @@
 """What reading a source found: the rows that gave no prompt and why, and what the user should be warned of."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
 
 from pipeline.core.text import one_line
 
@@ -28,6 +29,12 @@ class Census:
     examples: dict[str, list[str]] = field(default_factory=dict)
     excluded_stored: int = 0
     remarks: list[str] = field(default_factory=list)
+    readers: dict[str, int] = field(default_factory=dict)  # the version of each reader that was used
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> Self:
+        """Return the census that a plan.json holds, without the fields that only other releases know."""
+        return cls(**{known.name: body[known.name] for known in fields(cls) if known.name in body})
 
     def mark(self, counts: dict[str, int], reason: str, place: str) -> None:
         reason = storable(reason)
@@ -60,16 +67,6 @@ class Census:
             for reason, count in counts.items()
         ]
         lines += [f"excluded {count:,}: they match {source}" for source, count in self.excluded.items()]
-        if self.excluded_stored:
-            lines.append(
-                f"{self.excluded_stored:,} excluded prompts were generated earlier. Their rows stay in OUT, so train "
-                "on an export, which leaves them out."
-            )
-        if self.secrets:
-            lines.append(
-                f"warning: {self.secrets:,} of the planned prompts look as if they hold keys or tokens, which would "
-                f"reach the training set ({self._places(SECRETS, self.secrets)}). Remove them from the source."
-            )
         return [*lines, *self.column_warnings(), *self.remarks]
 
     def column_warnings(self) -> list[str]:

@@ -14,9 +14,10 @@ from pipeline.prompts import hub
 from pipeline.prompts.census import MOST_COLUMNS, Census
 from pipeline.prompts.columns import is_answer_or_metadata
 from pipeline.prompts.parsing import NO_KNOWN_COLUMN, Reading, RowParser
-from pipeline.prompts.readers import TABLES, Rows, kind_of, read_rows
+from pipeline.prompts.readers import READERS, TABLES, Rows, kind_of, read_rows
 from pipeline.prompts.sources import is_on_hub, local_files, source_files
 from pipeline.prompts.transcript import Unusable
+from pipeline.prompts.versions import VERSIONS
 
 __all__ = ["Census", "RowParser", "describe_cost", "load_prompts", "may_declare_tools", "read_source"]
 PROGRESS_SECONDS = 20
@@ -58,6 +59,7 @@ def read_source(dataset: Dataset, census: Census, files: dict[str, int] | None =
         census.add_columns(census.read, reading.read)
         census.add_columns(census.ignored, reading.unread)
         census.add_columns(census.overlooked, reading.overlooked)
+        census.readers[reading.format] = VERSIONS[reading.format]
         source.judged.update(reading.judged)
         yield place, reading
     if not census.read:
@@ -87,6 +89,8 @@ class _Source:
         next_report = time.monotonic() + PROGRESS_SECONDS
         for number, name in enumerate(self._files, 1):
             prefix = f"{PurePosixPath(name).name!a:.80} " if len(self._files) > 1 else ""
+            if reader := READERS.get(kind_of(name)[0]):
+                self._census.readers[reader] = VERSIONS[reader]
             try:
                 for place, row in self._parser.of_file(read_rows(name, self._parser.keys, self._wanted)):
                     self._census.rows += 1

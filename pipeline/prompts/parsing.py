@@ -45,6 +45,7 @@ class Reading:
     """What was made of one row. Nested columns have dotted names."""
 
     prompt: Prompt
+    format: str
     notes: set[str]
     transcript: Transcript
     may_be_request: bool  # whether the row could be one request of a logged chat
@@ -104,6 +105,7 @@ class RowParser:
         is_api_shape = found.name == "messages" or (found.name == "prompt" and "history" not in read)
         return Reading(
             prompt=prompt,
+            format=found.name,
             notes=notes | left_out,
             transcript=transcript,
             may_be_request=turns != "first" and is_api_shape and not isinstance(structured(row.get(keys[0])), str),

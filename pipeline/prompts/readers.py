@@ -242,3 +242,9 @@ _TEXT: dict[str, Callable[[_Text, Collection[str]], Rows]] = {
     ".txt": _txt,
 }
 _BINARY = {".parquet": columnar.parquet_rows, ".arrow": columnar.arrow_rows}
+READERS = {
+    **dict.fromkeys(_TEXT, "json"),
+    **dict.fromkeys(TABLES, "table"),
+    ".txt": "text",
+    **dict.fromkeys(_BINARY, "columnar"),
+}

@@ -1,0 +1,19 @@
+"""The version of each reader, so that a plan which a faulty reader drew can be drawn again."""
+
+# A reader is a kind of file or a format of rows. When you correct a reader so that some file gives other prompts, add
+# a phrase to its entry, such as "quoted line breaks in a CSV are now kept". Each phrase raises the version by one.
+CORRECTIONS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("json", "table", "text", "columnar"), ()),
+    **dict.fromkeys(("messages", "sharegpt", "swe_agent", "glaive", "turns", "alpaca", "prompt"), ()),
+}
+VERSIONS = {reader: len(corrections) + 1 for reader, corrections in CORRECTIONS.items()}
+
+
+def corrections_since(readers: dict[str, int]) -> list[str]:
+    """Return a phrase for each correction that these readers have had since these versions.
+
+    A plan of an earlier release records no readers. Pass an empty dict for it.
+    """
+    if not readers:
+        return ["an earlier release misread some logs, tables and columns"]
+    return [phrase for reader, version in readers.items() for phrase in CORRECTIONS.get(reader, ())[version - 1 :]]

@@ -11,7 +11,7 @@ from pipeline.core.records import State
 from pipeline.generate import events
 from pipeline.generate.events import Announcer
 from pipeline.store.heartbeat import read_beats
-from support import asked, questions, until
+from support import asked, on_prompts, questions, until
 
 
 @pytest.fixture
@@ -108,6 +108,16 @@ def test_a_run_that_ends_in_an_error_says_stopped(out):
     assert not list(out.iterdir())
 
 
+def test_an_unexpected_error_is_named_in_the_event_and_not_quoted(out):
+    async def run():
+        async with Announcer(out, "cat >> events"):
+            raise KeyError("a private prompt")
+
+    with pytest.raises(KeyError):
+        asyncio.run(run())
+    assert received(out)[0]["message"] == "The run has ended with an unexpected KeyError."
+
+
 def test_a_heartbeat_that_cannot_be_written_does_not_end_the_run(out, warnings, monkeypatch):
     def disk_full(*_):
         raise OSError("No space left")
@@ -121,6 +131,15 @@ def test_a_heartbeat_that_cannot_be_written_does_not_end_the_run(out, warnings, 
     monkeypatch.setattr("pipeline.core.files.write_json", disk_full)
     asyncio.run(run())
     assert (len(warnings), received(out)[0]["event"]) == (1, "finished")
+
+
+@pytest.mark.parametrize("prompts", [3, 40], ids=["all stay pending", "the reject limit trips"])
+def test_no_event_heartbeat_or_message_quotes_a_prompt(project, server, prompts):
+    told = project.folder / "events.jsonl"
+    server.faults_of = on_prompts(lambda number: True, "skips_thinking")
+    result = project.prompts(questions(prompts)).run("--on-event", f"cat >> {told}", code=1)
+    assert "Example: the prompt with the id" in json.loads(told.read_text().splitlines()[-1])["message"]
+    assert "Question" not in told.read_text() + result.text + repr(read_beats(project.out))
 
 
 @pytest.mark.slow

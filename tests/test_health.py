@@ -27,7 +27,7 @@ def test_a_server_that_is_bad_from_the_start_costs_its_requests_in_flight_and_at
     server.faults_of = on_prompts(lambda number: True, fault)
     said = project.prompts(questions(400)).run("--concurrency", 32, code=1).err
     assert len(asked(server)) <= 32 + 50
-    assert all(text in said for text in ("The commonest reason is", "Example:", "Question", "--max-reject-rate"))
+    assert all(text in said for text in ("The commonest reason is", "Example:", "--max-reject-rate"))
     assert (project.status()["rejected"], project.status()["pending"]) == (0, 400)
 
 

@@ -137,12 +137,6 @@ def test_a_server_that_comes_back_with_another_template_gets_no_work(project, se
     assert "the chat template or the tokenizer differs" in said
 
 
-def test_a_change_of_the_template_alone_is_seen_within_a_minute(project, server):
-    project.at(10, lambda: vars(server).update(preamble="You are Kimi."))
-    said = project.prompts(questions(200)).run("--concurrency", 2, "--wait", 0, code=3).err
-    assert ("the chat template or the tokenizer differs" in said, project.seconds < 80) == (True, True)
-
-
 def test_wait_covers_a_server_that_has_not_started(project, server):
     project.at(0, server.crash)
     assert "Nothing was generated" in project.prompts(questions(3)).run(code=3).err

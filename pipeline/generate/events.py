@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
+from pipeline.core.errors import PipelineError
 from pipeline.core.records import ServerStatus, Share, State
 from pipeline.store.heartbeat import BEAT_SECONDS, Heartbeat
 from pipeline.store.speed import write_speed
@@ -52,7 +53,7 @@ class Announcer:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._state not in (State.STOPPED, State.FINISHED):
-            self.set_state(State.STOPPED, str(error or "") or "The run has ended.")
+            self.set_state(State.STOPPED, _why_it_ended(error))
         self._is_closing = True
         self._changed.set()
         if self._beating:
@@ -151,6 +152,13 @@ class _Hook:
                 await process.wait()
             raise
         return await process.wait()
+
+
+def _why_it_ended(error: BaseException | None) -> str:
+    """Return the message of the `stopped` event. An unexpected error is only named, since it may quote a prompt."""
+    if isinstance(error, PipelineError | OSError):
+        return str(error)
+    return f"The run has ended with an unexpected {type(error).__name__}." if error else "The run has ended."
 
 
 def _without_key(text: str) -> str:

@@ -10,7 +10,6 @@ import math
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pipeline.core.clock import now
@@ -21,6 +20,7 @@ from pipeline.scheduling.confirmation import Confirmer
 from pipeline.scheduling.health import DOUBT_LIMIT, Event
 from pipeline.scheduling.replay import FailedReplay, Replayer
 from pipeline.scheduling.server import InFlight, Preempted, Server
+from pipeline.scheduling.template import TemplateWatch
 from pipeline.server.load import LoadReader
 from pipeline.server.probe import advice, identity
 from pipeline.server.probe.advice import Problem
@@ -37,7 +37,6 @@ TICK_SECONDS = (0.02, 1)
 # those of an ejected server begin the longest time apart.
 PROBE_PAUSE = (5, 30)
 IDENTITY_EVERY = 10
-TEMPLATE_EVERY = 60
 COUNT_EVERY = 10  # of the queue, where that costs a request
 OVERTAKES = 2  # a retracted request can be passed over once more before it has filled a chunk
 BLIND_SILENCE = 5  # times --silence, for a server that shows no progress before a reply is whole
@@ -54,11 +53,12 @@ class Monitor:
         self._loads = LoadReader(server.connection)
         self._jobs: dict[str, asyncio.Task[None]] = {}
         self._culprit: Request | None = None  # the replay that an ejected server failed. It must pass for its return.
-        self._canary_sent_at = self._template_seen_at = self._witness_wanted_since = -math.inf
+        self._canary_sent_at = self._witness_wanted_since = -math.inf
         self._cpu_share = 0.0  # of this process, in the last tick
         self._told: object = None  # the trouble that was last logged
         self._last_capabilities: Capabilities | None = None
         self.confirmer = Confirmer(server, self.report, pool.notify)
+        self.template = TemplateWatch(self._asker(), self._tick, self._on_template_change)
 
     def report(self, event: Event | None) -> None:
         if event and self._server.health.on(event):
@@ -78,7 +78,7 @@ class Monitor:
     def on_lost_connection(self, sent: InFlight) -> None:
         """The server may have been restarted, with another template."""
         self.confirmer.on_lost_connection(sent)
-        self._template_seen_at = -math.inf
+        self.template.on_lost_connection()
 
     def on_result(self, sent: InFlight, failure: Failure | None) -> None:
         is_reply = failure is None or (sent.has_begun and not meaning_of(failure).interrupts)
@@ -115,8 +115,8 @@ class Monitor:
         if server.capabilities and server.requests:
             self._start_unless_running("load", self._read_load)
             self._count_queue(server.capabilities)
-            if now() - self._template_seen_at >= TEMPLATE_EVERY * self._tick:
-                self._start_unless_running("template", self._check_template)
+        if self.template.is_due:
+            self._start_unless_running("template", self.template.check)
 
     def _start_unless_running(self, name: str, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
         if name not in self._jobs or self._jobs[name].done():
@@ -158,7 +158,8 @@ class Monitor:
         if self._culprit and diagnosis.capabilities:
             diagnosis = _after_replay(diagnosis, await self._replayer(diagnosis.capabilities).replay(self._culprit))
         if diagnosis.capabilities:
-            self._culprit, self._template_seen_at = None, now()
+            self._culprit = None
+            self.template.on_admitted(diagnosis.capabilities)
             self._server.concurrency.on_return()
             self._loads = LoadReader(self._server.connection)
             self._say_it_is_well(diagnosis, diagnosis.capabilities)
@@ -215,16 +216,12 @@ class Monitor:
         for warning in diagnosis.warnings:
             log.warning("%s %s", diagnosis.url, warning)
 
-    async def _check_template(self) -> None:
-        """The info endpoints do not show the chat template, so it is rendered now and then."""
-        self._template_seen_at = now()
-        if not (capabilities := self._server.capabilities):
-            return
-        route, known = capabilities.client.route, capabilities.identity
-        with suppress(Failure):  # a server that does not answer is seen in other ways
-            seen = replace(known, template=await self._asker().wait_for(identity.render_template(route)))
-            if await identity.differences_at(route, known, seen) and self._server.capabilities is capabilities:
-                self.report(Event.CHANGED)
+    def _on_template_change(self, since_ms: int) -> None:
+        self._pool.template_changes.setdefault(self._server.url, since_ms)
+        for sent in self._server.requests:
+            sent.interrupt(Failure(Reason.OTHER_MODEL, "the server's chat template has changed"))
+        self.report(Event.CHANGED)
+        self._pool.notify()
 
     def _asker(self) -> Asker:
         return Asker(self._server.connection, self._pool.requirements)

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import psutil
 import pytest
 
+from pipeline.core.errors import UsageError
 from pipeline.core.records import State
 from pipeline.generate import events
 from pipeline.generate.events import Announcer
@@ -108,14 +109,15 @@ def test_a_run_that_ends_in_an_error_says_stopped(out):
     assert not list(out.iterdir())
 
 
-def test_an_unexpected_error_is_named_in_the_event_and_not_quoted(out):
+@pytest.mark.parametrize(("kind", "said"), [(KeyError, "an unexpected KeyError"), (UsageError, "the input is wrong")])
+def test_an_error_that_may_quote_a_prompt_is_only_named_in_the_event(out, kind, said):
     async def run():
         async with Announcer(out, "cat >> events"):
-            raise KeyError("a private prompt")
+            raise kind("a private prompt")
 
-    with pytest.raises(KeyError):
+    with pytest.raises(kind):
         asyncio.run(run())
-    assert received(out)[0]["message"] == "The run has ended with an unexpected KeyError."
+    assert (said in received(out)[0]["message"], "private" in received(out)[0]["message"]) == (True, False)
 
 
 def test_a_heartbeat_that_cannot_be_written_does_not_end_the_run(out, warnings, monkeypatch):

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
-from pipeline.core.errors import PipelineError
+from pipeline.core.errors import PipelineError, UsageError
 from pipeline.core.records import ServerStatus, Share, State
 from pipeline.store.heartbeat import BEAT_SECONDS, Heartbeat
 from pipeline.store.speed import write_speed
@@ -155,7 +155,9 @@ class _Hook:
 
 
 def _why_it_ended(error: BaseException | None) -> str:
-    """Return the message of the `stopped` event. An unexpected error is only named, since it may quote a prompt."""
+    """Return the message of the `stopped` event. An error that may quote a prompt is only named."""
+    if isinstance(error, UsageError):  # an error about a source can show the start of a row
+        return "The run has stopped because a flag, the config or the input is wrong. Its output says which."
     if isinstance(error, PipelineError | OSError):
         return str(error)
     return f"The run has ended with an unexpected {type(error).__name__}." if error else "The run has ended."

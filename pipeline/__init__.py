@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from pipeline.api import PipelineError, check_reply, open
 
 __all__ = ["PipelineError", "check_reply", "open"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> object:

@@ -16,6 +16,8 @@ from pipeline import __version__
 from pipeline.core.errors import INTERRUPTED, Interrupted, PipelineError, UsageError, explain_os_error
 from pipeline.core.text import DEFAULT_OUT, printable
 
+LARGEST_NUMBER = 10**15  # of any flag. NumPy and floats hold every whole number up to this one exactly.
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, name: str, description: str | None, example: str) -> None:
@@ -55,6 +57,16 @@ class Parser(argparse.ArgumentParser):
         meaning = "these columns of the file are not part of the prompt"
         self.add_argument("--ignore-column", nargs="+", action="extend", default=[], metavar="NAME", help=meaning)
 
+    def add_keep_secrets(self) -> None:
+        meaning = "also use conversations that seem to hold a key or a password"
+        self.add_argument("--keep-secrets", action="store_true", help=meaning)
+
+    def add_exclude(self) -> None:
+        meaning = "evaluation prompts that must not be trained on; OUT remembers them"
+        self.add_argument(
+            "--exclude", nargs="+", action="extend", default=[], type=absolute, metavar="FILE", help=meaning
+        )
+
     def add_server(self) -> None:
         self.add_argument("--config", type=path, metavar="FILE", help="default: ./datasets.yaml, else the packaged one")
         add = self.add_argument_group("server (the API key comes from OPENAI_API_KEY)").add_argument
@@ -92,16 +104,22 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def absolute(text: str) -> str:
+    return str(path(text).absolute())
+
+
 def words(text: str) -> str:
     if not text.strip():  # an unset variable in a script must not choose everything
         raise argparse.ArgumentTypeError("it is empty")
     return text.strip()
 
 
-def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
+def whole(least: int, most: int = LARGEST_NUMBER) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.replace("_", "").isdecimal() or not least <= int(text) <= most:
-            wanted = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+        is_whole = text.replace("_", "").isdecimal()
+        if not is_whole or not least <= int(text) <= most:
+            has_room = most == LARGEST_NUMBER and not (is_whole and int(text) > most)
+            wanted = f"of {least} or more" if has_room else f"from {least} to {most}"
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {wanted}")
         return int(text)
 

@@ -34,19 +34,22 @@ def _parser() -> cli.Parser:
     add("--column", metavar="NAME", help="the column that holds it (default: recognised)")
     add("--template", metavar="TEXT", help='the user message from columns: "{passage}\\n\\n{question}"')
     parser.add_ignore_column()
+    parser.add_keep_secrets()
     parser.add_audit()
     return parser
 
 
 def _dataset(flags: Namespace) -> "Dataset":
-    """A configured dataset gives its generation settings and its licence. The file says how its rows are read."""
+    """A configured dataset gives its generation settings. The file says how its rows are read."""
     from pipeline.core.config import checked_name, load_config
 
     config = load_config(flags.config, {"reasoning": flags.reasoning} if flags.reasoning else {})
     given = config.for_input(str(flags.files[0]))
     name = checked_name(flags.dataset or given.name)
     configured = config.datasets.get(name, given) if flags.dataset else given
-    changes = {"name": name, "generation": configured.generation, "licence": configured.licence, "variants": ()}
+    changes = {"name": name, "generation": configured.generation, "variants": (), "exclude": config.every_exclude}
+    changes["licence"] = configured.licence_of(flags.files[0]) if len(flags.files) == 1 else given.licence
+    changes["keep_secrets"] = flags.keep_secrets or configured.keep_secrets
     changes["ignore_columns"] = (*configured.ignore_columns, *flags.ignore_column)
     return given.model_copy(update=changes | {key: getattr(flags, key) for key in ("column", "template", "turns")})
 
@@ -68,7 +71,7 @@ def _ingest(flags: Namespace) -> int:
     intake = Intake(Target(flags.out, dataset, flags.tokenizer, flags.model, flags.accept_changes), renderer, auditor)
     asyncio.run(intake.run())
     _summarise(flags, dataset, auditor, intake.taken)
-    if not (intake.taken.conversations or intake.taken.already_there or intake.taken.erased):
+    if not (intake.taken.conversations or intake.taken.already_there or intake.taken.barred):
         raise PipelineError("No row is good, so nothing was ingested.")
     return 0
 
@@ -84,8 +87,8 @@ def _summarise(flags: Namespace, dataset: "Dataset", auditor: "Auditor", taken: 
     )
     if taken.already_there:
         cli.say(f"{taken.already_there:,} more were left out, because the dataset has their prompts already.")
-    if taken.erased:
-        cli.say(f"{taken.erased:,} were left out, because `remove` has erased their prompts.")
+    for reason, number in taken.barred.items():
+        cli.say(f"{number:,} were left out, because {reason}.")
     if any(audit.bad_rows for audit in auditor.audits):
         run_flags = ["--dataset", dataset.name] + ["--out", str(flags.out)] * (flags.out != DEFAULT_OUT)
         for name in ("config", "column", "template", "reasoning"):

@@ -62,13 +62,14 @@ def _places(removal: "Removal") -> str:
 
 def _list_prompts(removal: "Removal", flags: Namespace) -> None:
     from pipeline.planning.removal import first_words
+    from pipeline.rules.secrets import masked
     from pipeline.store.layout import Folder
 
     for name, prompts in removal.prompts.items():
         listed = sorted(prompts)[:LISTED]
         texts = first_words(Folder(flags.out, name), set(listed)) if listed else {}
         for prompt in listed:
-            words = " ".join(texts.get(prompt, "").split())
+            words = " ".join(masked(texts.get(prompt, "")).split())
             cli.say(one_line(f"{name}-{prompt}  {words[:70]}{'...' * (len(words) > 70)}"))
         if len(prompts) > LISTED:
             cli.say(f"... and {len(prompts) - LISTED:,} more of {one_line(name)}")

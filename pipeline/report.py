@@ -25,13 +25,15 @@ def _report(flags: Namespace) -> int:
     from pipeline.drafter.results import read_results
     from pipeline.reporting.curve import Curve
     from pipeline.reporting.dataset_stats import gather
-    from pipeline.reporting.page import render
+    from pipeline.reporting.page import is_report, render
     from pipeline.store.layout import chosen_folders
     from pipeline.store.settings import Settings, read_settings
     from pipeline.store.speed import read_speed
 
     if flags.to.suffix.lower() not in (".html", ".htm") or flags.to.is_dir():
         raise UsageError(f"--to {flags.to} does not name an HTML file. Give it a name such as report.html.")
+    if flags.to.exists() and flags.to.stat().st_size and not is_report(flags.to):
+        raise UsageError(f"{flags.to} exists, and is not a report of this pipeline. Move it, or pass another --to.")
     measured = {str(path): read_results(path, "--measured") for path in flags.measured or ()}
     curve = Curve(measured) if len(measured) > 1 else None
     datasets = [gather(folder) for folder in chosen_folders(flags.out, flags.dataset)]

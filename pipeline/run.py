@@ -4,6 +4,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline import cli
@@ -25,12 +26,14 @@ def _parser() -> cli.Parser:
     parser.add_server()
     parser.add_sampling()
     parser.add_ignore_column()
+    parser.add_exclude()
+    parser.add_argument("--forget-excludes", action="store_true", help="drop the exclusions that OUT remembers")
+    parser.add_keep_secrets()
     add = parser.add_argument_group("prompts").add_argument
     add("--input", metavar="FILE", help="a file, folder or glob in place of a configured dataset, named after its stem")
     add("--column", metavar="NAME", help="the column of --input that holds the prompt; a.b is a nested one")
     add("--template", metavar="TEXT", help='the prompt from several columns of --input: "{passage}\\n\\n{question}"')
     add("--turns", choices=("all", "first", "last", "random"), help="which turns of --input to generate (default: all)")
-    add("--exclude", nargs="+", action="extend", type=cli.path, metavar="FILE", help="prompts not to train on")
     add("--samples", type=cli.whole(1), metavar="N", help="conversations for each prompt (default: 1)")
     add("--limit", type=cli.whole(1), metavar="N", help="prompts per dataset")
     add("--retry-rejected", action="store_true", help="try the rejected prompts and the failed later turns again")
@@ -70,11 +73,11 @@ def _datasets(config: "Config", flags: Namespace) -> list["Dataset"]:
         )
     else:
         datasets = config.select(flags.dataset)
-    excluded = tuple(str(path.absolute()) for path in flags.exclude or ())
     return [
         dataset.model_copy(
             update={
-                "exclude": dataset.exclude + excluded,
+                "exclude": (*config.every_exclude, *flags.exclude),
+                "keep_secrets": flags.keep_secrets or dataset.keep_secrets,
                 "samples": flags.samples or dataset.samples,
                 "ignore_columns": (*dataset.ignore_columns, *flags.ignore_column),
             }
@@ -92,6 +95,7 @@ def _input_dataset(config: "Config", flags: Namespace) -> "Dataset":
     name = checked_name(flags.dataset[0]) if flags.dataset else given.name
     dataset = config.datasets.get(name, given) if flags.dataset else given
     changes = {"name": name, "base": given.base, "source": given.source, "turns": flags.turns or dataset.turns}
+    changes["licence"] = dataset.licence_of(Path(given.source))
     if flags.column or flags.template:
         changes.update(column=flags.column, template=flags.template)
     return dataset.model_copy(update={**changes, "data_files": ()})
@@ -134,15 +138,19 @@ def _run(flags: Namespace, runtime: "Runtime | None") -> int:
     started = time.time()
     from pipeline.generate import on_ray, runner, summary
     from pipeline.generate.job import RunStats, Runtime
-    from pipeline.planning import preview
+    from pipeline.planning import exclusion, preview
     from pipeline.progress.counts import count
-    from pipeline.store.layout import Folder
+    from pipeline.store.layout import Folder, claim_out, refuse_half_erased
 
     job, stats, runtime = _job(flags, started), RunStats(), runtime or Runtime()
+    change = exclusion.read_change(job.out, job.datasets[0].exclude, flags.forget_excludes)
     if flags.dry_run:
-        for line in preview.preview(job.out, job.datasets, job.limit, job.share, flags.model):
+        for line in preview.preview(job.out, job.datasets, change, job.limit, job.share, flags.model):
             cli.say(line)
         return 0
+    claim_out(job.out, [dataset.name for dataset in job.datasets])
+    refuse_half_erased(job.out)
+    exclusion.remember(job.out, change)
     ended = False
     try:
         if flags.ray and not flags.plan_only:

@@ -63,6 +63,13 @@ def stored_rows(project, dataset):
     return [to_row(record) for shard in shards for record, _ in read_rows(shard.read_bytes())]
 
 
+def another_sample(row, **changes):
+    """A second sample of the row's prompt, whose reply begins with another token."""
+    output_ids = row.completion.output_ids.copy()
+    output_ids[0] += 1
+    return replace(row, sample=1, completion=replace(row.completion, output_ids=output_ids), **changes)
+
+
 def add_rows(project, dataset, rows, **discarded_tokens):
     """Store rows as a run would, without a server and without checking them."""
 

@@ -12,6 +12,7 @@ import yaml
 from checkpoints import write_target
 from exporting import (
     add_rows,
+    another_sample,
     arrow_rows,
     by_hand,
     copy_of,
@@ -165,12 +166,12 @@ def test_the_card_names_every_model_and_sampling_of_its_rows(stored):
         settings.models.append("later")
         settings.identities.append({"model": "later", "model_path": "/b", "weight_version": "v2", "template": []})
     sampling = json.dumps({"temperature": 0.25, "top_p": 1, "max_tokens": 9, "extra_body": {}})
-    rows = [replace(row, sample=1, model="later", sampling=sampling) for row in stored_rows(stored, "d")[:2]]
+    rows = [another_sample(row, model="later", sampling=sampling) for row in stored_rows(stored, "d")[:2]]
     add_rows(stored, "d", rows)
     export(stored, "set")
     card = (stored.folder / "set/README.md").read_text()
-    assert "60 rows, from models/stand-in" in card.replace("from /", "from ")
-    assert "- later: 2 rows, from /b (weight version v2)" in card
+    assert "60 rows, from models/stand-in" in card
+    assert "- later: 2 rows, from b (weight version v2)" in card
     assert (
         'd, 60 rows: {"extra_body": {}, "max_tokens": 16384' in card,
         'd, 2 rows: {"temperature": 0.25' in card,
@@ -310,7 +311,7 @@ def test_an_impossible_token_id_that_an_earlier_version_stored_is_named(stored, 
 
 
 def test_the_card_and_the_report_show_retokenized_rows_and_discarded_tokens(stored):
-    rows = [replace(row, sample=1, origin="retokenized") for row in stored_rows(stored, "d")[:4]]
+    rows = [another_sample(row, origin="retokenized") for row in stored_rows(stored, "d")[:4]]
     add_rows(stored, "d", rows, loop=1200, aborted=34)
     assert "4 rows are retokenized" in export(stored, "set").out
     assert stored("report", "--to", stored.folder / "r.html").code == 0

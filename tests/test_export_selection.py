@@ -1,7 +1,7 @@
 """Which rows an export takes: the holdout, --mix, --loss-tokens, superseded ones and several --out."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import groupby
 
@@ -9,6 +9,7 @@ import pytest
 import storing
 from exporting import (
     add_rows,
+    another_sample,
     arrow_rows,
     by_hand,
     copy_of,
@@ -26,21 +27,27 @@ from support import WEATHER, command, questions
 
 SOURCES = {
     "chat": [{"turns": [f"Question {n}", f"And then {then}?"]} for n in range(20) for then in "ab"],
-    # The first prompts of `chat` again, in another case and spacing, after a system prompt and with a tool.
-    "tools": [{"system": "Be brief.", "prompt": f"QUESTION  {n}", "tools": [WEATHER]} for n in range(60)],
+    # The prompts of `other` again, in another case and spacing, after a system prompt and with a tool.
+    "tools": [{"system": "Be brief.", "prompt": f"QUESTION  {n}!", "tools": [WEATHER]} for n in range(100, 160)],
     "other": questions(60, start=100),
 }
 GENERATION = {"temperature": 0.6, "top_p": 0.9, "max_tokens": 500, "extra_body": {"top_k": 20}}
 
 
 @pytest.fixture(scope="module")
-def begun(tmp_path_factory):
+def first_part(tmp_path_factory):
     return generated(tmp_path_factory.mktemp("begun"), SOURCES, flags=("--limit", 15), generation=GENERATION)
 
 
+@pytest.fixture
+def begun(first_part, tmp_path_factory):
+    """A copy, since an export leaves its holdout in OUT."""
+    return copy_of(first_part, tmp_path_factory.mktemp("begun"))
+
+
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory, begun):
-    return resumed(copy_of(begun, tmp_path_factory.mktemp("finished")))
+def finished(tmp_path_factory, first_part):
+    return resumed(copy_of(first_part, tmp_path_factory.mktemp("finished")))
 
 
 @pytest.fixture
@@ -53,10 +60,6 @@ def held_out(project, name, *flags):
     return jsonl_rows(project.folder / name, "holdout.jsonl")
 
 
-def first_prompt(messages):
-    return next(message["content"] for message in messages if message["role"] == "user").lower().split()[1]
-
-
 def loss_tokens(rows):
     tokens = Counter()
     for row in rows:
@@ -64,12 +67,14 @@ def loss_tokens(rows):
     return tokens
 
 
-def test_exactly_the_conversations_that_start_like_a_held_out_one_leave_training(stored):
+def test_exactly_the_conversations_that_equal_a_held_out_one_leave_training(stored):
     held = held_out(stored, "set")
     assert Counter(line["dataset"] for line in held) == {"chat": 3, "tools": 3, "other": 3}
-    unseen = {first_prompt(line["messages"]) for line in held}
-    starts = {r["prompt_id"]: first_prompt(json.loads(r["new_messages"])) for r in stored.rows() if r["turn"] == 0}
-    expected = [row["id"] for row in stored.rows() if starts[row["prompt_id"]] not in unseen]
+    said = defaultdict(str)
+    for row in stored.rows():
+        said[row["prompt_id"]] += json.loads(row["new_messages"])[-1]["content"].split()[-1].strip("!")
+    unseen = {said[line["id"]] for line in held}
+    expected = [row["id"] for row in stored.rows() if said[row["prompt_id"]] not in unseen]
     assert sorted(row["id"] for row in arrow_rows(stored.folder / "set")) == sorted(expected)
 
 
@@ -90,18 +95,18 @@ def test_the_holdout_follows_the_seed_and_not_the_other_flags_or_the_growth_of_o
     assert held == held_out(stored, "b", "--format", "messages", "--max-length", 150, "--mix", "chat=0.5")
     assert held == held_out(begun, "early")
     assert len(begun.rows()) < len(stored.rows()) / 3
-    assert held != held_out(stored, "d", "--seed", 1)
+    assert held != held_out(stored, "d", "--seed", 1, "--new-holdout")
 
 
 def test_the_samples_of_a_prompt_stay_together_and_on_one_side_of_the_holdout(stored):
     before = held_out(stored, "before", "--dataset", "other")
-    add_rows(stored, "other", [replace(row, sample=1) for row in stored_rows(stored, "other")])
+    add_rows(stored, "other", map(another_sample, stored_rows(stored, "other")))
     assert held_out(stored, "set", "--dataset", "other") == before
     rows = arrow_rows(stored.folder / "set")
     assert [len(list(samples)) for _, samples in groupby(rows, lambda row: row["prompt_id"])] == [2] * 57
     assert not {row["prompt_id"] for row in rows} & {line["id"] for line in before}
     export(stored, "text", "--dataset", "other", "--format", "messages")
-    assert len({row["id"] for row in jsonl_rows(stored.folder / "text")}) == 120
+    assert len({row["id"] for row in jsonl_rows(stored.folder / "text")}) == 2 * 57
 
 
 def test_a_held_out_prompt_has_the_sampling_of_its_own_row(stored):
@@ -196,22 +201,21 @@ def test_holdout_from_keeps_an_earlier_holdout_out_of_a_grown_out_whatever_the_s
     assert second == same
 
 
-def test_another_holdout_than_that_of_an_export_beside_it_is_warned_of(tmp_path):
+def test_holdout_from_needs_an_export_with_a_holdout_and_excludes_a_number(tmp_path):
     project = by_hand(tmp_path, "m")
-    assert export(project, "first", "--holdout", 1).err == export(project, "again", "--holdout", 1).err == ""
-    assert f"--holdout-from {tmp_path / 'again'}" in export(project, "larger", "--holdout", 2).err
     assert "has no holdout.jsonl" in export(project, "none", "--holdout-from", project.out, code=2).err
     assert (
         "not allowed with" in export(project, "both", "--holdout-from", tmp_path / "first", "--holdout", 1, code=2).err
     )
 
 
-def test_superseded_conversations_are_said_first_counted_and_dropped_on_request(tmp_path):
+def test_superseded_conversations_stop_an_export_until_the_user_drops_or_keeps_them(tmp_path):
     project = by_hand(tmp_path, "m")
     storing.plan_of(Folder(project.out, "d"), range(2, 6))
-    first_line = export(project, "all").out.splitlines()[0]
-    assert first_line.startswith("2 superseded conversations are included")
-    assert "--drop-superseded" in first_line
+    refusal = export(project, "all", "--holdout", 1, code=2).err
+    assert all(part in refusal for part in ("2 rows are superseded", "--drop-superseded", "--keep-superseded"))
+    assert not (project.out / "holdout.json").exists()
+    assert export(project, "all", "--keep-superseded").out.startswith("2 superseded conversations are included")
     assert "2 superseded conversations" in (tmp_path / "all/README.md").read_text()
     assert project("report", "--to", tmp_path / "r.html").code == 0
     assert "2 conversations are superseded" in (tmp_path / "r.html").read_text()

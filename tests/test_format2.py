@@ -27,12 +27,19 @@ def test_the_commands_that_read_open_it_and_change_nothing(old):
     assert old("show", "--superseded").out.count("user:\n    Question that leaves the source") == 2
     assert len(list(pipeline.open(old.out).conversations())) == 13
     assert len(read_unfinished(Folder(old.out, "tools"))) == 1
-    assert "12 rows" in old("export", "--to", old.folder / "export").out
+    said = old("export", "--to", old.folder / "export", "--keep-superseded").out
+    assert all(
+        rows in said for rows in ("6 rows from", "2 rows (chat 2): their prompt matches", "6 rows (chat 6): another")
+    )
     assert snapshot(old.out) == before
 
 
-def test_a_resume_keeps_every_shard_and_plan_and_finishes_the_rest(old):
-    kept = {path: data for path, data in snapshot(old.out).items() if path.match("*.arrow") or path.match("plan.jsonl")}
-    assert "Reading" not in old.run().err
-    assert kept.items() <= snapshot(old.out).items()
-    assert (old.status("tools")["done"], len(old.rows()), old("validate").code) == (3, 20, 0)
+@pytest.mark.parametrize("has_sources", [True, False])
+def test_a_resume_keeps_every_row_and_finishes_the_rest(old, has_sources):
+    rows = old.rows()
+    for source in () if has_sources else list(old.folder.glob("*.jsonl")):
+        source.unlink()
+    assert ("Reading" in old.run().err) == has_sources
+    assert sum(row in old.rows() for row in rows) == len(rows) - 2  # the two excluded rows have left the views
+    assert (old.status("tools")["done"], len(old.rows()), old("validate").code) == (3, 18, 0)
+    assert (old.status("chat")["done"], old.status("chat")["superseded"]) == (12, 2)

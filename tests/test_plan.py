@@ -12,6 +12,7 @@ from pipeline.core import files
 from pipeline.core.config import PACKAGED, load_config
 from pipeline.planning import plan
 from pipeline.planning.child import ChildDied, in_child
+from pipeline.store.gate import Gate
 from support import ROOT, asked, questions, snapshot, weather
 
 
@@ -115,21 +116,21 @@ def test_the_plans_lines_order_and_key_are_those_of_the_first_release(project):
 def test_a_first_release_plan_of_sharegpt_stays_although_the_config_now_names_its_file(tmp_path):
     shipped = load_config(PACKAGED).datasets["B7_sharegpt"]
     plan.freeze(tmp_path, shipped.model_copy(update={"data_files": ()}), [b"{}\n"], dict)
-    assert not plan.current_plan(tmp_path, shipped)
+    assert not plan.current_plan(tmp_path, shipped, Gate())
     header = files.read_checked(tmp_path / "plan.json")
     first_fields = ("settings", "files", "size", "planned", "whole_source", "has_tools", "xxh3", "census")
     files.write_json(tmp_path / "plan.json", files.with_checksum({name: header[name] for name in first_fields}))
-    assert plan.changes(tmp_path, shipped) == []
+    assert plan.changes(tmp_path, shipped, Gate()) == []
     plan.ask_for(tmp_path, shipped, None)
-    assert plan.current_plan(tmp_path, shipped)
-    assert not plan.current_plan(tmp_path, shipped.model_copy(update={"data_files": ("other.json",)}))
+    assert plan.current_plan(tmp_path, shipped, Gate())
+    assert not plan.current_plan(tmp_path, shipped.model_copy(update={"data_files": ("other.json",)}), Gate())
 
 
 def test_each_change_since_the_last_run_is_told_with_what_follows(project):
     project.configure({"count": 5}).prompts(questions(9)).run("--plan-only")
 
     def told(**keys):
-        return " ".join(plan.changes(project.out / "d", dataset_of(project.configure({"count": 5, **keys}))))
+        return " ".join(plan.changes(project.out / "d", dataset_of(project.configure({"count": 5, **keys})), Gate()))
 
     assert told() == ""
     assert "`seed` was 0 and is now 1. The plan is drawn again" in told(seed=1)

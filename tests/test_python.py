@@ -29,11 +29,11 @@ def test_it_reads_in_the_shapes_of_status_export_and_rejects(stored):
     out = pipeline.open(str(stored.out))
     assert out.status()["datasets"] == json.loads(stored("status", "--json").out)["datasets"]
     assert out.status().keys() == json.loads(stored("status", "--json").out).keys()
-    stored("export", "--format", "messages", "--to", stored.folder / "export")
+    stored("export", "--format", "messages", "--keep-superseded", "--to", stored.folder / "export")
     exported = [json.loads(line) for line in (stored.folder / "export/train.jsonl").read_text().splitlines()]
     conversations = {one["id"]: one for one in out.conversations("chat")}
     assert [conversations[one["id"]] for one in exported] == [{**one, "ending": "complete"} for one in exported]
-    assert (len(exported), [one["ending"] for one in conversations.values()].count("truncated")) == (8, 2)
+    assert (len(exported), [one["ending"] for one in conversations.values()].count("truncated")) == (4, 2)
     (with_tools,) = out.conversations("tools")
     assert with_tools["tools"][0]["function"]["name"] == "get_weather"
     lines = (stored.out / "chat/rejects.jsonl").read_text().splitlines()

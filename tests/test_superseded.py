@@ -3,6 +3,7 @@
 import pytest
 from storing import name, plan_of, row, store
 
+from pipeline.core import files
 from pipeline.core.config import load_config
 from pipeline.core.errors import PipelineError
 from pipeline.planning.sampling import read_prompts
@@ -53,6 +54,26 @@ def test_fixing_a_typo_in_the_system_prompt_is_seen_before_anything_is_spent(pro
     server.bodies.clear()
     project.configure({"system": "Be very helpful."}).run()  # the user's messages were not what was removed
     assert len(asked(server)) == 6
+
+
+def test_lowering_count_supersedes_nothing_although_the_plan_is_drawn_again(project, server):
+    project.configure({"count": 8}).prompts(dialogues(10, turns=1)).run()
+    project.configure({"count": 2}).prompts(dialogues(20, turns=1)).run()
+    assert (project.status()["done"], project.status()["superseded"], len(asked(server))) == (8, 0, 8)
+    assert project("export", "--to", project.folder / "set").code == 0
+
+
+def test_a_plan_is_drawn_again_after_its_reader_was_corrected_unless_its_source_is_gone(project, server):
+    project.prompts(dialogues(2, turns=1)).run("--plan-only")
+    header = files.read_checked(project.out / "d/plan.json")
+    del header["census"]["readers"]  # as in a plan of an earlier release
+    files.write_json(project.out / "d/plan.json", files.with_checksum(header))
+    moved = project.source.rename(project.folder / "elsewhere.jsonl")
+    assert "Reading" not in project.run().err
+    moved.rename(project.source)
+    said = project.run().err
+    assert ("an earlier release misread" in said, "0 prompts are new" in said, len(asked(server))) == (True, True, 2)
+    assert "Reading" not in project.run().err
 
 
 def test_the_system_key_gives_the_prompts_that_the_same_message_in_the_source_would(project):

@@ -26,6 +26,7 @@ PACKAGED = Path(__file__).parents[1] / "datasets.yaml"
 DATASET_NAME = re.compile(r"\w[\w.-]{0,99}")
 MOST_TOKENS = 1 << 20  # of one reply: the longest context of a served model
 MOST_CHARACTERS = 1_000_000  # of a config, in its file and with its aliases and inherited settings written out
+NO_LICENCE = "not stated"
 # The pipeline sets these itself; another value would break what a row means.
 RESERVED = {
     *("input_ids", "max_completion_tokens", "max_tokens", "messages", "model", "n", "return_token_ids"),
@@ -134,6 +135,7 @@ Variants = Annotated[tuple[Variant, ...], AfterValidator(_within_the_whole)]
 class Dataset(Section):
     name: str
     base: Path  # what a relative `source` is relative to
+    config: Path | None = None  # the file that these settings came from
     source: str = Field(min_length=1)
     subset: str | None = None
     split: str = "train"
@@ -145,7 +147,7 @@ class Dataset(Section):
     seed: int = 0
     drop_system: bool = False
     system: str | None = None
-    licence: str = "not stated"
+    licence: str = NO_LICENCE
     template: str | None = None
     ignore_columns: Texts = ()  # columns of the source that are not part of the prompt
     data_files: Texts = ()
@@ -168,6 +170,10 @@ class Dataset(Section):
         has_rest = sum(variant.share for variant in self.variants) < 1 - 1e-9
         return [self.generation] * has_rest + [variant.generation for variant in self.variants]
 
+    def licence_of(self, file: Path) -> str:
+        """Return the licence of a file that a command reads under this dataset's name. Only its own source has one."""
+        return self.licence if file.resolve() == (self.base / Path(self.source).expanduser()).resolve() else NO_LICENCE
+
     def generation_for(self, prompt_id: str) -> Generation:
         """The choice depends on the id alone, so a resume makes the same one."""
         digest = hashlib.blake2b(f"variant {prompt_id}".encode(), digest_size=6).digest()
@@ -180,6 +186,7 @@ class Dataset(Section):
 
 
 class Config(Section):
+    path: Path | None = None  # the file that was read
     server: Server = Server()
     generation: Generation = Generation()
     variants: Variants = ()  # this and the next three apply to every dataset
@@ -187,6 +194,11 @@ class Config(Section):
     keep_secrets: bool = False
     exclude: Texts = ()
     datasets: dict[str, Dataset] = Field(default_factory=dict)
+
+    @property
+    def every_exclude(self) -> tuple[str, ...]:
+        """The evaluation sets at the top level and under any dataset. Each applies to all of OUT."""
+        return tuple(dict.fromkeys([*self.exclude, *(path for one in self.datasets.values() for path in one.exclude)]))
 
     def select(self, names: Sequence[str] | None) -> list[Dataset]:
         for name in names or ():
@@ -206,7 +218,9 @@ class Config(Section):
         stem = Path(re.sub(r"\.(gz|bz2|xz|zst|zip)$", "", named.resolve().name, flags=re.I)).stem
         name = re.sub(r"[^\w.-]+", "_", stem).lstrip(".-")[:100] or "input"
         inherited = {key: getattr(self, key) for key in ("generation", "variants", "samples", "keep_secrets")}
-        return Dataset(name=name, base=Path.cwd(), source=str(path), exclude=self.exclude, **inherited)
+        return Dataset(
+            name=name, base=Path.cwd(), source=str(path), config=self.path, exclude=self.exclude, **inherited
+        )
 
 
 class _Loader(yaml.SafeLoader):
@@ -282,6 +296,7 @@ def _with_inherited(raw: Any, path: Path, flags: dict[str, Any]) -> Any:
         return raw
     base = path.absolute().parent
     top = _with_generations(raw, {}, flags)
+    top["path"] = path.absolute()
     top["exclude"] = _from_folder(raw.get("exclude", []), base)
     if not isinstance(raw.get("datasets"), dict):
         return top
@@ -293,7 +308,8 @@ def _with_inherited(raw: Any, path: Path, flags: dict[str, Any]) -> Any:
             entry = _with_generations({**inherited, **entry}, raw.get("generation", {}), flags)
             own = _from_folder(entry.get("exclude", []), base)
             both_are_lists = isinstance(own, list) and isinstance(top["exclude"], list)
-            entry.update(name=name, base=base, exclude=top["exclude"] + own if both_are_lists else own)
+            entry.update(name=name, base=base, config=top["path"])
+            entry.update(exclude=top["exclude"] + own if both_are_lists else own)
         datasets[str(name)] = entry
     return {**top, "datasets": datasets}
 
@@ -341,7 +357,8 @@ def _explain(error: ValidationError) -> str:
     if first["type"] == "extra_forbidden":
         sections: dict[str, type[Section]] = {"": Config, "server": Server, "generation": Generation}
         section = sections.get("".join(parents[-1:]), Variant if parents[-2:-1] == ["variants"] else Dataset)
-        return f"unknown key {where}. {suggest(key, (k for k in section.model_fields if k not in ('name', 'base')))}"
+        known = (name for name in section.model_fields if name not in ("name", "base", "config", "path"))
+        return f"unknown key {where}. {suggest(key, known)}"
     if first["type"] == "missing":
         return f"{where} is missing. Add it."
     if first["type"] in ("model_type", "dict_type"):

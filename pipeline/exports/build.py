@@ -3,7 +3,7 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
@@ -11,10 +11,14 @@ from typing import Protocol
 from pipeline.core import files
 from pipeline.core.errors import PipelineError, UsageError
 from pipeline.core.text import one_line
-from pipeline.exports import card, holdout, messages, mix, specforge, speculators, torchspec
-from pipeline.exports.corpus import Corpus, Entry, shuffled
+from pipeline.exports import card, holding_out, holdout, messages, mix, screening, specforge, speculators, torchspec
+from pipeline.exports.corpus import Corpus, Entry, shuffled, without_copies
 from pipeline.exports.manifest import CARD, Sizes, write_manifest
+from pipeline.exports.template import drops_reasoning
+from pipeline.exports.trained import write_trained
 from pipeline.exports.training_set import Contents, LeftOut, Options, trim
+from pipeline.store.attribution import source_of
+from pipeline.store.gate import Gate
 from pipeline.store.layout import Folder
 from pipeline.store.rejects import read_discarded
 from pipeline.store.schema import Record
@@ -52,50 +56,61 @@ def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options:
     for folder in folders:
         contents.tokens_discarded.update(read_discarded(folder))
     frozen = "an export is never changed: a trainer keys its hidden states by row number"
-    with new_folder(options.to, frozen) as draft, tempfile.TemporaryFile(dir=draft) as scratch:
+    with (
+        new_folder(options.to, frozen, lambda: screening.require_unchanged(settings, gate)) as draft,
+        tempfile.TemporaryFile(dir=draft) as scratch,
+    ):
         corpus = Corpus(scratch)
-        entries = corpus.collect(folders, options, contents)
-        if options.holdout_from:
-            files.copy(options.holdout_from, draft / holdout.FILE)
-        elif options.holdout:
-            _write_holdout(draft, holdout.choose(entries, options.holdout, options.seed), corpus, settings)
-        if entries and (options.holdout_from or options.holdout):
-            held_out = holdout.read(str(draft / holdout.FILE))
-            contents.held_out_prompts = len(held_out)
-            entries = holdout.without(entries, held_out, contents)
-        entries = shuffled(entries, options.seed)
+        entries, gate = screening.screen(folders, corpus, options, contents)
+        contents.held_out_prompts = _write_holdout(draft / holdout.FILE, corpus, gate, settings, options)
+        entries = without_copies(shuffled(entries, options.seed), contents)
         if options.mix and entries:
             entries = mix.select(entries, options.mix, contents)
         if options.loss_tokens:
             entries = mix.first_tokens(entries, options.loss_tokens, contents)
-        _count(entries, corpus, options, contents)
+        _count(entries, corpus, settings, options, contents)
         _require_trainable(options, contents)
+        _require_reasoning_kept(entries, options)
+        for out in settings:
+            holding_out.remember(out, gate.holdout, options)
 
         conversations = (trim(corpus.load(entry), options)[0] for entry in entries if entry.loss_tokens)
         exporter.write(draft, conversations, options, contents)
-        advice, command = exporter.next_step(options, contents)
-        command = one_line(command)
-        text = card.render(options, contents, list(settings.values()), exporter.DATA, advice, command)
+        write_trained(draft, (one for entry in entries if entry.loss_tokens for one in (entry.prompt_id, entry.key)))
+        next_step = exporter.next_step(card.without_local_paths(options), contents)
+        text = card.render(options, contents, list(settings.values()), exporter.DATA, *next_step)
         (draft / CARD).write_text(text, "utf-8", "replace")
         write_manifest(draft, _sizes(contents))
+    advice, command = exporter.next_step(options, contents)
     for warning in _warnings(options, contents):
         log.warning("%s", warning)
     wrote = f"Wrote {one_line(options.to)}, with its data set card in README.md."
-    return [*card.superseded(contents), wrote, *card.summary(options, contents), "", advice, f"  {command}"]
+    return [*card.superseded(contents), wrote, *card.summary(options, contents), "", advice, f"  {one_line(command)}"]
 
 
-def _write_holdout(draft: Path, held_out: Sequence[Entry], corpus: Corpus, settings: Mapping[Path, Settings]) -> None:
-    with (draft / holdout.FILE).open("wb") as file:
-        for entry in held_out:
+def _write_holdout(file: Path, corpus: Corpus, gate: Gate, settings: Mapping[Path, Settings], options: Options) -> int:
+    """Write holdout.jsonl, and return its number of lines. A prompt that OUT no longer stores gets no new line."""
+    stored = {(entry.dataset, entry.prompt_id): entry for entry in sorted(corpus.held_out, key=lambda e: -e.sample)}
+    if options.holdout_from:
+        return holdout.copy_allowed(options.holdout_from, file, gate, {prompt_id for _, prompt_id in stored})
+    lines = []
+    for prompt in gate.holdout.prompts:
+        if entry := stored.get((prompt.dataset, prompt.id)):
             generations = settings[entry.folder.out].datasets.get(entry.dataset, {}).get("generations", [])
-            file.write(holdout.line(entry.dataset, corpus.load(entry)[0], generations))
+            lines.append(holdout.line(entry.dataset, corpus.load(entry)[0], prompt.key, generations))
+    if lines:
+        file.write_bytes(b"".join(lines))
+    return len(lines)
 
 
-def _count(entries: Sequence[Entry], corpus: Corpus, options: Options, contents: Contents) -> None:
+def _count(
+    entries: Sequence[Entry], corpus: Corpus, settings: Mapping[Path, Settings], options: Options, contents: Contents
+) -> None:
     for entry in entries:
         kept, dropped = trim(corpus.load(entry), options)
         if kept:
-            contents.add(entry.dataset, kept, entry.is_superseded)
+            about = settings[entry.folder.out].datasets.get(entry.dataset, {})
+            contents.add(entry.dataset, source_of(about, kept[0], entry.is_superseded), kept, entry.is_superseded)
         for reason in dropped:
             contents.leave_out(reason, entry.dataset, 1)
 
@@ -108,6 +123,17 @@ def _require_trainable(options: Options, contents: Contents) -> None:
         raise UsageError(
             f"The data holds token {contents.highest_token}, so its vocabulary exceeds {size}. "
             "Check --target-vocab-size."
+        )
+
+
+def _require_reasoning_kept(entries: Sequence[Entry], options: Options) -> None:
+    """Some templates keep only the last answer's reasoning, so two turns are tried if a conversation has several."""
+    turns = min(max(entry.turns_with_reasoning for entry in entries), 2)
+    if options.format == "messages" and turns and not options.force and drops_reasoning(options.target, turns):
+        raise UsageError(
+            f"The chat template of {one_line(options.target.path)} drops reasoning when it renders finished answers, "
+            "so a trainer that reads --format messages would lose that reasoning. Use --format speculators, specforge "
+            "or torchspec, which hold the token ids. If you render the messages in another way, pass --force."
         )
 
 
@@ -127,18 +153,13 @@ def _warnings(options: Options, contents: Contents) -> Iterator[str]:
     is_whole = LeftOut.OVER_SIZE not in contents.left_out
     if options.loss_tokens and is_whole and contents.loss_tokens < options.loss_tokens:
         yield f"--loss-tokens asks for {options.loss_tokens:,}, and there are only {contents.loss_tokens:,}."
-    if options.holdout and (others := holdout.unlike_neighbours(options.to)):
-        yield (
-            f"{one_line(others[0])} has another holdout, so a drafter that was trained on it may have seen prompts of "
-            f"this one. To compare the two, export with --holdout-from {one_line(others[0])} in place of --holdout."
-        )
     if options.warm_start:
         yield from options.warm_start.warnings(contents.longest_stored_row)
 
 
 @contextmanager
-def new_folder(to: Path, why_new: str) -> Iterator[Path]:
-    """A temporary folder, which is renamed to `to` if the block ends without an error."""
+def new_folder(to: Path, why_new: str, last_check: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    """Give a temporary folder, and rename it to `to` if neither the block nor `last_check` raises an error."""
     final = to.resolve()
     draft = files.draft_of(final)
     lock = draft.with_suffix(".lock")
@@ -152,6 +173,7 @@ def new_folder(to: Path, why_new: str) -> Iterator[Path]:
             yield draft
             for path in (*draft.rglob("*"), draft):
                 files.sync_directory(path)  # it syncs a file as well
+            last_check()
             files.publish(final)
         finally:
             shutil.rmtree(draft, ignore_errors=True)

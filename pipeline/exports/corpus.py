@@ -1,22 +1,22 @@
 """Every stored conversation that an export may use, checked. They wait in a scratch file; memory holds an index."""
 
 import pickle
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby, takewhile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
 from typing import IO
 
-import orjson
 import xxhash
 
 from pipeline.core.errors import PipelineError
-from pipeline.core.records import Message, conversation_id
+from pipeline.core.records import conversation_id
+from pipeline.core.sameness import conversation_key
 from pipeline.core.text import command_line, counted, one_line
 from pipeline.exports.training_set import Contents, LeftOut, Options, trim
-from pipeline.planning.plan import excluded_ids
 from pipeline.planning.superseded import superseded_ids
-from pipeline.store.layout import Folder
+from pipeline.store.gate import Barred, Gate, messages_of
+from pipeline.store.layout import Folder, is_withheld
 from pipeline.store.schema import Record, conversation_of
 from pipeline.store.verify import Inspector
 
@@ -30,7 +30,9 @@ class Entry:
     sample: int
     thinking: bool
     is_superseded: bool
-    first_prompt: int  # a hash of it
+    key: str  # from `conversation_key`
+    tokens_digest: int  # a hash of the token ids of all its turns
+    turns_with_reasoning: int
     rows: int  # as stored
     loss_tokens: int  # as it would be exported
     offset: int  # in the scratch file
@@ -43,28 +45,39 @@ class Entry:
 class Corpus:
     def __init__(self, scratch: IO[bytes]) -> None:
         self._scratch = scratch
+        self.held_out: list[Entry] = []  # the conversations that the gate's holdout covers
+        self.sorted_shards: set[Path] = set()  # the shards in the views that were seen to hold nothing barred
 
-    def collect(self, folders: Sequence[Folder], options: Options, contents: Contents) -> list[Entry]:
-        """Take in the folders, which are grouped by OUT. What is left out is counted."""
-        excluded: dict[str, set[str]] = defaultdict(set)  # by dataset, from all OUTs
-        for folder in folders:
-            excluded[folder.name] |= excluded_ids(folder.path)
+    def collect(self, folders: Sequence[Folder], gate: Gate, options: Options, contents: Contents) -> list[Entry]:
+        """Take in the folders, which are grouped by OUT, and return what the gate allows. The rest is counted."""
+        gates = {False: gate, True: replace(gate, keep_secrets=True)}
         entries: list[Entry] = []
         for _, of_one_out in groupby(folders, lambda folder: folder.out):
             earlier = {key for entry in entries for key in _duplicate_keys(entry)}
             for folder in of_one_out:
-                superseded = superseded_ids(folder, strict=options.drop_superseded)
-                for turns in _checked_conversations(folder):
-                    entry = self._store(folder, turns, conversation_of(turns[0]) in superseded, options)
-                    if entry.prompt_id in excluded[entry.dataset]:
-                        contents.leave_out(LeftOut.EXCLUDED, entry.dataset, entry.rows)
-                    elif entry.is_superseded and options.drop_superseded:
-                        contents.leave_out(LeftOut.SUPERSEDED, entry.dataset, entry.rows)
-                    elif earlier.intersection(_duplicate_keys(entry)):
+                for entry in self._allowed(folder, gates[folder.name in options.keep_secrets], options, contents):
+                    if earlier.intersection(_duplicate_keys(entry)):
                         contents.leave_out(LeftOut.DUPLICATE, entry.dataset, entry.rows)
                     else:
                         entries.append(entry)
         return entries
+
+    def _allowed(self, folder: Folder, gate: Gate, options: Options, contents: Contents) -> Iterator[Entry]:
+        superseded = superseded_ids(folder, strict=not options.keep_superseded)
+        barred_as_superseded = () if options.keep_superseded else superseded
+        for shard, conversations in _checked_shards(folder):
+            reasons: set[Barred] = set()
+            for turns in conversations:
+                bar = gate.bars_rows(turns, barred_as_superseded)
+                if bar:
+                    reasons.add(bar.reason)
+                    contents.leave_out(bar.reason, folder.name, len(turns))
+                if not bar:
+                    yield self._store(folder, turns, conversation_of(turns[0]) in superseded, options)
+                elif bar.reason in (Barred.HELD_OUT, Barred.LIKE_HELD_OUT):
+                    self.held_out.append(self._store(folder, turns, conversation_of(turns[0]) in superseded, options))
+            if not (gate.keep_secrets or is_withheld(shard.name) or reasons & {Barred.EXCLUDED, Barred.SECRET}):
+                self.sorted_shards.add(shard)
 
     def load(self, entry: Entry) -> list[Record]:
         self._scratch.seek(entry.offset)
@@ -81,7 +94,9 @@ class Corpus:
             sample=first["sample"],
             thinking=first["thinking"],
             is_superseded=is_superseded,
-            first_prompt=first_prompt_hash(orjson.loads(first["new_messages"])),
+            key=conversation_key(messages_of(turns)),
+            tokens_digest=hash(tuple(xxhash.xxh3_64_intdigest(record["input_ids"]) for record in turns)),
+            turns_with_reasoning=sum(record["thinking"] for record in kept),
             rows=len(turns),
             loss_tokens=sum(record["seq_len"] - record["prompt_tokens"] for record in kept),
             offset=offset,
@@ -100,7 +115,16 @@ def shuffled(entries: Sequence[Entry], seed: int) -> list[Entry]:
     return sorted(entries, key=position)
 
 
-def _checked_conversations(folder: Folder) -> Iterator[list[Record]]:
+def without_copies(entries: Iterable[Entry], contents: Contents) -> list[Entry]:
+    """Keep only the first of a prompt's samples that have the same tokens, as a server that ignores sampling gives."""
+    kept: dict[tuple[str, str, int], Entry] = {}
+    for entry in entries:
+        if kept.setdefault((entry.dataset, entry.prompt_id, entry.tokens_digest), entry) is not entry:
+            contents.leave_out(LeftOut.COPY, entry.dataset, entry.rows)
+    return list(kept.values())
+
+
+def _checked_shards(folder: Folder) -> Iterator[tuple[Path, list[list[Record]]]]:
     inspector = Inspector(folder)
     for path in inspector.paths():
         verdict, conversations = inspector.check_rows(path)
@@ -109,17 +133,10 @@ def _checked_conversations(folder: Folder) -> Iterator[list[Record]]:
                 f"{one_line(verdict.path)} is bad ({counted(verdict.problems)}), so nothing was exported. Run "
                 f"`{command_line('validate', folder.out, '--quarantine')}`, which explains it, then export again."
             )
-        yield from conversations
+        yield verdict.path, conversations
 
 
 def _duplicate_keys(entry: Entry) -> list[tuple[str, str | bool]]:
     """A conversation repeats one of another OUT if it has its id, and also its dataset or its thinking mode."""
     identifier = conversation_id(entry.prompt_id, entry.sample)
     return [(identifier, entry.dataset), (identifier, entry.thinking)]
-
-
-def first_prompt_hash(messages: Sequence[Message]) -> int:
-    """Of what the user says before the first answer. Case, spacing, the system prompt and the tools do not count."""
-    opening = takewhile(lambda message: message["role"] != "assistant", messages)
-    text = " ".join(message["content"] for message in opening if message["role"] == "user")
-    return xxhash.xxh3_64_intdigest(" ".join(text.casefold().split()).encode())

@@ -1,27 +1,19 @@
-"""Prompts that the drafter never sees, so that `measure` can judge it on them.
+"""holdout.jsonl: the prompts of an export that the drafter never sees, so that `measure` can judge it on them."""
 
-The seed picks a dataset's N prompts from the first 2N of its plan that are stored. A plan is in random order and a run
-works through it from the start, so the pick is fair, and it stops changing as soon as those 2N are stored.
-"""
-
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
 import orjson
-import xxhash
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
+from pipeline.core import files
 from pipeline.core.config import Generation
 from pipeline.core.errors import UsageError
-from pipeline.core.records import Message
-from pipeline.exports.corpus import Entry, first_prompt_hash
-from pipeline.exports.training_set import Contents, LeftOut
-from pipeline.planning.plan import id_of, read_lines, read_plan
+from pipeline.core.records import Exchange, Message, Prompt
 from pipeline.prompts.readers import read_rows
-from pipeline.store.layout import Folder
+from pipeline.rules.redaction import without_credentials
+from pipeline.store.gate import Gate
 from pipeline.store.schema import Record
 
 FILE = "holdout.jsonl"
@@ -36,6 +28,7 @@ class HeldOut(BaseModel):
     messages: list[Message] = Field(min_length=1)
     tools: list[Any] | None = None
     generation: Generation
+    conversation_key: str | None = None  # covers the later user turns too; earlier releases did not write it
 
     @field_validator("messages")
     @classmethod
@@ -69,60 +62,35 @@ def of_export(path: Path) -> Path:
     return file
 
 
-def unlike_neighbours(export: Path) -> list[Path]:
-    """The exports beside this one that lack one of its held-out prompts, in a dataset of which they hold others out."""
-    ours = {(held.dataset, held.id) for held in read(str(export / FILE))}
-    unlike = []
-    for file in sorted(export.parent.glob(f"[!.]*/{FILE}")):
-        with suppress(UsageError):  # not a file of ours
-            theirs = {(held.dataset, held.id) for held in read(str(file))}
-            if {dataset for dataset, _ in ours - theirs} & {dataset for dataset, _ in theirs}:
-                unlike.append(file.parent)
-    return unlike
+def copy_allowed(source: Path, target: Path, gate: Gate, stored_ids: Container[str]) -> int:
+    """Copy an earlier holdout.jsonl without the prompts that the gate has barred since. Returns how many are left."""
+    lines = read(str(source))
+    allowed = [_without_credentials(line) for line in lines if not _is_barred(line, gate, line.id in stored_ids)]
+    if allowed == lines:
+        files.copy(source, target)
+    elif allowed:
+        target.write_text("".join(line.model_dump_json(exclude_none=True) + "\n" for line in allowed), "utf-8")
+    return len(allowed)
 
 
-def choose(entries: Sequence[Entry], count: int, seed: int) -> list[Entry]:
-    """One conversation for each held-out prompt, `count` of each dataset. No two of a dataset start alike."""
-    by_dataset: dict[str, list[Entry]] = defaultdict(list)
-    for entry in entries:
-        by_dataset[entry.dataset].append(entry)
-    chosen = []
-    for name, of_dataset in sorted(by_dataset.items()):
-        distinct: dict[int, Entry] = {}
-        for entry in _in_plan_order(of_dataset):
-            distinct.setdefault(entry.first_prompt, entry)
-        if len(distinct) <= count:
-            raise UsageError(
-                f"--holdout {count} would leave nothing of {name} to train on: it has {len(distinct):,} different "
-                "first prompts. Lower --holdout, or choose the other datasets with --dataset."
-            )
-        candidates = list(distinct.values())[: 2 * count]
-        candidates.sort(key=lambda entry: xxhash.xxh3_64_intdigest(f"holdout {seed} {entry.prompt_id}".encode()))
-        chosen += candidates[:count]
-    return chosen
+def _is_barred(line: HeldOut, gate: Gate, is_stored: bool) -> bool:
+    tools = orjson.dumps(line.tools).decode() if line.tools else None
+    prompt = Prompt(line.id, (Exchange(tuple(line.messages)),), tools)
+    return bool(gate.bars_prompt(line.dataset, prompt, is_stored))
 
 
-def without(entries: Iterable[Entry], held_out: Sequence[HeldOut], contents: Contents) -> list[Entry]:
-    """The conversations, of any dataset, whose first prompt is not a held-out one."""
-    prompts = {(held.dataset, held.id) for held in held_out}
-    first_prompts = {first_prompt_hash(held.messages) for held in held_out}
-    rest = []
-    for entry in entries:
-        if (entry.dataset, entry.prompt_id) in prompts:
-            contents.leave_out(LeftOut.HELD_OUT, entry.dataset, entry.rows)
-        elif entry.first_prompt in first_prompts:
-            contents.leave_out(LeftOut.LIKE_HELD_OUT, entry.dataset, entry.rows)
-        else:
-            rest.append(entry)
-    return rest
+def _without_credentials(line: HeldOut) -> HeldOut:
+    generation = line.generation.model_copy(update={"extra_body": without_credentials(line.generation.extra_body)})
+    return line.model_copy(update={"generation": generation})
 
 
-def line(dataset: str, first_turn: Record, generations: Sequence[dict[str, Any]]) -> bytes:
+def line(dataset: str, first_turn: Record, key: str, generations: Sequence[dict[str, Any]]) -> bytes:
     """A line of holdout.jsonl. `generations` are the settings that the dataset has been generated with."""
     row = {"id": first_turn["prompt_id"], "dataset": dataset, "messages": orjson.Fragment(first_turn["new_messages"])}
     if first_turn["tools"]:
         row["tools"] = orjson.Fragment(first_turn["tools"])
-    row["generation"] = _generation(first_turn, generations)
+    row["generation"] = without_credentials(_generation(first_turn, generations))
+    row["conversation_key"] = key
     return orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
 
 
@@ -135,17 +103,3 @@ def _generation(record: Record, generations: Sequence[dict[str, Any]]) -> dict[s
         in_this_mode = [generation for generation in generations if generation["reasoning"] == reasoning]
         used = in_this_mode[-1] if in_this_mode else Generation().model_dump()
     return {**{key: used[key] for key in _SAMPLING}, "reasoning": reasoning}
-
-
-def _in_plan_order(entries: Sequence[Entry]) -> list[Entry]:
-    """Prompts that are in no plan, such as ingested ones, come last."""
-    positions: dict[str, int] = {}
-    for folder in dict.fromkeys(entry.folder for entry in entries):
-        for prompt_id in _planned_prompts(folder):
-            positions.setdefault(prompt_id, len(positions))
-    return sorted(entries, key=lambda e: (positions.get(e.prompt_id, len(positions)), e.prompt_id, e.sample))
-
-
-def _planned_prompts(folder: Folder) -> Iterable[str]:
-    plan = read_plan(folder.path)
-    return map(id_of, read_lines(folder.path, plan.size if plan else 0))

@@ -37,8 +37,7 @@ def as_messages(turns: list[Record]) -> dict[str, object]:
 
 def next_step(options: Options, contents: Contents) -> tuple[str, str]:
     advice = (
-        "Warning: some chat templates drop the reasoning when they render these messages. Kimi-K2.5's renders a "
-        "finished answer as `<think></think>ANSWER`. Prefer --format speculators, specforge or torchspec. Otherwise "
-        "look at a rendered row first, and give your trainer this data set:"
+        "Some chat templates drop the reasoning when they render these messages, so look at a rendered row first. "
+        "Then give your trainer this data set:"
     )
     return advice, f"datasets.load_dataset('json', data_files={str(options.to / DATA)!r})"

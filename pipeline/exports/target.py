@@ -1,7 +1,7 @@
 """The model that made the data, and what a trainer has to be told about it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,6 +35,7 @@ class Target:
     nested_weights: bool  # Kimi-K2.5 keeps its text model under `language_model.`
     architectures: list[str] = field(default_factory=list)
     config: Mapping[str, Any] = field(default_factory=dict)  # of the text model; empty where it is not known
+    served_names: Sequence[str] = ()
 
     @property
     def layers(self) -> int | None:
@@ -64,6 +65,7 @@ def find_target(settings: Settings, vocab_size: int | None, download: bool) -> T
         nested_weights=config.get("model_type") == "kimi_k25",
         architectures=config.get("architectures") or [],
         config=text_config,
+        served_names=settings.models,
     )
 
 

@@ -1,7 +1,7 @@
 """What an export is asked for, and what it turns out to hold."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from pipeline.core.records import Origin, TokenIds
 from pipeline.exports.target import Target
+from pipeline.store.attribution import Source
+from pipeline.store.gate import Barred
 from pipeline.store.schema import Record
 
 _NEVER = np.iinfo(np.int64).max
@@ -42,18 +44,19 @@ class Options:
     holdout_from: Path | None  # an earlier holdout.jsonl
     mix: Mapping[str, float] | None  # by dataset, its share of the loss tokens
     loss_tokens: int | None
-    drop_superseded: bool
+    keep_superseded: bool | None  # None if the user has not said
     warm_start: WarmStart | None
+    new_holdout: bool
+    exclude: Sequence[str]  # the paths of evaluation sets, in addition to those that OUT remembers
+    keep_secrets: Collection[str]  # the datasets whose conversations may hold secrets
+    force: bool
 
 
 class LeftOut(StrEnum):
-    """Every reason why a stored row is not in an export, in the order in which they apply."""
+    """Why a row that the gate allows is not in an export, in the order in which the reasons apply."""
 
-    EXCLUDED = "their prompt matches the dataset's `exclude`"
-    SUPERSEDED = "their prompt is no longer in the plan"
     DUPLICATE = "an earlier --out has the same conversation"
-    HELD_OUT = "held out by --holdout"
-    LIKE_HELD_OUT = "their first prompt is that of a held-out conversation"
+    COPY = "another sample of their prompt has exactly the same tokens"
     OVER_SHARE = "beyond their dataset's share of --mix"
     OVER_SIZE = "beyond --loss-tokens"
     TRUNCATED = "the reply ran out of tokens"
@@ -110,7 +113,9 @@ class Contents:
     """Each stored row is counted once: in `datasets` or in `left_out`."""
 
     datasets: dict[str, Totals] = field(default_factory=lambda: defaultdict(Totals))
-    left_out: dict[LeftOut, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # rows by dataset
+    # Conversations, rows and loss tokens, by dataset and source.
+    sources: dict[tuple[str, Source], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    left_out: dict[Barred | LeftOut, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by dataset
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     models: Counter[str] = field(default_factory=Counter)  # rows
     tokens: int = 0
@@ -134,14 +139,16 @@ class Contents:
     def superseded(self) -> Counter[str]:
         return +Counter({name: totals.superseded for name, totals in self.datasets.items()})
 
-    def leave_out(self, reason: LeftOut, dataset: str, rows: int) -> None:
+    def leave_out(self, reason: Barred | LeftOut, dataset: str, rows: int) -> None:
         self.left_out[reason][dataset] += rows
 
-    def add(self, dataset: str, turns: list[Record], is_superseded: bool) -> None:
+    def add(self, dataset: str, source: Source, turns: list[Record], is_superseded: bool) -> None:
         """Count one conversation as it will be written."""
         totals = self.datasets[dataset]
         totals.conversations += 1
         totals.superseded += is_superseded
+        loss_tokens = sum(record["seq_len"] - record["prompt_tokens"] for record in turns)
+        self.sources[dataset, source].update(conversations=1, rows=len(turns), loss_tokens=loss_tokens)
         for record in turns:
             loss_ids = record["input_ids"][record["prompt_tokens"] :]
             totals.rows += 1

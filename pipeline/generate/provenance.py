@@ -7,14 +7,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline.core.config import Dataset
+from pipeline.core.config import PACKAGED, Dataset
 from pipeline.core.errors import UsageError
 from pipeline.core.identity import Identity
-from pipeline.core.records import Failure
+from pipeline.core.records import Failure, Origin
 from pipeline.generate.job import Job
+from pipeline.prompts.census import storable
+from pipeline.prompts.sources import is_on_hub
+from pipeline.rules.redaction import without_credentials
 from pipeline.server.probe.advice import Finding, Problem, of_failure
 from pipeline.server.probe.diagnosis import Diagnosis
 from pipeline.server.probe.identity import differences_at
+from pipeline.store.attribution import Source, note_source
 from pipeline.store.inventory import sealed_tallies
 from pipeline.store.layout import Folder, all_folders, write_lock
 from pipeline.store.settings import SETTINGS, Settings, read_settings, write_settings
@@ -52,6 +56,18 @@ def update_settings(out: Path, change: Callable[[Settings], None]) -> Settings:
         if asdict(settings) != before:
             write_settings(out, settings)
     return settings
+
+
+def note_config(about: dict[str, Any], dataset: Dataset) -> None:
+    """Record the dataset's config file, so that `export` sees an `exclude` that is added to it later."""
+    if dataset.config and dataset.config != PACKAGED:
+        about["config"] = storable(str(dataset.config))
+
+
+def _source_of(dataset: Dataset) -> Source:
+    if is_on_hub(dataset):
+        return Source(dataset.source, dataset.licence, dataset.subset, dataset.revision)
+    return Source(storable(Path(dataset.source).name), dataset.licence, dataset.subset)
 
 
 class Provenance:
@@ -92,6 +108,8 @@ class Provenance:
             for generation in (each.model_dump(mode="json") for each in dataset.generations):
                 if generation not in used:
                     used.append(generation)
+            note_source(about, _source_of(dataset), Origin.GENERATED)
+            note_config(about, dataset)
             source = dataset.model_dump(include={"source", "subset", "split", "revision", "licence", "turns"})
             settings.datasets[dataset.name] = {**about, **source, "generations": used, "last": current}
 
@@ -152,6 +170,7 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
     """The settings that differ, and what follows from that. Empty if none do."""
     old, new = before["generation"], now["generation"]
     changed = [key for key in new if old.get(key, new[key]) != new[key]]
+    old, new = without_credentials(old), without_credentials(new)
     said = [f"{key} has changed from {old[key]} to {new[key]}" for key in changed]
     if _own_settings(before) != _own_settings(now):
         said.append("the variants have changed")

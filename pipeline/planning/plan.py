@@ -1,11 +1,11 @@
 """The frozen plan of one dataset.
 
-plan.jsonl holds the prompts in order, plan.json says what they were drawn from, and excluded.json lists the prompts
-that `exclude` matched. `remove` leaves a placeholder for each prompt that it erases, so that `count` and --limit go on
-meaning the same prompts.
+plan.jsonl holds the prompts in order, and plan.json says what they were drawn from. A prompt that is erased or excluded
+later leaves a placeholder, so that `count` and --limit go on meaning the same prompts.
 """
 
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields, replace
 from itertools import islice
@@ -19,25 +19,27 @@ from pipeline.core import files
 from pipeline.core.config import Dataset
 from pipeline.core.errors import PipelineError, UsageError
 from pipeline.core.records import Exchange, Prompt, ToolResult, conversation_id
+from pipeline.prompts.census import storable
 from pipeline.prompts.hashes import ID_LENGTH, exchanges_as_json
-from pipeline.prompts.sources import excluded_source, is_on_hub, local_files
-from pipeline.store.removed import fingerprint
+from pipeline.prompts.sources import is_on_hub, local_files
+from pipeline.prompts.versions import corrections_since
+from pipeline.store.gate import Barred, Gate
+from pipeline.store.older_formats import current_plan_header, settings_known_to
+from pipeline.store.removed import Removed, fingerprint
 
-HEADER, LINES, EXCLUDED = "plan.json", "plan.jsonl", "excluded.json"
-VERSION = 2
+HEADER, LINES = "plan.json", "plan.jsonl"
+VERSION = 3
 MOST_CONVERSATIONS = 10_000_000  # that `samples` may make of one dataset. A run holds all their ids in memory.
 _ID = slice(len('{"id":"'), len('{"id":"') + ID_LENGTH)
 _NO_TOOLS = (b',"tools":null,"one_turn":true}\n', b',"tools":null,"one_turn":false}\n')
 _PLACEHOLDER_END = b'","removed":true}\n'
-# The shipped B7_sharegpt names this file. Plans of version 1 were drawn before it did, and stay as they are.
-_SHAREGPT_FILES = ("ShareGPT_V4.3_unfiltered_cleaned_split.json",)
 
 Stamps = list[list[Any]]  # the name, size and time of each local file
 
 
 @dataclass(frozen=True)
 class Plan:
-    """plan.json. The fields with a default are missing from a plan of version 1."""
+    """plan.json. The fields with a default are missing from the plans of earlier releases."""
 
     settings: dict[str, Any]  # from `plan_key`
     files: Stamps
@@ -51,9 +53,19 @@ class Plan:
     samples: int = 1  # this and the next are the last run's
     count: int | None = None
     exclude_files: Stamps = field(default_factory=list)
+    exclusions: list[str] = field(default_factory=list)  # the digests of the evaluation sets that no prompt matches
+    keep_secrets: bool | None = None  # None if the prompts were never checked for secrets
+    barred: list[str] = field(default_factory=list)  # prompts that were planned or stored until the gate barred them
 
     def wanted(self, dataset: Dataset, limit: int | None) -> int:
         return min(self.size, dataset.count or self.size, limit or self.size)
+
+    def has_settings(self, settings: dict[str, Any]) -> bool:
+        return self.settings == settings_known_to(self.version, settings)
+
+    def has_passed(self, gate: Gate) -> bool:
+        """Return whether the prompts were checked against all that this gate bars."""
+        return set(gate.digests) <= set(self.exclusions) and (gate.keep_secrets or self.keep_secrets is False)
 
     def is_long_enough(self, count: int | None) -> bool:
         return self.whole_source or (count is not None and count <= self.size)
@@ -77,7 +89,6 @@ def plan_key(dataset: Dataset) -> dict[str, Any]:
         "template": dataset.template,
         "data_files": list(dataset.data_files),
         "ignore_columns": sorted(dataset.ignore_columns),
-        "exclude": [ascii(Path(source).name)[1:-1] for source in dataset.exclude],
         "system": dataset.system and fingerprint(dataset.system),  # its text stays where `remove` can erase it
     }
     return key | {name: value for name, value in added.items() if value}
@@ -117,8 +128,7 @@ def read_plan(folder: Path) -> Plan | None:
     body = files.read_checked(folder / HEADER)
     if not body:
         return None
-    if "count" not in body and not body["whole_source"]:
-        body["count"] = body["size"]
+    body = current_plan_header(folder, body)
     return Plan(**{member.name: body[member.name] for member in fields(Plan) if member.name in body})
 
 
@@ -145,16 +155,6 @@ def planned_ids(folder: Path) -> Iterator[str]:
                 yield conversation_id(prompt_id, sample)
 
 
-def excluded_ids(folder: Path) -> set[str]:
-    """The ids of the prompts that `exclude` matched. Their stored rows must be left out of exports."""
-    if body := files.read_checked(folder / EXCLUDED):
-        return set(body["prompt_ids"])
-    plan = read_plan(folder)
-    if (folder / EXCLUDED).exists() or (plan and "exclude" in plan.settings):
-        raise damaged(folder / EXCLUDED, "which rows to leave out")
-    return set()
-
-
 def damaged(what: object, unknown: str) -> PipelineError:
     return PipelineError(
         f"{what} is damaged or missing, so it is not known {unknown}. "
@@ -162,29 +162,24 @@ def damaged(what: object, unknown: str) -> PipelineError:
     )
 
 
-def current_plan(folder: Path, dataset: Dataset) -> Plan | None:
-    """The frozen plan, unless it is damaged, too short or drawn from something else. Its source may be gone."""
+def current_plan(folder: Path, dataset: Dataset, gate: Gate) -> Plan | None:
+    """Return the frozen plan, unless it is damaged, too short or stale. Its source may be gone."""
     plan = read_plan(folder)
-    if not plan or differences(plan, dataset) or not plan.is_long_enough(dataset.count):
+    if not plan or _why_stale(plan, dataset, gate) or not plan.is_long_enough(dataset.count):
         return None
     return plan if _is_intact(folder, plan) else None
 
 
-def changes(folder: Path, dataset: Dataset) -> list[str]:
-    """A sentence for each way in which `dataset` differs from the last run's, with what follows from it."""
+def changes(folder: Path, dataset: Dataset, gate: Gate) -> list[str]:
+    """Return a sentence for each way in which `dataset` differs from the last run's, with what follows from it."""
     plan = read_plan(folder)
     if not plan:
         return []
     said = []
-    if found := differences(plan, dataset):
+    if found := _why_stale(plan, dataset, gate):
         said.append(
             f"Since the last run, {'; '.join(found)}. The plan is drawn again. Stored rows stay, and only "
             "prompts that have none are generated."
-        )
-    if "exclude" in plan.settings and not dataset.exclude:
-        said.append(
-            "The last run had `exclude` (--exclude) and this one has none, so the prompts that it matched can now be "
-            "generated and exported."
         )
     counts = f"`count` was {plan.count or 'all'} and is now {dataset.count or 'all'}"
     before, now = min(plan.size, plan.count or plan.size), plan.wanted(dataset, None)
@@ -207,12 +202,13 @@ def freeze(
     dataset: Dataset,
     lines: Iterable[bytes],
     census: Callable[[], dict[str, Any]],
-    excluded: Callable[[], Collection[str]] = tuple,
+    barred: Callable[[], Collection[str]] = tuple,
+    exclusions: Sequence[str] = (),
 ) -> Plan:
-    """Write the plan. Call this under `planning`. `census` and `excluded` are called once the lines have been read."""
+    """Write the plan. Call this under `planning`. `census` and `barred` are called once the lines have been read."""
     before = read_plan(folder)
     # Stamp the files before reading them, so that one which changes meanwhile makes the plan stale.
-    stamps, exclude_stamps = _stamps(dataset), _exclude_stamps(dataset)
+    stamps = _stamps(dataset)
     digest, size, has_tools = xxhash.xxh3_64(), 0, False
     with files.replacing(folder / LINES) as file:
         for line in lines:
@@ -220,26 +216,52 @@ def freeze(
             digest.update(line)
             size += 1
             has_tools = has_tools or not line.endswith(_NO_TOOLS)
-    if dataset.exclude:
-        files.write_json(folder / EXCLUDED, files.with_checksum({"prompt_ids": sorted(excluded())}))
     plan = Plan(
         settings=plan_key(dataset),
         files=stamps,
         size=size,
         planned=min(before.planned, size) if before else 0,
-        whole_source=size != dataset.count,
+        whole_source=dataset.count is None or size < dataset.count,
         has_tools=has_tools,
         xxh3=digest.hexdigest(),
         census=census(),
         version=VERSION,
         samples=before.samples if before else 1,
         count=dataset.count,
-        exclude_files=exclude_stamps,
+        exclusions=list(exclusions),
+        keep_secrets=dataset.keep_secrets,
+        barred=sorted(barred()),
     )
     _write_header(folder, plan)
-    if not dataset.exclude:
-        (folder / EXCLUDED).unlink(missing_ok=True)
     return plan
+
+
+def barred_lines(folder: Path, plan: Plan, gate: Gate) -> dict[str, Barred]:
+    """Return why the gate bars some prompts of a plan that was drawn without it, by prompt id."""
+    if plan.has_passed(gate):
+        return {}
+    content_only = replace(gate, removed=Removed())  # `remove` has taken its prompts out of the plan already
+    bars = ((one.id, content_only.bars_prompt(folder.name, one)) for one in map(decode, read_lines(folder, None)))
+    return {prompt_id: bar.reason for prompt_id, bar in bars if bar}
+
+
+def screen(folder: Path, gate: Gate) -> dict[str, Barred]:
+    """Take the prompts that the gate bars out of a plan that stays in use, and return them. This needs no source."""
+    with planning(folder):
+        plan = read_plan(folder)
+        if not plan or plan.has_passed(gate):
+            return {}
+        barred = barred_lines(folder, plan, gate)
+        _write_header(folder, replace(plan, barred=sorted({*plan.barred, *barred})))
+        erase_prompts(folder, barred)
+        plan = read_plan(folder) or plan
+        keep_secrets = gate.keep_secrets and plan.keep_secrets is not False
+        _write_header(folder, replace(plan, exclusions=gate.digests, keep_secrets=keep_secrets))
+    return barred
+
+
+def describe_screening(barred: Mapping[str, Barred]) -> list[str]:
+    return [f"{count:,} planned prompts are skipped: {reason}." for reason, count in Counter(barred.values()).items()]
 
 
 def ask_for(folder: Path, dataset: Dataset, limit: int | None) -> None:
@@ -292,18 +314,33 @@ def _write_header(folder: Path, plan: Plan) -> None:
 
 
 def differences(plan: Plan, dataset: Dataset) -> list[str]:
-    """What makes the plan stale. Files that are gone do not, so a resume needs no source."""
-    if plan.version == 1 and dataset.data_files == _SHAREGPT_FILES:
-        dataset = dataset.model_copy(update={"data_files": ()})
-    before, now = plan.settings, plan_key(dataset)
+    """Return how the source or its reader differs from the plan's. A resume needs no source, so it may be gone."""
+    before, now = plan.settings, settings_known_to(plan.version, plan_key(dataset))
     if before != now:
         names = [name for name in before | now if before.get(name) != now.get(name)]
         return [_change(name, before.get(name), now.get(name)) for name in names]
-    found = []
-    if _stamps(dataset) not in (plan.files, []):
-        found.append("the source's files have changed")
-    if _exclude_stamps(dataset) not in (plan.exclude_files, []):
-        found.append("the files of `exclude` have changed")
+    if not (stamps := _stamps(dataset)):
+        return []
+    if stamps != plan.files:
+        return ["the source's files have changed"]
+    return corrections_since(plan.census.get("readers", {}))
+
+
+def _why_stale(plan: Plan, dataset: Dataset, gate: Gate) -> list[str]:
+    """Return why the plan must be drawn again from its source.
+
+    A stricter gate alone is no reason to need the Hub, because `screen` can take the barred prompts out. The plan is
+    then drawn again, and so filled up to `count`, only if the source is at hand or the job itself names the exclusion.
+    """
+    found = differences(plan, dataset)
+    if not set(plan.exclusions) <= set(gate.digests):
+        found.append("an exclusion has been lifted")
+    if gate.keep_secrets and plan.keep_secrets is False:
+        found.append("--keep-secrets has been turned on")
+    named = {storable(source) for source in dataset.exclude} if plan.keep_secrets is not None else set()
+    added = [one.source for one in gate.exclusions if one.digest not in plan.exclusions]
+    if added and (named.intersection(added) or _stamps(dataset)):
+        found.append(f"the prompts of {', '.join(dict.fromkeys(added))} have been excluded")
     return found
 
 
@@ -320,10 +357,6 @@ def _stamps(dataset: Dataset) -> Stamps:
     return [[ascii(path.name), path.stat().st_size, path.stat().st_mtime_ns] for path in paths]
 
 
-def _exclude_stamps(dataset: Dataset) -> Stamps:
-    return [stamp for source in dataset.exclude for stamp in _stamps(excluded_source(dataset, source))]
-
-
 def is_damaged(folder: Path) -> bool:
     """A dataset with no plan at all, as `ingest` makes, is not."""
     plan = read_plan(folder)
@@ -331,10 +364,6 @@ def is_damaged(folder: Path) -> bool:
 
 
 def _is_intact(folder: Path, plan: Plan) -> bool:
-    try:
-        excluded_ids(folder)
-    except PipelineError:
-        return False
     if not (folder / LINES).exists():
         return False
     digest = xxhash.xxh3_64()

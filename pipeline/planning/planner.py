@@ -10,11 +10,8 @@ from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mappi
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any
-
-import orjson
 
 from pipeline.core.config import Dataset
 from pipeline.core.errors import PipelineError
@@ -25,13 +22,11 @@ from pipeline.planning.superseded import describe_new_plan
 from pipeline.prompts.census import Census
 from pipeline.prompts.hub import HubUnreachable
 from pipeline.prompts.loading import describe_cost, read_source
-from pipeline.prompts.sources import excluded_source, is_on_hub, source_files
+from pipeline.prompts.sources import is_on_hub, source_files
+from pipeline.store.gate import Gate, gate_for_prompts
 from pipeline.store.inventory import take_inventory
-from pipeline.store.journal import read_conversations
 from pipeline.store.layout import Folder, all_folders
-from pipeline.store.removed import read_removed
 from pipeline.store.schema import prompt_of
-from pipeline.store.shards import read_rows
 
 CHECKED_PROMPTS = 50
 CHECK_SECONDS = 30  # after this long, a source that is still being checked no longer holds up the run
@@ -127,25 +122,11 @@ async def start_planner(out: Path, datasets: Sequence[Dataset]) -> AsyncIterator
         await planner.close()
 
 
-def start_sample(folder: Folder, dataset: Dataset, census: Census) -> tuple[Sample, set[str]]:
-    """An empty sample, and the prompts that are not new: those of the present plan, and those that cost GPU time."""
+def start_sample(folder: Folder, dataset: Dataset, census: Census, gate: Gate) -> tuple[Sample, set[str]]:
+    """Return an empty sample, and the prompts that are not new: those of the present plan and those that were sent."""
     inventory = take_inventory(folder)
     touched = set(map(prompt_of, (*inventory.done, *inventory.rejected, *inventory.unfinished)))
-    return Sample(dataset, census, touched, read_removed(folder.out)), touched.union(prompt_ids(folder.path))
-
-
-def draw_sample(folder: Folder, sample: Sample, readings: Iterable[Any], scratch: Path | None) -> Iterator[bytes]:
-    """The plan's lines. Stored prompts that are no longer in the source are held against `exclude` too."""
-    yield from sample.lines(readings, scratch)
-    if not sample.exclusion or not sample.unseen:
-        return
-    journalled = chain.from_iterable(read_conversations(folder.journal_files()).values())
-    sealed = (record for shard in folder.sealed() for record, _ in read_rows(shard.read_bytes()))
-    for record in chain(journalled, sealed):
-        if record["prompt_id"] in sample.unseen and record["prompt_id"] not in sample.excluded:
-            messages = orjson.loads(record["new_messages"])
-            if match := sample.exclusion.match(messages, opens=record["turn"] == 0):
-                sample.exclude(record["prompt_id"], f"the stored row {record['id']}", match)
+    return Sample(dataset, census, touched, gate), touched.union(prompt_ids(folder.path))
 
 
 def shared_prompts(ids: Collection[str], others: Mapping[str, Iterable[str]]) -> list[str]:
@@ -180,8 +161,6 @@ def check_source(dataset: Dataset) -> Check:
     census = Census()
     try:
         check_samples(dataset, 1)
-        for source in dataset.exclude:
-            source_files(excluded_source(dataset, source))
         files = source_files(dataset)
         first = [reading.prompt for _, reading in islice(read_source(dataset, census, files), CHECKED_PROMPTS)]
     except PipelineError as error:
@@ -201,11 +180,12 @@ def _make_plan(folder: Folder, dataset: Dataset, files: dict[str, int] | None) -
     """Runs in a child, and yields the lines to log."""
     folder.create()
     with planning(folder.path):
-        if current_plan(folder.path, dataset):  # another rank was first
+        gate = gate_for_prompts(folder.out, dataset.keep_secrets)
+        if current_plan(folder.path, dataset, gate):  # another rank was first
             return
         census = Census()
-        sample, earlier = start_sample(folder, dataset, census)
-        lines = draw_sample(folder, sample, read_prompts(dataset, census, files), folder.path)
-        plan = freeze(folder.path, dataset, lines, lambda: vars(census), lambda: sample.excluded)
+        sample, earlier = start_sample(folder, dataset, census, gate)
+        lines = sample.lines(read_prompts(dataset, census, files), folder.path)
+        plan = freeze(folder.path, dataset, lines, lambda: vars(census), lambda: sample.barred & earlier, gate.digests)
     yield from census.summary(plan.size, dataset.count)
-    yield from describe_new_plan(folder, earlier, set(prompt_ids(folder.path)), sample.excluded)
+    yield from describe_new_plan(folder, earlier, set(prompt_ids(folder.path)), sample.barred)

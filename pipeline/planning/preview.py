@@ -13,19 +13,34 @@ import orjson
 from pipeline.core.config import Dataset, Generation
 from pipeline.core.errors import UsageError
 from pipeline.core.records import Share, conversation_id
-from pipeline.planning.plan import Plan, changes, check_samples, current_plan, decode, id_of, prompt_ids, read_lines
-from pipeline.planning.planner import check_source, draw_sample, shared_prompts, start_sample
+from pipeline.planning.exclusion import ExclusionChange
+from pipeline.planning.plan import (
+    Plan,
+    barred_lines,
+    changes,
+    check_samples,
+    current_plan,
+    decode,
+    describe_screening,
+    id_of,
+    prompt_ids,
+    read_lines,
+)
+from pipeline.planning.planner import check_source, shared_prompts, start_sample
 from pipeline.planning.sampling import read_prompts
 from pipeline.planning.superseded import describe_new_plan
 from pipeline.prompts.census import Census
 from pipeline.prompts.hub import HubUnreachable
 from pipeline.prompts.loading import describe_cost
 from pipeline.prompts.sources import is_on_hub, source_files
+from pipeline.rules.redaction import without_credentials
 from pipeline.rules.secrets import masked
 from pipeline.server.chat import chat_body
 from pipeline.server.request import Request
+from pipeline.store.gate import Gate
 from pipeline.store.inventory import take_inventory
 from pipeline.store.layout import Folder
+from pipeline.store.removed import read_removed
 
 SHOWN = 300  # characters of each text
 HUB_PROMPTS = 200
@@ -45,23 +60,26 @@ class _Draft:
 
 
 def preview(
-    out: Path, datasets: Sequence[Dataset], limit: int | None, share: Share, model: str | None
+    out: Path, datasets: Sequence[Dataset], change: ExclusionChange, limit: int | None, share: Share, model: str | None
 ) -> Iterator[str]:
-    plans = {dataset.name: current_plan(out / dataset.name, dataset) for dataset in datasets}
+    exclusions, removed = change.applied_to(out), read_removed(out)
+    gates = {dataset.name: Gate(exclusions, dataset.keep_secrets, removed) for dataset in datasets}
+    plans = {dataset.name: current_plan(out / dataset.name, dataset, gates[dataset.name]) for dataset in datasets}
     for dataset in datasets:  # a wrong local source shows before another is read through
         if not plans[dataset.name] and not is_on_hub(dataset) and (error := check_source(dataset).error):
             raise error
     earlier: dict[str, list[str]] = {}
     unreachable = []
     for dataset in datasets:
-        folder = Folder(out, dataset.name)
+        folder, gate = Folder(out, dataset.name), gates[dataset.name]
         try:
-            draft = _draft(folder, dataset, plans[dataset.name], limit)
+            draft = _draft(folder, dataset, plans[dataset.name], gate, limit)
         except HubUnreachable as failure:
             unreachable.append(str(failure))
             continue
         yield f"{dataset.name}: {_headline(folder, dataset, draft, limit, share)}"
-        details = [*changes(folder.path, dataset), *_details(dataset, draft), *shared_prompts(set(draft.ids), earlier)]
+        details = [*changes(folder.path, dataset, gate), *_details(dataset, draft)]
+        details += shared_prompts(set(draft.ids), earlier)
         yield from (f"  {line}" for line in details)
         if draft.first_line:
             yield f"  sample request: {_sample_request(model, dataset, draft.first_line)}"
@@ -70,20 +88,23 @@ def preview(
         raise UsageError("\n".join(unreachable))
 
 
-def _draft(folder: Folder, dataset: Dataset, plan: Plan | None, limit: int | None) -> _Draft:
+def _draft(folder: Folder, dataset: Dataset, plan: Plan | None, gate: Gate, limit: int | None) -> _Draft:
     if plan:
-        ids, first = _ids_and_first(read_lines(folder.path, plan.wanted(dataset, None)))
-        return _Draft(Census(**plan.census), ids, list(prompt_ids(folder.path, plan.wanted(dataset, limit))), first)
+        barred = barred_lines(folder.path, plan, gate)
+        planned = read_lines(folder.path, plan.wanted(dataset, None))
+        ids, first = _ids_and_first(line for line in planned if id_of(line) not in barred)
+        within_limit = [one for one in prompt_ids(folder.path, plan.wanted(dataset, limit)) if one not in barred]
+        return _Draft(Census.from_json(plan.census), ids, within_limit, first, describe_screening(barred))
     census, files = Census(), source_files(dataset)
     readings = read_prompts(dataset, census, files)
-    sample, earlier = start_sample(folder, dataset, census)
+    sample, earlier = start_sample(folder, dataset, census, gate)
     cost, is_partial = None, False
     if is_on_hub(dataset):
         start = list(islice(readings, HUB_PROMPTS))
         readings, cost, is_partial = iter(start), describe_cost(files), len(start) == HUB_PROMPTS
-    lines = sample.lines(readings, None) if is_partial else draw_sample(folder, sample, readings, None)
-    ids, first = _ids_and_first(lines)
-    news = [] if is_partial else describe_new_plan(folder, earlier, set(ids), sample.excluded)
+    ids, first = _ids_and_first(sample.lines(readings, None))
+    news = [] if is_partial else describe_new_plan(folder, earlier, set(ids), sample.barred)
+    ids = ids[: dataset.count]
     return _Draft(census, ids, ids[:limit], first, news, cost, is_partial)
 
 
@@ -128,13 +149,14 @@ def _details(dataset: Dataset, draft: _Draft) -> Iterator[str]:
 
 
 def _settings(generation: Generation) -> str:
-    shown = {"reasoning": generation.reasoning, **json.loads(generation.sampling)}
+    shown = {"reasoning": generation.reasoning, **without_credentials(json.loads(generation.sampling))}
     return ", ".join(f"{key} {value}" for key, value in shown.items() if value != {})
 
 
 def _sample_request(model: str | None, dataset: Dataset, line: bytes) -> str:
     prompt = decode(line)
     generation = dataset.generation_for(prompt.id)
+    generation = generation.model_copy(update={"extra_body": without_credentials(generation.extra_body)})
     request = Request(prompt.exchanges[0].messages, prompt.tools, generation, generation.max_tokens)
     body = json.loads(orjson.dumps(chat_body(model or "(the server's)", request)))
     return json.dumps(_shortened(body), ensure_ascii=False)

@@ -15,17 +15,19 @@ import numpy as np
 
 from pipeline.core.config import Dataset
 from pipeline.core.records import Prompt
-from pipeline.planning.exclusion import Exclusion, Match
 from pipeline.planning.plan import encode
-from pipeline.prompts.census import EXAMPLES, SECRETS, Census
+from pipeline.prompts.census import EXAMPLES, Census
 from pipeline.prompts.hashes import prompt_id, sampling_key
 from pipeline.prompts.loading import read_source
 from pipeline.prompts.parsing import Reading
-from pipeline.rules.secrets import holds_secret
-from pipeline.store.removed import Removed
+from pipeline.store.gate import Bar, Barred, Gate
 
 _UNTOUCHED = 1 << 63  # added to a key, it sorts after every touched prompt's
 _NOT_A_REQUEST = 0
+_SKIPPED = {
+    Barred.ERASED: "it was erased with `remove`",
+    Barred.SECRET: "it seems to hold a key or a password, which --keep-secrets would allow",
+}
 
 
 def read_prompts(dataset: Dataset, census: Census, files: dict[str, int] | None) -> Iterator[tuple[str, Reading]]:
@@ -44,43 +46,35 @@ def _with_system(prompt: Prompt, text: str) -> Prompt:
 
 
 class Sample:
-    """Prompts in `touched` have cost GPU time, so they come first."""
+    """The prompts in `touched` have cost GPU time, so they come first, and they stay even beyond `count`."""
 
-    def __init__(self, dataset: Dataset, census: Census, touched: Collection[str], removed: Removed) -> None:
+    def __init__(self, dataset: Dataset, census: Census, touched: Collection[str], gate: Gate) -> None:
         self._dataset = dataset
         self._census = census
         self._touched = touched
-        self._removed = removed
-        self.exclusion = Exclusion(dataset) if dataset.exclude else None
-        self.excluded: set[str] = set()
-        self.unseen = set(touched)  # those that the source has not shown
+        self._gate = gate
+        self.barred: set[str] = set()  # the prompts that are excluded or hold a secret
         self._every = array("Q")  # the key of each prompt
         self._prefixes = array("q")  # a hash of each start of each request, short of the whole
         # Of each candidate: its key, its place in the scratch file, and the hash of the whole request.
         self._keys, self._offsets, self._requests = array("Q"), array("Q"), array("q")
         self._lowest: set[int] = set()  # among the keys that cannot collapse
         self._ceiling = 1 << 64  # no higher key can be in the sample
-        if self.exclusion:
-            census.excluded = dict.fromkeys(self.exclusion.sources, 0)
-            census.remarks += self.exclusion.remarks
+        census.excluded = {exclusion.source: 0 for exclusion in gate.exclusions}
 
     def lines(self, readings: Iterable[tuple[str, Reading]], scratch: Path | None) -> Iterator[bytes]:
-        """The plan's lines."""
+        """Yield the plan's lines."""
         with tempfile.TemporaryFile(dir=scratch) as spill:
             for place, reading in readings:
-                self.unseen.discard(reading.prompt.id)
+                prompt = reading.prompt
                 request = self._note_prefixes(reading) if reading.may_be_request else _NOT_A_REQUEST
-                if self._removed.bars(self._dataset.name, reading.prompt, reading.prompt.id in self._touched):
-                    self._census.mark(self._census.skipped, "it was erased with `remove`", place)
-                elif not self._is_excluded(place, reading):
-                    self._consider(place, reading, request, spill)
+                if bar := self._gate.bars_prompt(self._dataset.name, prompt, prompt.id in self._touched):
+                    self._count_barred(place, prompt, bar)
+                else:
+                    self._consider(reading, request, spill)
             for offset in self._chosen():
                 spill.seek(offset)
-                place, line = spill.readline().decode().rstrip(), spill.readline()
-                if holds_secret(line.decode()):
-                    self._census.secrets += 1
-                    self._census.add_place(SECRETS, place)
-                yield line
+                yield spill.readline()
 
     def _note_prefixes(self, reading: Reading) -> int:
         """Returns the hash of the whole request. The source's answers count, so two chats that open alike stay two."""
@@ -90,34 +84,30 @@ class Sample:
             digest = hash((digest, turn.role, turn.text, tuple((call.name, call.arguments) for call in turn.calls)))
         return digest
 
-    def _is_excluded(self, place: str, reading: Reading) -> bool:
-        if self.exclusion is None:
-            return False
-        if reading.prompt.id not in self.excluded:
-            messages = [message for exchange in reading.prompt.exchanges for message in exchange.messages]
-            if match := self.exclusion.match(messages):
-                self.exclude(reading.prompt.id, place, match)
-        return reading.prompt.id in self.excluded
+    def _count_barred(self, place: str, prompt: Prompt, bar: Bar) -> None:
+        census = self._census
+        if bar.reason in _SKIPPED:
+            census.mark(census.skipped, _SKIPPED[bar.reason], place)
+        elif prompt.id not in self.barred:
+            census.excluded[bar.source] += 1
+            if bar.overlap and len(examples := census.examples.setdefault(bar.source, [])) < EXAMPLES:
+                both = f"{place} and {bar.overlap.place} of {Path(bar.source).name}"
+                examples.append(f'{both} share "{bar.overlap.words}"')
+        self.barred.add(prompt.id)
 
-    def exclude(self, excluded_id: str, place: str, match: Match) -> None:
-        self.excluded.add(excluded_id)
-        self._census.excluded[match.source] += 1
-        self._census.excluded_stored += excluded_id in self._touched
-        if len(examples := self._census.examples.setdefault(match.source, [])) < EXAMPLES:
-            examples.append(f'{place} and {match.place} of {Path(match.source).name} share "{match.words}"')
-
-    def _consider(self, place: str, reading: Reading, request: int, spill: BinaryIO) -> None:
+    def _consider(self, reading: Reading, request: int, spill: BinaryIO) -> None:
         key = sampling_key(self._dataset.seed, reading.prompt.id)
         if reading.prompt.id not in self._touched:
             key += _UNTOUCHED
         self._every.append(key)
-        if key > self._ceiling:
+        if key > self._ceiling and key >= _UNTOUCHED:
             return
         self._keys.append(key)
         self._offsets.append(spill.tell())
         self._requests.append(request)
-        spill.write(f"{place}\n".encode() + encode(reading.prompt))
-        # A request may still collapse into a later one, so only other prompts can lower the ceiling.
+        spill.write(encode(reading.prompt))
+        # A logged request may turn out to be the start of a later request and be dropped, so it must not lower the
+        # sampling cut-off.
         if (count := self._dataset.count) and request == _NOT_A_REQUEST:
             self._lowest.add(key)
             if len(self._lowest) > 2 * count:
@@ -131,4 +121,5 @@ class Sample:
         distinct, first = np.unique(keys[stands], return_index=True)
         self._census.duplicates = len(self._every) - len(np.unique(self._every))
         self._census.collapsed = len(np.unique(keys)) - len(distinct)
-        return offsets[stands][first[: self._dataset.count]].tolist()
+        size = max(self._dataset.count or len(distinct), int((distinct < _UNTOUCHED).sum()))
+        return offsets[stands][first[:size]].tolist()

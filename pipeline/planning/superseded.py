@@ -1,11 +1,11 @@
 """Superseded conversations: they are stored, and their prompt has left the plan.
 
-Those that `exclude` matched are not among them, since every export leaves them out. Nor are those of `ingest`, which
-were never in a plan.
+A prompt that left the plan only because it is excluded or holds a secret is not superseded. Nor are the conversations
+of `ingest`, which were never in a plan.
 """
 
 from pipeline.core.records import Origin
-from pipeline.planning.plan import HEADER, LINES, damaged, excluded_ids, is_damaged, prompt_ids
+from pipeline.planning.plan import HEADER, LINES, damaged, is_damaged, prompt_ids, read_plan
 from pipeline.store.inventory import Inventory, read_stored, take_inventory
 from pipeline.store.layout import Folder
 from pipeline.store.schema import conversation_of, prompt_of
@@ -23,22 +23,23 @@ def superseded_ids(folder: Folder, inventory: Inventory | None = None, *, strict
         if strict:
             raise damaged(f"The plan in {folder.path}", "which conversations are superseded")
         return set()
-    excluded = excluded_ids(folder.path) if outside else ()
-    return {one for one in outside if prompt_of(one) not in excluded}
+    plan = read_plan(folder.path)
+    barred = set(plan.barred if plan else ())
+    return {one for one in outside if prompt_of(one) not in barred}
 
 
-def describe_new_plan(folder: Folder, earlier: set[str], ids: set[str], excluded: set[str]) -> list[str]:
+def describe_new_plan(folder: Folder, earlier: set[str], ids: set[str], barred: set[str]) -> list[str]:
     """What it costs and leaves behind to go from the prompts that were planned or tried `earlier` to these `ids`."""
     if not earlier:
         return []
     new = f"{len(ids - earlier):,} prompts are new"
-    superseded = generated_outside(folder, take_inventory(folder), ids | excluded)
+    superseded = generated_outside(folder, take_inventory(folder), ids | barred)
     if not superseded:
         return [f"{new}, and no stored conversation is superseded."]
     rows = sum(map(len, read_stored(folder, superseded)))
     return [
         f"warning: {new}, and {len(superseded):,} stored conversations ({rows:,} rows) are superseded: their prompts "
-        "have left the plan. They stay in OUT and in exports. `export --drop-superseded` leaves them out, and "
+        "have left the plan. They stay in OUT, and `export` will ask whether to train on them. "
         "`remove --superseded` erases them."
     ]
 

@@ -1,16 +1,17 @@
 """What the report shows of one dataset, gathered a shard at a time."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.core.records import Origin, Reject
-from pipeline.planning.plan import excluded_ids
 from pipeline.progress.counts import Counts, count
 from pipeline.rules.calls import count_undeclared
+from pipeline.store.gate import read_gate
+from pipeline.store.holdout import Holdout, read_holdout
 from pipeline.store.layout import Folder
 from pipeline.store.quarantine import read_reasons
 from pipeline.store.rejects import read_rejects
@@ -28,7 +29,7 @@ ROW = np.dtype(
         ("created_ms", "i8"),
         ("undeclared_calls", "i4"),
         ("retokenized", "?"),
-        ("excluded", "?"),
+        ("barred", "?"),
     ]
 )
 
@@ -42,18 +43,22 @@ class DatasetStats:
     rejects: list[Reject]  # a few of each reason
     quarantined: list[dict[str, Any]]
     bad_shards: int
+    barred: dict[str, int]  # the rows that exports leave out, by reason
 
 
 def gather(folder: Folder) -> DatasetStats:
     inspector = Inspector(folder)
-    excluded = excluded_ids(folder.path)
+    gate = replace(read_gate(folder.out), holdout=read_holdout(folder.out) or Holdout())
+    barred = Counter[str]()
     rows = [np.zeros(0, ROW)]
     samples: list[list[Record]] = []
     bad_shards = 0
     for path in inspector.paths():
         verdict, conversations = inspector.check_rows(path)
         bad_shards += bool(verdict.problems)
-        rows.append(np.array([_row(record, excluded) for turns in conversations for record in turns], ROW))
+        bars = [(turns, gate.bars_rows(turns)) for turns in conversations]
+        barred.update(bar.reason for turns, bar in bars if bar for _ in turns)
+        rows.append(np.array([_row(record, bool(bar)) for turns, bar in bars for record in turns], ROW))
         # Prompt ids are hashes, so the lowest are a fair sample.
         samples = sorted([*samples, *conversations], key=lambda turns: turns[0]["prompt_id"])[:SAMPLES]
         # A row's ids point into its shard, and would keep all of it in memory.
@@ -66,10 +71,11 @@ def gather(folder: Folder) -> DatasetStats:
         rejects=_some_rejects(folder),
         quarantined=list(read_reasons(folder)),
         bad_shards=bad_shards,
+        barred=barred,
     )
 
 
-def _row(record: Record, excluded: set[str]) -> tuple[int, ...]:
+def _row(record: Record, is_barred: bool) -> tuple[int, ...]:
     return (
         record["prompt_tokens"],
         record["completion_tokens"],
@@ -77,7 +83,7 @@ def _row(record: Record, excluded: set[str]) -> tuple[int, ...]:
         record["created_ms"],
         count_undeclared(record["tool_calls"], record["tools"]),
         record["origin"] == Origin.RETOKENIZED,
-        record["prompt_id"] in excluded,
+        is_barred,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -40,7 +41,7 @@ def render(
 ) -> str:
     """`measured` is by file name, and `verdict` is the curve's."""
     rows = np.concatenate([dataset.rows for dataset in datasets])
-    exportable = rows[~rows["excluded"]]
+    exportable = rows[~rows["barred"]]
     generated = rows[~rows["retokenized"]]  # an ingested row's time says nothing about the server
     lengths = sorted({*USUAL_LENGTHS, max_length} if max_length else USUAL_LENGTHS)
     template = _environment().get_template("report.html.jinja")
@@ -55,6 +56,12 @@ def render(
         curve=curve,
         verdict=verdict,
     )
+
+
+def is_report(path: Path) -> bool:
+    """Return whether `report` wrote this file, in this release or an earlier one, and may therefore replace it."""
+    with path.open("rb") as file:
+        return b"<title>EAGLE-3 training data: " in file.read(1000)
 
 
 def _environment() -> jinja2.Environment:

@@ -10,6 +10,7 @@ from pipeline.core.records import Message, Origin, Reject
 from pipeline.core.text import one_line, printable
 from pipeline.reporting.lookup import Found
 from pipeline.rules import checks
+from pipeline.rules.secrets import masked
 from pipeline.store.schema import Record
 
 INDENT = "    "
@@ -17,9 +18,15 @@ INDENT = "    "
 
 @dataclass(frozen=True)
 class Piece:
+    """A text to show, with its label. Every text of `show` and of the report is one, so secrets are masked here."""
+
     label: str
-    text: str
+    unmasked: str
     in_loss: bool = False
+
+    @property
+    def text(self) -> str:
+        return masked(self.unmasked)
 
 
 def tools_of(turns: list[Record]) -> list[Piece]:

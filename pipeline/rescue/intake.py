@@ -3,8 +3,9 @@
 import asyncio
 import shlex
 import time
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import orjson
@@ -14,7 +15,9 @@ from pipeline.core.errors import UsageError
 from pipeline.core.identity import Identity, names_match
 from pipeline.core.records import Origin, Prompt, Reason, Row, Share, conversation_id
 from pipeline.generate.conversation import Conversation
-from pipeline.generate.provenance import check_modes, update_settings
+from pipeline.generate.provenance import check_modes, note_config, update_settings
+from pipeline.planning import exclusion
+from pipeline.prompts.census import storable
 from pipeline.prompts.transcript import Unusable
 from pipeline.rescue.audit import Auditor, Flaw
 from pipeline.rescue.retokenize import Retokenizer
@@ -22,10 +25,12 @@ from pipeline.rescue.rows import ForeignRow, PromptReader
 from pipeline.rules import checks
 from pipeline.server.probe.identity import template_request
 from pipeline.server.rendering import Renderer
+from pipeline.store.attribution import Source, note_source
+from pipeline.store.gate import Barred, gate_for_prompts
 from pipeline.store.inventory import take_inventory
 from pipeline.store.layout import Folder, all_folders, claim_out
 from pipeline.store.quarantine import mend
-from pipeline.store.removed import read_removed
+from pipeline.store.schema import to_record
 from pipeline.store.settings import SETTINGS, Settings
 from pipeline.store.writer import Writer
 
@@ -55,7 +60,7 @@ class Taken:
     conversations: int = 0
     rows: int = 0
     already_there: int = 0
-    erased: int = 0  # earlier, by `remove`
+    barred: Counter[Barred] = field(default_factory=Counter)
 
 
 class _Refused(Exception):
@@ -76,12 +81,14 @@ class Intake:
 
     async def run(self) -> None:
         target = self._target
+        change = exclusion.read_change(target.out, target.dataset.exclude)
         claim_out(target.out, [target.dataset.name])
         check_modes(target.out, [target.dataset], target.accept_changes)
         writer = await Writer.open(self._folder, Share())
         try:
             update_settings(target.out, self._admit)
             mend(self._folder, writer.shard_rows)
+            exclusion.remember(target.out, change)
             batch: list[Row] = []
             for rows in self._new_conversations(writer):
                 batch += rows
@@ -109,8 +116,10 @@ class Intake:
         settings.models = sorted({*settings.models, self.taken.model})
         if not settings.reasoning or target.accept_changes:
             settings.reasoning = list(dict.fromkeys([*settings.reasoning, target.dataset.generation.reasoning]))
-        about = target.dataset.model_dump(include={"source", "licence"})
-        settings.datasets.setdefault(target.dataset.name, {**about, "generations": []})
+        about = settings.datasets.setdefault(target.dataset.name, {"generations": []})
+        names = ", ".join(storable(audit.path.name) for audit in self._auditor.audits)
+        note_source(about, Source(names, target.dataset.licence), Origin.RETOKENIZED)
+        note_config(about, target.dataset)
 
     def _refuse_unless_new(self, known: list[Identity], same_template: list[Identity]) -> None:
         target = self._target
@@ -135,7 +144,7 @@ class Intake:
     def _new_conversations(self, writer: Writer) -> Iterator[list[Row]]:
         """The rows to add, for each good conversation that OUT does not have yet."""
         inventory = take_inventory(self._folder)
-        stored, removed = set(inventory.done), read_removed(self._folder.out)
+        stored, gate = set(inventory.done), gate_for_prompts(self._folder.out, self._target.dataset.keep_secrets)
         for audit, foreign in self._auditor.rows():
             try:
                 prompt = self._prompt_of(foreign)
@@ -145,10 +154,11 @@ class Intake:
                 if key in stored or any(turn["origin"] != Origin.RETOKENIZED for turn in begun):
                     self.taken.already_there += 1
                     continue
-                if removed.bars(self._folder.name, replace(prompt, id=prompt_id)):
-                    self.taken.erased += 1
+                bar = gate.bars_prompt(self._folder.name, replace(prompt, id=prompt_id))
+                rows = [] if bar else list(self._rows(foreign, prompt, prompt_id, sample))
+                if bar := bar or gate.bars_rows([to_record(row) for row in rows]):
+                    self.taken.barred[bar.reason] += 1
                     continue
-                rows = list(self._rows(foreign, prompt, prompt_id, sample))
             except _Refused as refused:
                 self._auditor.note(audit, foreign, refused.problem)
                 continue

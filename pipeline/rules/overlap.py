@@ -6,12 +6,9 @@ Texts are compared as lists of words, so case, spacing and punctuation do not co
 - it shares NGRAM words in a row with a user message of that set. Such a run of words does not count if BOILERPLATE or
   more of the set's messages have it, because it is then an instruction that the whole benchmark repeats.
 
-OUT stores an `Index`, so the way in which words are split and hashed must never change.
+OUT stores an `Index`, so the way in which words are hashed must never change.
 """
 
-import re
-import string
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,6 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from pipeline.core.records import Message
+from pipeline.core.sameness import words_of
 
 MIN_WORDS = 6
 MIN_FOLLOW_UP_WORDS = 8  # follow-ups are often stock phrases
@@ -28,20 +26,8 @@ NGRAM = 13
 BOILERPLATE = 5
 _FILTER_BITS = 24
 _WEIGHTS = np.array([xxhash.xxh3_64_intdigest(bytes([position])) | 1 for position in range(NGRAM)], np.uint64)
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chinese: each character counts as a word
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
-_ASCII_WORDS = bytes(
-    ord(chr(code).lower() if chr(code) in string.ascii_letters + string.digits else " ") for code in range(256)
-)
 
 Hashes = NDArray[np.uint64]
-
-
-def words_of(text: str) -> list[bytes]:
-    """Return the words of a text in lower case, as UTF-8."""
-    if text.isascii():  # the same result, several times faster
-        return text.encode().translate(_ASCII_WORDS).split()
-    return " ".join(_WORD.findall(unicodedata.normalize("NFKC", text).casefold())).encode().split()
 
 
 @dataclass(frozen=True, eq=False)

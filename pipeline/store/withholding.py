@@ -56,29 +56,30 @@ def replace_shard(folder: Folder, shard: Path, records: Sequence[Record]) -> Non
         journal.unlink()
 
 
-def sort_shards(folder: Folder, checked: Container[Path] = ()) -> None:
+def sort_shards(folder: Folder, sorted_shards: Container[Path] = ()) -> tuple[int, int]:
     """Move barred conversations out of the views, and bring back those that are no longer barred.
 
-    The shards in `checked` are known to be sorted. A damaged shard is left to quarantine.
+    Returns how many conversations left the views, and how many came back. `sorted_shards` are known to need no move.
+    A damaged shard is left to quarantine.
     """
-    gate = read_gate(folder.out)
+    gate, hidden, returned = read_gate(folder.out), 0, 0
     for shard in folder.sealed():
-        records = None if shard in checked or not (seal := read_seal(shard)) else read_sound_shard(shard, seal)
-        if not records or is_sorted(gate, shard, records):
+        if shard in sorted_shards or not (seal := read_seal(shard)) or not (records := read_sound_shard(shard, seal)):
+            continue
+        was_barred = is_withheld(shard.name)
+        if not (misplaced := sum(bool(gate.bars_rows(turns)) != was_barred for turns in conversations(records))):
             continue
         with write_lock(folder.out):
-            if shard in folder.sealed():  # otherwise another command has replaced it, and has asked the gate too
-                upgrade(folder.out)
-                folder.create()
-                replace_shard(folder, shard, records)
-                views.refresh(folder.out)
-                for path in folder.replaced_files():
-                    path.unlink()
-
-
-def is_sorted(gate: Gate, shard: Path, records: Sequence[Record]) -> bool:
-    """Return whether a withheld shard holds only barred conversations, or another shard holds none."""
-    return all(bool(gate.bars_rows(turns)) == is_withheld(shard.name) for turns in conversations(records))
+            if shard not in folder.sealed():  # another command has replaced the shard, and has asked the gate too
+                continue
+            upgrade(folder.out)
+            folder.create()
+            replace_shard(folder, shard, records)
+            views.refresh(folder.out)
+            for path in folder.replaced_files():
+                path.unlink()
+        hidden, returned = (hidden, returned + misplaced) if was_barred else (hidden + misplaced, returned)
+    return hidden, returned
 
 
 def _draft(folder: Folder, name: str, records: Sequence[Record]) -> list[Path]:

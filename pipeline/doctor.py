@@ -57,14 +57,13 @@ def _report(diagnosis: "Diagnosis", tools: bool, length: "ReplyLength") -> str:
     if not diagnosis.capabilities:
         return str(diagnosis)
     facts, client = diagnosis.facts, diagnosis.capabilities.client
+    tool_calls = "not seen" if any("--tool-call-parser" in warning for warning in diagnosis.warnings) else "parsed"
     lines = {
         "model": client.model + (f" ({facts.model_path})" if facts.model_path not in (None, client.model) else ""),
         "server": f"{facts.engine} {facts.version}" if facts.version else "does not say",
         "context": f"{client.context:,} tokens" if client.context else "does not say",
         "reasoning": "as the config asks" + (f" (parser {facts.reasoning_parser})" if facts.reasoning_parser else ""),
-        "tool calls": ("not seen" if diagnosis.warnings and not facts.tool_parser else "parsed")
-        if tools
-        else "not needed",
+        "tool calls": tool_calls if tools else "not needed",
         "token ids": f"from {client.route.name}",
         "streamed": _watching(client.route),
         **_room(diagnosis.load, length),

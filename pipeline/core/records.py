@@ -1,5 +1,6 @@
 """The vocabulary: what is asked, what comes back, what is stored, and every way that a sample can fail."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from math import gcd
@@ -43,6 +44,9 @@ class Reason(StrEnum):
     SILENT = "silent"
     OTHER_MODEL = "other_model"
     CRASHES_SERVER = "crashes_server"
+    RUNS_PAST_TURN = "runs_past_turn"
+    COPIED_REPLY = "copied_reply"
+    LOST_TOOL_ARGUMENTS = "lost_tool_arguments"
 
 
 class Origin(StrEnum):
@@ -158,7 +162,7 @@ class Row:
     server: str
     created_ms: int
     sample: int = 0  # which of the prompt's conversations this is
-    sampling: str | None = None  # JSON from `Generation.sampling`; None where it was not recorded
+    sampling: str | None = None  # JSON from `Client.sampling`; None where it was not recorded
     origin: str = Origin.GENERATED
     revision: int = 0  # how many turns were written since the conversation was first reopened. The store sets it.
     continued_from: str | None = None  # JSON: [server, time] of each earlier part of this reply. The store sets it.
@@ -220,17 +224,35 @@ class Share:
 
 
 class Failure(Exception):
-    """One request gave no usable row."""
+    """One request gave no usable row.
+
+    `summary` is in the pipeline's own words. `quote` is what a server or a library said, which may echo the request.
+    `detail` joins the two for logs and events, and `Client.complete` cuts users' text out of it. `full_detail` is never
+    cut, so only rejects.jsonl and code that recognises a server's message may use it.
+    """
 
     def __init__(
-        self, reason: Reason, detail: str, completion: Completion | None = None, status: int = 0, retry_after: float = 0
+        self,
+        reason: Reason,
+        summary: str,
+        completion: Completion | None = None,
+        status: int = 0,
+        retry_after: float = 0,
+        quote: str = "",
     ) -> None:
-        super().__init__(detail)
+        self.detail = self.full_detail = f"{summary}: {quote}" if quote else summary
+        super().__init__(self.detail)
         self.reason = reason
-        self.detail = detail
+        self.summary = summary
+        self.quote = quote
         self.completion = completion
         self.status = status  # of HTTP; 0 where there was none
         self.retry_after = retry_after  # seconds that the server asked us to wait
+
+
+def last_user_message(messages: Sequence[Message]) -> str:
+    """Return the text of the question that the next reply answers."""
+    return next((str(message.get("content")) for message in reversed(messages) if message.get("role") == "user"), "")
 
 
 def assistant_message(reasoning: str, content: str, tool_calls: str | None) -> Message:

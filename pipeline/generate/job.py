@@ -52,6 +52,8 @@ class RunStats:
     tokens: int = 0  # in those rows
     received: int = 0  # output tokens that the servers sent, kept or not
     truncated: int = 0
+    compared_samples: int = 0  # long first replies that were compared with another sample of their prompt
+    identical_samples: int = 0  # those of them that had the same token ids
     retried: Counter[str] = field(default_factory=Counter)
     rejected: Counter[str] = field(default_factory=Counter)
     endings: Counter[str] = field(default_factory=Counter)

@@ -2,6 +2,7 @@
 
 from pipeline.core.records import Reason
 from pipeline.core.text import command_line, counted, table
+from pipeline.generate import samples
 from pipeline.generate.job import Job, RunStats
 from pipeline.progress.counts import Counts
 from pipeline.rules import checks
@@ -20,7 +21,8 @@ _CURES = {
 
 
 def summarise(job: Job, stats: RunStats, counts: dict[str, Counts], seconds: float) -> str:
-    lines = [*_alarm(stats), *_of_this_run(stats, seconds)] if stats.received or stats.finished else []
+    has_worked = stats.received or stats.finished
+    lines = [*_alarm(stats), *samples.warning(stats), *_of_this_run(stats, seconds)] if has_worked else []
     if not stats.total and not stats.received and not any(c.pending for c in counts.values()):
         lines.append("Nothing was pending.")
     rows = [(name, c.planned, c.done, c.rejected, c.pending, c.rows, c.completion_tokens) for name, c in counts.items()]

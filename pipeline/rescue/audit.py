@@ -10,11 +10,12 @@ from pathlib import Path
 from pipeline.core import files
 from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError
-from pipeline.core.records import Reason
+from pipeline.core.records import Reason, last_user_message
 from pipeline.core.text import counted, one_line
 from pipeline.prompts.transcript import Unusable
 from pipeline.rescue.rows import ANSWER_KEYS, ForeignRow, PromptReader, check_is_file, read_foreign
 from pipeline.rules import checks
+from pipeline.rules.copies import CopiedReplies, may_be_copy
 
 NAMED_COLUMNS = 30
 _WHERE = f"{', '.join(f'`{key}`' for key in ANSWER_KEYS)}, or an assistant turn of `messages` or `conversations`"
@@ -105,6 +106,7 @@ class Auditor:
         self.bad_prompts = BadPrompts(write_bad, paths, dataset) if write_bad else None
         self._dataset = dataset
         self._prompts = PromptReader(dataset)
+        self._replies = CopiedReplies()
 
     def run(self) -> None:
         for audit, row in self.rows():
@@ -140,7 +142,23 @@ class Auditor:
             return Flaw.NO_REPLY
         thinking = self._dataset.generation.thinking
         # The prompt can only excuse a fault, so it is not read for a good row.
-        return _broken_rule(row, thinking, "") and _broken_rule(row, thinking, self._prompts.text(row))
+        reason = _broken_rule(row, thinking, "") and _broken_rule(row, thinking, self._prompts.text(row))
+        return reason or (Reason.COPIED_REPLY if self._has_copied_reply(row) else None)
+
+    def _has_copied_reply(self, row: ForeignRow) -> bool:
+        return any(
+            self._replies.is_copy(reply.question or self._question_of(row), reply.reasoning, reply.content)
+            for reply in row.replies
+            if may_be_copy(reply.reasoning, reply.content)
+        )
+
+    def _question_of(self, row: ForeignRow) -> str:
+        """Return the row's last user message. Rows whose prompt cannot be read all count as the same question."""
+        try:
+            exchanges = self._prompts.read(row).prompt.exchanges
+        except Unusable:
+            return ""
+        return last_user_message([message for exchange in exchanges for message in exchange.messages])
 
     def note(self, audit: Audit, row: ForeignRow, problem: str) -> None:
         audit.places[problem].append(row.place)

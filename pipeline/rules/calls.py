@@ -5,11 +5,20 @@ from collections.abc import Sequence
 
 import orjson
 
-# Kimi, Hermes and Qwen, and DeepSeek's two markups. Kimi and DeepSeek put a section around their calls.
-_CALL_START = r"<\|tool_call_begin\|>|<tool_call>|<｜tool▁call▁begin｜>|<｜DSML｜invoke"
-_CALL_END = r"<\|tool_call_end\|>|</tool_call>|<｜tool▁call▁end｜>|</｜DSML｜invoke>"
-MARKS = re.compile(rf"{_CALL_START}|<\|tool_calls_section_begin\|>|<｜tool▁calls▁begin｜>|<｜DSML｜|<\|call\|>")
-_KIMI_CALL_NUMBER = re.compile(r"\d+\s*(?=<\|tool_call_argument_begin\|>)")
+# What opens and closes one call: for Kimi-K2, for Hermes, Qwen and GLM, in DeepSeek's two markups, and for Kimi-K3.
+_CALL_START = r"<\|tool_call_begin\|>|<tool_call>|<｜tool▁call▁begin｜>|<｜DSML｜invoke|<\|open\|>call\s+\w+="
+_CALL_END = r"<\|tool_call_end\|>|</tool_call>|<｜tool▁call▁end｜>|</｜DSML｜invoke>|<\|close\|>call"
+_OTHER_MARKS = (
+    r"<\|tool_calls_section_begin\|>|<｜tool▁calls▁begin｜>|<｜DSML｜",  # the sections of Kimi-K2 and DeepSeek
+    r"<\|call\|>",  # gpt-oss
+    # These count only with the start of a call after them, so that a reply may name the marker.
+    r"<\|open\|>tools<\|sep\|>\s*<\|",  # Kimi-K3
+    r"<minimax:tool_call>\s*<invoke",
+    r"\[TOOL_CALLS\](?:\s*\[\s*\{|\w+(?:\[ARGS\]|\{))",  # Mistral
+    r"<\|python_tag\|>\s*\{",  # Llama 3
+)
+MARKS = re.compile("|".join([_CALL_START, *_OTHER_MARKS]))
+_KIMI_CALL_NUMBER = re.compile(r'\d+\s*(?=<\|tool_call_argument_begin\|>)|index="\d+"(?=<\|sep\|>)')
 
 REPEATS = 32  # calls that an earlier call of the same reply has made already. Fewer may be rolls of a die.
 

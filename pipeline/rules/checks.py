@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import orjson
 
 from pipeline.core.records import Completion, Message, Reason, TokenIds
-from pipeline.rules import calls, loops
+from pipeline.rules import calls, loops, turns
 from pipeline.rules.gibberish import has_gibberish
 from pipeline.rules.loops import Part
 
@@ -44,6 +44,9 @@ MEANINGS = {
     Reason.UNPARSED_TOOL_CALL: "a tool call is still in the text: it is malformed, or --tool-call-parser was missing",
     Reason.DROPPED_TOOL_CALL: "the token ids show a tool call that the server's parser dropped, since it is malformed",
     Reason.BAD_TOOL_ARGUMENTS: "the arguments of a tool call are not a JSON object",
+    Reason.LOST_TOOL_ARGUMENTS: "the token ids hold a tool call's arguments, but the server's parser returned none",
+    Reason.RUNS_PAST_TURN: "the model ended its turn and wrote further turns: the server missed the stop token",
+    Reason.COPIED_REPLY: "a different prompt got the same long reply: the server or a cache mixes up requests",
     Reason.LOOP: "the model repeats itself",
     Reason.GIBBERISH: "the text is a jumble of unrelated tokens: the temperature is too high, or the server is broken",
     Reason.WHITESPACE_FLOOD: "the model wrote a long run of nothing but white space",
@@ -98,6 +101,8 @@ def check_growing(
         own, passed = text[start:end], max(checked - start, 0)
         if reason := _check_characters(own[max(passed - FLOOD, 0) :], prompt, finished=False):
             return reason
+        if part is not Part.TOOL_CALLS and turns.runs_past_turn(own, prompt):
+            return Reason.RUNS_PAST_TURN
         if part is Part.ANSWER and _repeats_answer(own, finished=False):
             return Reason.REPEATED_ANSWER
         if part is Part.TOOL_CALLS and calls.keep_repeating(calls.written(own)):
@@ -134,6 +139,8 @@ def check_text(
         return Reason.UNSPLIT_REASONING if has_reasoning_end(content) else Reason.EMPTY_REASONING
     if not thinking and not _is_blank(reasoning):
         return Reason.UNEXPECTED_REASONING
+    if turns.runs_past_turn(reasoning, prompt) or turns.runs_past_turn(content, prompt):
+        return Reason.RUNS_PAST_TURN
     if not cut and has_tools and _has_unparsed_call(reasoning, content, called):
         return Reason.UNPARSED_TOOL_CALL
     if not cut and not called and _is_blank(content):

@@ -5,14 +5,20 @@ import hashlib
 import json
 import re
 import secrets
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from pipeline.core.config import Generation
-from pipeline.core.records import Completion, Failure, Reason, TokenIds
+from pipeline.core.records import Completion, Failure, Reason, TokenIds, last_user_message
 from pipeline.rules import checks
+from pipeline.rules.markup import Markup, check_markup
+from pipeline.server.privacy import withhold_users_text
 from pipeline.server.request import Progress, Request, Route
+from pipeline.server.sampling import RECORDED_AS, sampling_record
 
 LEAST_DEADLINE = 600
+DEFAULT_SEED = 42  # what a deterministic SGLang gives a request that has no seed
 SLOWEST = 2  # tokens per second, for one request on a full server
 LEAST_ROOM = 16  # tokens. SGLang keeps a few for itself, and --allow-auto-truncate cuts a prompt to just below that.
 # Servers word a refusal for length in several ways, and give no code for it.
@@ -40,6 +46,13 @@ class Client:
     deterministic: bool = False
     weights: str = ""  # their path and version, as far as the server says
     special: SpecialTokens = SpecialTokens()
+    markup: Markup = field(default_factory=Markup)
+    # The settings that come from the model's generation_config.json. None if chat applies a file that we cannot read.
+    model_defaults: Mapping[str, Any] | None = field(default_factory=dict)
+
+    def sampling(self, generation: Generation) -> str:
+        """Return the JSON that a row records of how this client sampled it."""
+        return sampling_record(generation, self.model_defaults)
 
     def signature(self, generation: Generation) -> str:
         """The `made_by` of this client's unfinished replies.
@@ -58,16 +71,27 @@ class Client:
             request = replace(request, start=start if may_continue else None)
         if request.retry_key and self.deterministic:
             request = replace(request, seed=secrets.randbits(31))
+        elif request.sample and self.deterministic:
+            seed = request.generation.extra_body.get("seed")
+            request = replace(request, seed=(seed if isinstance(seed, int) else DEFAULT_SEED) + request.sample)
         return request
 
     async def complete(self, request: Request, progress: Progress) -> Completion:
-        """A reply that passes the rules."""
+        """Return a reply that passes the rules, or raise a Failure whose `detail` holds none of the user's text."""
         progress.is_last_try, progress.prompt = request.is_last_try, checks.prompt_text(request.messages)
-        completion = self._annotated(await self.send(request, progress))
+        try:
+            completion = self._annotated(await self.send(request, progress))
+        except Failure as failure:
+            withhold_users_text(failure, request, progress.text)
+            raise
         if self.context and completion.prompt_tokens > self.context - LEAST_ROOM:
             detail = f"the prompt fills the context of {self.context} tokens, and the server may have cut it"
             raise Failure(Reason.PROMPT_TOO_LONG, detail)
-        if reason := checks.check(completion, progress.prompt):
+        if reason := (
+            checks.check(completion, progress.prompt)
+            or check_markup(completion, self.markup, self.special.calls_begin, progress.prompt)
+            or _check_copy(completion, request)
+        ):
             raise Failure(reason, checks.MEANINGS[reason], completion)
         return completion
 
@@ -120,12 +144,20 @@ class Client:
         return _position(completion.output_ids, self.special.calls_begin)
 
 
+def _check_copy(completion: Completion, request: Request) -> Reason | None:
+    earlier, question = request.earlier_replies, last_user_message(request.messages)
+    return (
+        Reason.COPIED_REPLY if earlier and earlier.is_copy(question, completion.reasoning, completion.content) else None
+    )
+
+
 def made_by(model: str, sampling: str | None) -> str:
     """The start of a client's signature, as far as a stored row shows it. Rows of format 1 have no sampling."""
     if sampling is None:
         return _digest(model)
-    # max_tokens only says where to stop, and does not change which tokens are drawn.
-    settings = {key: value for key, value in json.loads(sampling).items() if key != "max_tokens"}
+    # max_tokens only says where to stop, and does not change which tokens are drawn. The model's defaults belong to the
+    # model, and the signatures that are already on disk do not include them.
+    settings = {key: value for key, value in json.loads(sampling).items() if key not in ("max_tokens", RECORDED_AS)}
     return _digest(model) + _digest(json.dumps(settings, sort_keys=True))
 
 
@@ -155,14 +187,16 @@ def _shortened(request: Request, failure: Failure) -> Request:
 
 def refit(failure: Failure, asked: int) -> int:
     """A smaller `max_tokens` to send again with. Raises where none can help."""
-    if failure.status == 413 or _HOPELESS.search(failure.detail):
-        raise Failure(Reason.PROMPT_TOO_LONG, failure.detail)
-    if not (context := _CONTEXT.search(failure.detail)):
+    message = failure.full_detail
+    too_long = Failure(Reason.PROMPT_TOO_LONG, f"the prompt is too long ({failure.summary})", quote=failure.quote)
+    if failure.status == 413 or _HOPELESS.search(message):
+        raise too_long
+    if not (context := _CONTEXT.search(message)):
         raise failure
-    prompt_tokens = int(found[found.lastindex or 0]) if (found := _PROMPT.search(failure.detail)) else 0
+    prompt_tokens = int(found[found.lastindex or 0]) if (found := _PROMPT.search(message)) else 0
     room = int(context[1]) - prompt_tokens
-    if room >= asked or "at least" in failure.detail:  # vLLM stops counting, and SGLang may reserve more than it says
+    if room >= asked or "at least" in message:  # vLLM stops counting, and SGLang may reserve more than it says
         room = min(room, asked // 2)
     if room < LEAST_ROOM:
-        raise Failure(Reason.PROMPT_TOO_LONG, failure.detail)
+        raise too_long
     return room

@@ -124,8 +124,8 @@ class Connection:
 
     def refusal(self, status: int, body: Any, retry_after: float = 0) -> Failure:
         """An error that the server reports, as an HTTP status or inside a stream."""
-        detail = f"HTTP {status}: {self._redacted(_message(body))}"
-        return Failure(_REASONS.get(status, Reason.SERVER_ERROR), detail, status=status, retry_after=retry_after)
+        reason, message = _REASONS.get(status, Reason.SERVER_ERROR), self._redacted(_message(body))
+        return Failure(reason, f"HTTP {status}", status=status, retry_after=retry_after, quote=message)
 
     async def _next_event(self, events: openai.AsyncStream[object]) -> Any:
         try:
@@ -141,13 +141,21 @@ class Connection:
         except TimeoutError:
             raise Failure(Reason.TIMEOUT, f"no reply in {deadline or 0:g} s") from None
         except (openai.APIConnectionError, aiohttp.ClientError) as error:
-            raise Failure(Reason.UNREACHABLE, self._redacted(_root_cause(error))) from None
+            raise self._lost_connection(error) from None
         except openai.APIStatusError as error:
             retry_after = _seconds(error.response.headers.get("Retry-After", "0"))
             raise self.refusal(error.status_code, error.body, retry_after) from None
         except openai.APIError as error:  # an error event inside HTTP 200
             code = str(error.body.get("code")) if isinstance(error.body, dict) else ""
             raise self.refusal(int(code) if code.isdecimal() else 500, error.body) from None
+
+    def _lost_connection(self, error: BaseException) -> Failure:
+        while error.__cause__:
+            error = error.__cause__
+        if isinstance(error, ConnectionError) and error.errno:
+            return Failure(Reason.UNREACHABLE, os.strerror(error.errno))
+        # The HTTP library's message may show the bytes of a reply that it could not parse.
+        return Failure(Reason.UNREACHABLE, type(error).__name__, quote=self._redacted(str(error)))
 
     def _redacted(self, text: str) -> str:
         text = text.replace(self._key, "[key]") if self._key else text
@@ -167,14 +175,6 @@ def _json(response: httpx2.Response) -> Any:
         return orjson.loads(response.content)
     except orjson.JSONDecodeError:
         raise Failure(Reason.SERVER_ERROR, "the reply is not JSON") from None
-
-
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    if isinstance(error, ConnectionError) and error.errno:
-        return os.strerror(error.errno)
-    return str(error) or type(error).__name__
 
 
 def _message(body: Any) -> str:

@@ -93,7 +93,7 @@ class LocalTokenizer:
         try:
             ids, ending = await asyncio.to_thread(self.renderer.render, request)
         except Exception as error:  # a template may raise anything
-            raise Failure(Reason.BAD_REQUEST, f"the chat template refuses it: {error!s:.300}") from None
+            raise Failure(Reason.BAD_REQUEST, "the chat template refuses the prompt", quote=f"{error!s:.300}") from None
         return token_ids(ids), ending
 
     async def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
@@ -119,7 +119,7 @@ class NativeRoute:
     model: str
     tokenizer: Tokenizer
     splitter: Splitter
-    sampling_defaults: Mapping[str, Any]  # chat takes these from the model's generation_config.json; /generate does not
+    sampling_defaults: Mapping[str, Any]  # what chat would add by itself: see sampling.py
     streams: bool
     _parsing: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(PARSED_AT_ONCE), compare=False)
     stream_kind: StreamKind = field(default_factory=StreamKind, compare=False)

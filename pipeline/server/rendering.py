@@ -5,14 +5,12 @@ import json
 import os
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from pipeline.server.request import Request
 
-SAMPLING_DEFAULTS = ("top_k", "min_p", "repetition_penalty")  # chat takes them from generation_config.json
 _loading = threading.Lock()
 
 
@@ -80,7 +78,7 @@ class Renderer:
 
     def __init__(self, name: str, trust_remote_code: bool) -> None:
         with _loading:
-            self._tokenizer, self.sampling_defaults = _load(name, trust_remote_code)
+            self._tokenizer = _load(name, trust_remote_code)
         self._lock = threading.Lock()
         self.tool_style = ToolStyle()
 
@@ -125,14 +123,14 @@ class Renderer:
 
 
 @cache
-def _load(name: str, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
+def _load(name: str, trust_remote_code: bool) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         import transformers
     except ImportError:
         raise NoExactIds("Install the tokenizer extra: pip install '.[tokenizer]' in the checkout.") from None
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers has no error type of its own for this
         if "trust_remote_code" in str(error):
             raise NoExactIds(
@@ -142,7 +140,3 @@ def _load(name: str, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
             f"The tokenizer {name} cannot be loaded here ({(str(error).splitlines() or [''])[0][:200]}). Pass "
             "--tokenizer with the model's Hub id, or a folder that holds its tokenizer files."
         ) from None
-    defaults = {}
-    with suppress(OSError, ValueError):
-        defaults = transformers.GenerationConfig.from_pretrained(name).to_diff_dict()
-    return tokenizer, {key: defaults[key] for key in SAMPLING_DEFAULTS if defaults.get(key) is not None}

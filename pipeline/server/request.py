@@ -9,6 +9,7 @@ import numpy as np
 from pipeline.core.config import Generation
 from pipeline.core.records import Completion, Failure, Message, Reason, TokenIds, Unfinished
 from pipeline.rules import checks
+from pipeline.rules.copies import CopiedReplies
 
 CHECK_EVERY = 256  # tokens between two checks of a growing reply
 NO_IDS: TokenIds = np.zeros(0, np.int32)
@@ -24,6 +25,8 @@ class Request:
     retry_key: str | None = None  # new for each retry; it avoids the prefix cache and a router's choice of worker
     seed: int | None = None
     is_last_try: bool = False  # a reply that is only suspected of looping is not cut, since it may end by itself
+    sample: int = 0  # which of its prompt's conversations the request belongs to
+    earlier_replies: CopiedReplies | None = None  # the run's replies so far, which this reply must not be a copy of
 
     @property
     def template_kwargs(self) -> dict[str, Any]:

@@ -35,9 +35,11 @@ WASTEFUL_STREAM = (
     "SGLang, behind a router each worker, with --stream-interval 64."
 )
 UNKNOWN_DEFAULTS = (
-    "has a model whose generation_config.json cannot be read here, so its top_k, min_p and repetition_penalty are not "
-    "applied. If it sets any, pass --tokenizer with the model's Hub id or folder, or put them in extra_body."
+    "The model's generation_config.json cannot be read here, and /generate needs its values to sample as chat does. "
+    "Pass --tokenizer with the model's Hub id or a folder that has this file, or set all of top_k, min_p and "
+    "repetition_penalty in extra_body (-1, 0 and 1 turn them off)."
 )
+CHAT_FOR_UNKNOWN_DEFAULTS = f"is used through chat, where an interrupted reply starts again. {UNKNOWN_DEFAULTS}"
 
 
 class Problem(StrEnum):
@@ -78,12 +80,18 @@ class Facts:
     model_path: str | None = None
     tokenizer: str | None = None
     deterministic: bool = False
-    samples_as_model_says: bool = False  # chat takes its defaults from the model's generation_config.json
+    sampling_defaults: str | None = None  # SGLang's --sampling-defaults: "model" or "openai"
+    preferred_sampling: tuple[str, ...] = ()  # the keys of its --preferred-sampling-params
 
     @property
     def is_router(self) -> bool:
         """Routers do not name a version."""
         return self.engine == "SGLang" and not self.version
+
+    @property
+    def may_use_model_defaults(self) -> bool:
+        """Whether chat may take settings from generation_config.json. Routers do not say, and SGLang usually does."""
+        return self.sampling_defaults == "model" or (self.sampling_defaults is None and self.is_router)
 
     @property
     def is_known_to_reason(self) -> bool:

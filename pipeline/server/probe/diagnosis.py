@@ -21,6 +21,7 @@ from pipeline.server.load import Load, LoadReader
 from pipeline.server.probe import advice, identity
 from pipeline.server.probe.advice import Facts, Finding, Problem
 from pipeline.server.probe.identity import Fingerprint, ListedModel
+from pipeline.server.probe.markup import find_markup
 from pipeline.server.probe.questions import Asker
 from pipeline.server.probe.requirements import Requirements
 from pipeline.server.probe.routes import RouteFinder
@@ -124,8 +125,9 @@ class _Probe:
         route = choice.client.route
         template = await self._asker.wait_for(identity.render_template(route))
         special = await self._asker.wait_for(identity.find_special_tokens(route, template, choice.stop_token))
+        markup = await self._asker.wait_for(find_markup(route, template, special, wanted.tools))
         found = Identity(model, facts.model_path, template, fingerprint.weight_version)
-        return Capabilities(replace(choice.client, special=special), found, fingerprint, info_path)
+        return Capabilities(replace(choice.client, special=special, markup=markup), found, fingerprint, info_path)
 
     async def _check_parsers(self, chat: Client) -> RouteFinder:
         """Through the chat endpoint, since only there does a server apply its parsers by itself."""
@@ -151,6 +153,7 @@ class _Probe:
 def _facts(listed: ListedModel, info: dict[str, Any]) -> Facts:
     """The page about the server holds the API key in clear, so only these fields are taken from it."""
     path = Fingerprint.of(listed, info).model_path
+    preferred = info.get("preferred_sampling_params")
     return Facts(
         names=f"{listed.id} {path} {info.get('model_type')}",
         engine="vLLM" if listed.owned_by == "vllm" else "SGLang",
@@ -160,7 +163,8 @@ def _facts(listed: ListedModel, info: dict[str, Any]) -> Facts:
         model_path=path,
         tokenizer=info.get("tokenizer_path") or path,
         deterministic=bool(info.get("enable_deterministic_inference")),
-        samples_as_model_says=info.get("sampling_defaults") == "model",
+        sampling_defaults=info.get("sampling_defaults"),
+        preferred_sampling=tuple(preferred) if isinstance(preferred, dict) else (),
     )
 
 

@@ -6,16 +6,15 @@ From the best to the worst:
 2. Chat, streamed. Routers and vLLM offer only this.
 3. /generate, streamed, with a local tokenizer, for older SGLang.
 4. Whole replies, from chat or else from /generate.
+
+/generate is passed over if it could not be made to sample as chat does.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
-
-import orjson
 
 from pipeline.core.records import Completion, Failure, Message, Reason
 from pipeline.server.chat import ChatRoute
@@ -24,8 +23,9 @@ from pipeline.server.native import UNDERSTOOD, LocalTokenizer, NativeRoute, Serv
 from pipeline.server.probe import advice
 from pipeline.server.probe.advice import Facts, Finding, Problem
 from pipeline.server.probe.questions import QUESTIONS, TOOL_QUESTIONS, TOOLS, Answer, Asker, question
-from pipeline.server.rendering import SAMPLING_DEFAULTS, STYLES, NoExactIds, Renderer
+from pipeline.server.rendering import STYLES, NoExactIds, Renderer
 from pipeline.server.request import Request
+from pipeline.server.sampling import CHAT_DEFAULTS, MODEL_KEYS, read_model_defaults
 from pipeline.server.splitting import Splitter
 
 _CALL = {
@@ -70,15 +70,24 @@ class RouteFinder:
                     avoided = (advice.WASTEFUL_STREAM,)
                     if self.asker.requirements.stream == "auto":
                         continue
-                # A chat stream costs no more for its length, so with that there is nothing to tell.
-                is_chat_stream = isinstance(route, ChatRoute) and route.streams
-                return replace(choice, warnings=choice.warnings + (() if is_chat_stream else avoided))
+                if isinstance(route, ChatRoute):
+                    return await self._through_chat(choice, () if route.streams else avoided)
+                return replace(choice, warnings=avoided)
             except NoExactIds as error:
-                cure = str(error)
+                # A route that lacks only the model's defaults is the easiest to mend, so its cure is the one to give.
+                cure = cure if cure == advice.UNKNOWN_DEFAULTS else str(error)
             except Failure as failure:
                 await self._raise_if_down(failure)
                 cure = f"It cannot be used in another way either ({failure.detail:.120})."
         return self._finding(cure)
+
+    async def _through_chat(self, choice: Choice, warnings: tuple[str, ...]) -> Choice:
+        """Add what rows should record of the model's defaults, and say if those are why /generate is not used."""
+        # A router does not say whether its workers apply the defaults, so its rows claim nothing about them.
+        defaults = await self._model_defaults() if self.facts.sampling_defaults == "model" else {}
+        if defaults is None and self.asker.requirements.ids_from == "auto":
+            warnings += (advice.CHAT_FOR_UNKNOWN_DEFAULTS,)
+        return Choice(replace(choice.client, model_defaults=defaults), choice.stop_token, warnings)
 
     async def foresee(self) -> Finding | None:
         """For a server that must be restarted anyway: what else is known to be missing, without asking it more."""
@@ -88,6 +97,7 @@ class RouteFinder:
             return self._finding("Leave out `--ids-from chat`, so that /generate can be used.")
         try:
             await self._renderer()
+            await self._defaults_for_generate()
         except NoExactIds as error:
             return self._finding(str(error))
         return None
@@ -140,33 +150,40 @@ class RouteFinder:
         ours, _ = await self.asker.wait_for(tokenizer.render(self.answer.request))
         if not _same_prompt(ours.tolist(), self.answer.reply):
             raise NoExactIds("Its /tokenize renders a prompt differently from its chat endpoint.")
-        defaults: dict[str, Any] | None = {}
-        if self.facts.samples_as_model_says:
-            defaults = await asyncio.to_thread(
-                _model_defaults, self.asker.requirements.tokenizer or self.facts.model_path
-            )
-        client = self._native(tokenizer, defaults or {}, streams, self.facts)
-        warnings = (advice.UNKNOWN_DEFAULTS,) if defaults is None else ()
-        return Choice(client, (await self._prove(client)).stop_token, warnings)
+        client = await self._native(tokenizer, streams, self.facts)
+        return Choice(client, (await self._prove(client)).stop_token)
 
     async def _generate_with_local_tokenizer(self, streams: bool) -> Choice:
         renderer = await self._renderer()
         await self._match_rendering(renderer)
         # Routers do not pass the parsers' endpoints on.
         facts = replace(self.facts, reasoning_parser=None, tool_parser=None) if self.facts.is_router else self.facts
-        client = self._native(LocalTokenizer(renderer), renderer.sampling_defaults, streams, facts)
+        client = await self._native(LocalTokenizer(renderer), streams, facts)
         reply = await self._prove(client)
         decoded = await asyncio.to_thread(renderer.decode, reply.output_ids.tolist(), False)
         if (reply.reasoning or reply.content).strip()[:100] not in decoded:
             raise NoExactIds(f"The tokenizer reads the server's token ids as other text. {advice.PASS_TOKENIZER}")
         return Choice(client, reply.stop_token)
 
-    def _native(self, tokenizer: Tokenizer, defaults: dict[str, Any], streams: bool, facts: Facts) -> Client:
-        connection = self.asker.connection
+    async def _native(self, tokenizer: Tokenizer, streams: bool, facts: Facts) -> Client:
+        connection, defaults = self.asker.connection, await self._defaults_for_generate()
+        as_in_chat = {key: value for key, value in CHAT_DEFAULTS.items() if key in facts.preferred_sampling} | defaults
         splitter = Splitter(connection, facts.reasoning_parser, facts.tool_parser)
-        return replace(
-            self.chat, route=NativeRoute(connection, self.chat.model, tokenizer, splitter, defaults, streams)
-        )
+        route = NativeRoute(connection, self.chat.model, tokenizer, splitter, as_in_chat, streams)
+        return replace(self.chat, route=route, model_defaults=defaults)
+
+    async def _model_defaults(self) -> dict[str, Any] | None:
+        """Return the settings that chat takes from the model's generation_config.json, or None if they are unknown."""
+        wanted = self.asker.requirements
+        config_sets_all = all(key in each.extra_body for each in wanted.generations for key in MODEL_KEYS)
+        if config_sets_all or not self.facts.may_use_model_defaults:
+            return {}
+        return await asyncio.to_thread(read_model_defaults, self.facts.model_path or self.chat.model, wanted.tokenizer)
+
+    async def _defaults_for_generate(self) -> dict[str, Any]:
+        if (defaults := await self._model_defaults()) is None:
+            raise NoExactIds(advice.UNKNOWN_DEFAULTS)
+        return defaults
 
     async def _prove(self, client: Client) -> Completion:
         wanted = self.asker.requirements
@@ -227,20 +244,3 @@ class RouteFinder:
 def _same_prompt(ours: list[int], theirs: Completion) -> bool:
     """By the ids, or by their count where the chat endpoint gives no ids."""
     return ours == theirs.prompt_ids.tolist() if len(theirs.prompt_ids) else len(ours) == theirs.prompt_tokens
-
-
-@cache
-def _model_defaults(model: str) -> dict[str, Any] | None:
-    """The sampling in the model's generation_config.json, from its folder or the Hub. None if neither is in reach."""
-    import huggingface_hub
-
-    path = Path(model, "generation_config.json")
-    try:
-        if not path.parent.is_dir():
-            path = Path(huggingface_hub.hf_hub_download(model, path.name, etag_timeout=5))
-        config = orjson.loads(path.read_bytes()) if path.exists() else {}
-        return {key: config[key] for key in SAMPLING_DEFAULTS if config.get(key) is not None}
-    except huggingface_hub.errors.RemoteEntryNotFoundError:
-        return {}
-    except Exception:  # no such folder or id, no network, or not JSON: the cure is the same
-        return None

@@ -108,6 +108,8 @@ class Generation:
         for status in map(int, faults & STATUSES):
             headers = {} if server.retry_after is None else {"Retry-After": f"{server.retry_after:g}"}
             message = f"It failed for {self._call.headers.get('Authorization')}."
+            if "echo" in faults:
+                message = f"Cannot handle {self._body['messages'][-1]['content']}"
             return Response(wire.error(message, status), status, headers)
         if streams and self._body.get("return_token_ids") and not faults & {"vllm", "no_ids", "no_stream_ids"}:
             message = "return_token_ids is not supported with streaming on /v1/chat/completions."

@@ -115,8 +115,11 @@ def _prose(text: str, mean_tokens: int, spread: float) -> Said:
     tokens = min(max(round(random.lognormvariate(math.log(mean_tokens) - spread**2 / 2, spread)), 8), 16_000) - 2
     start = random.randrange(len(_PROSE_IDS) - tokens)
     middle, end = start + tokens * 3 // 4, start + tokens
-    ids = [*_PROSE_IDS[start:middle], CLOSE, *_PROSE_IDS[middle:end], END]
-    return Said(_PROSE[_OFFSETS[start] : _OFFSETS[middle]], _PROSE[_OFFSETS[middle] : _OFFSETS[end]], ids=ids)
+    # Among hundreds of prompts, two would draw the same slice. So each reply opens with three words of its own.
+    opening = random.choices(range(FIRST_WORD, FIRST_WORD + len(WORDS)), k=3)
+    ids = [*opening, *_PROSE_IDS[start + 3 : middle], CLOSE, *_PROSE_IDS[middle:end], END]
+    reasoning = decode(opening) + _PROSE[_OFFSETS[start + 3] : _OFFSETS[middle]]
+    return Said(reasoning, _PROSE[_OFFSETS[middle] : _OFFSETS[end]], ids=ids)
 
 
 def prose_ids(random: Random, tokens: int) -> list[int]:

@@ -22,6 +22,11 @@ SAYINGS = {
     "bangs": Said("!" * 300, None),
     "replacement_characters": Said("Okay.", "\ufffd" * 20),
     "quotes_the_tag": Said("Okay.", "The block ends with </think>, as you see."),
+    "runs_past_turn": Said("Okay.", "Five.<|im_end|><|im_start|>user Thanks.<|im_end|><|im_start|><think>Bye."),
+    "calls_without_arguments": Said(
+        "Okay.", "", [{"id": "functions.now:0", "function": {"name": "now", "arguments": "{}"}}]
+    ),
+    "another_prompts_reply": Said(" ".join(f"Loaf {n} rests for {n * n} minutes." for n in range(20)), "Two hours."),
     "thinks_long": Said(" ".join(f"Step {n} holds." for n in range(200)), "Five."),
 }
 
@@ -73,6 +78,8 @@ def reply_to(question: Question, said: Said, fault_at: int) -> Reply:
         ids = question.continued + _gibberish(Random(0), question.max_tokens)
     ids = ids[len(question.continued) :] or [END]
     finish = "stop" if ids[-1] == END and len(ids) <= question.max_tokens else "length"
+    if "runs_past_turn" in faults:  # the server knows no stop token
+        ids, finish = ids[:-1], "length"
     if "abort" in faults:
         ids, finish = ids[:3], "abort"
     ids = ids[: question.max_tokens]

@@ -16,9 +16,11 @@ The kind of server, in `faults` only:
 Its settings:        no_parser, wrong_parser, no_tool_parser, thinking_off
 What the model says: `replies.SAYINGS`, eos_in_think, no_reasoning (a whole reply that is all answer);
                      gibberish and late_loop, from token `fault_at` to max_tokens
-The reply's form:    abort, nan, miscount, zeros, tokens_after_stop, bad_id, huge_id, object_arguments, html
+The reply's form:    abort, nan, miscount, zeros, tokens_after_stop, bad_id, huge_id, object_arguments, html;
+                     stream_drops_arguments (a chat stream names each call, and only the ids hold its arguments)
 The connection:
     400, 429, 500, 502, 503, 504   that status, with Retry-After if `retry_after` is set
+    echo             with a status, the error message quotes the last message of the request
     queue_full       a 503, or on a stream its form inside HTTP 200
     hold             the request waits until the fault is lifted
     lost             the request never gets anything
@@ -53,6 +55,10 @@ class StandIn:
     model: str = "stand-in"
     model_path: str = "models/stand-in"
     weight_version: str = "default"
+    sampling_defaults: str | None = (
+        "openai"  # what its info page says. With "model", SGLang's chat applies the model's.
+    )
+    preferred_sampling: Json | None = None  # the same for --preferred-sampling-params
     preamble: str = ""  # its chat template starts with this
     context: int = 32768
     key: str | None = None
@@ -194,6 +200,7 @@ class StandIn:
                 "model_path": self.model_path,
                 "served_model_name": self.model,
                 "weight_version": self.weight_version,
+                "preferred_sampling_params": self.preferred_sampling,
                 "reasoning_parser": None if "no_parser" in faults else parser,
                 "tool_call_parser": None if "no_tool_parser" in faults else "kimi_k2",
             }
@@ -201,7 +208,7 @@ class StandIn:
                 **info,
                 "api_key": self.key,
                 "enable_deterministic_inference": "deterministic" in faults,
-                "sampling_defaults": "openai",
+                "sampling_defaults": self.sampling_defaults,
                 **({} if "router" in faults else {"version": "0.5.23"}),
             }
             if "old_info" not in faults:

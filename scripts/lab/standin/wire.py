@@ -134,7 +134,7 @@ class ChatWire(Wire):
         for index, call in enumerate(self._message.calls):
             named = {**call, "index": index, "function": {"name": call["function"]["name"], "arguments": ""}}
             events.append(self._chunk({"tool_calls": [named]}))
-            arguments = call["function"]["arguments"]
+            arguments = "" if "stream_drops_arguments" in self.faults else call["function"]["arguments"]
             for piece in (arguments[:4], arguments[4:]) if isinstance(arguments, str) else (arguments,):
                 part = {"id": None, "index": index, "type": "function", "function": {"name": None, "arguments": piece}}
                 events.append(self._chunk({"tool_calls": [part]}))

@@ -1,0 +1,42 @@
+"""Find a reply that ends its turn and then writes further turns, because the server did not stop it.
+
+    About two hours.<|im_end|><|im_user|>user<|im_middle|>Thanks. And spelt?<|im_end|> ...
+
+A reply that explains a chat template has the same markers. It quotes them, or opens a turn before it ends one.
+"""
+
+import re
+
+# The markers of Kimi-K2 and ChatML, Kimi-K3, DeepSeek, Llama 3 and 4, Gemma, gpt-oss, Phi and Mistral.
+_TURN_END = (
+    r"<\|(?:im_end|end_of_msg|eot_id|eot|end|return|endoftext|end_of_text)\|>|<｜end▁of▁sentence｜>|<end_of_turn>"
+    r"|</s>|\[EOS\]"
+)
+_TURN_START = (
+    r"<\|(?:im_start|im_user|im_assistant|im_system|start_header_id|header_start|user|assistant)\|>"
+    r"|<\|open\|>message|<｜(?:User|Assistant|begin▁of▁sentence)｜>|<start_of_turn>|\[INST\]"
+    r"|<\|start\|>(?:user|system)"  # gpt-oss opens another assistant message within its own turn
+)
+_STARTS_TURN = re.compile(_TURN_START)
+_ENDS_TURN_AND_GOES_ON = re.compile(rf"(?:{_TURN_END})\s*(?:{_TURN_START}|(?:[Uu]ser|Human|[Aa]ssistant)[:\n])")
+_MENTION = re.compile(r"""(?:[ \t]|\s["'“(])\Z""")  # what stands before a marker that a sentence only names
+
+
+def runs_past_turn(text: str, prompt: str) -> bool:
+    """Say whether `text`, which is the reasoning or the answer, closes the reply's own turn and opens another."""
+    found = _ENDS_TURN_AND_GOES_ON.search(text)
+    if not found or has_turn_marker(prompt):
+        return False
+    before = text[: found.start()]
+    return not (has_turn_marker(before) or _ends_inside_code(before) or _MENTION.search(before[-2:]))
+
+
+def has_turn_marker(text: str) -> bool:
+    """Say whether `text` spells out a marker that opens a turn."""
+    return bool(_STARTS_TURN.search(text))
+
+
+def _ends_inside_code(text: str) -> bool:
+    """Say whether a Markdown code block, or inline code on the last line, is still open."""
+    last_line = text.rpartition("\n")[2].replace("```", "")
+    return bool(text.count("```") % 2 or last_line.count("`") % 2)

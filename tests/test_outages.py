@@ -186,6 +186,16 @@ def test_a_hung_servers_work_is_continued_on_another_within_150_seconds(simulate
     project.assert_complete(8)
 
 
+@pytest.mark.parametrize("stream", ["on", "off"])
+def test_work_leaves_a_server_that_sends_nothing_while_its_running_count_rises(simulate, stream):
+    mute, well = SimulatedServer(SLOW, reports_all_as_running=True), SimulatedServer(SLOW)
+    mute.faults_of = lambda body: (number_of(body) is not None and mute.faults.add("hang")) or ()
+    project = simulate(mute, well).prompts(questions(32))
+    assert f"Silent. {mute.url} is silent" in project.run("--stream", stream).err
+    assert project.seconds < 300
+    project.assert_complete(32)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stream", ["on", "off"])
 def test_a_lone_server_that_hangs_keeps_its_requests_until_wait_has_passed(project, server, stream):

@@ -21,7 +21,7 @@ from pipeline.scheduling.health import DOUBT_LIMIT, Event
 from pipeline.scheduling.replay import FailedReplay, Replayer
 from pipeline.scheduling.server import InFlight, Preempted, Server
 from pipeline.scheduling.template import TemplateWatch
-from pipeline.server.load import LoadReader
+from pipeline.server.load import Load, LoadReader
 from pipeline.server.probe import advice, identity
 from pipeline.server.probe.advice import Problem
 from pipeline.server.probe.diagnosis import Capabilities, Diagnosis, examine
@@ -276,8 +276,11 @@ class Monitor:
     # Concurrency
 
     async def _read_load(self) -> None:
-        await self._loads.read()
-        self._server.heard_at = max(self._server.heard_at, self._loads.changed_at)
+        server, before = self._server, self._loads.last
+        after, oldest = await self._loads.read(), next(iter(server.requests), None)
+        is_silent = server.health.phase == Phase.SILENT  # which only a token ends
+        if before and after and oldest and not is_silent and _shows_progress(before, after, oldest.streams):
+            server.heard_at = now()
 
     def _count_queue(self, capabilities: Capabilities) -> None:
         """How many of our requests run: the streams show it, or else the load does, or else a canary."""
@@ -301,6 +304,18 @@ class Monitor:
         self._on_count(server.sent_until(server.begun_sent_at))
         if server.limit < 1.1 * limit:
             await asyncio.sleep(COUNT_EVERY * self._tick)
+
+
+def _shows_progress(before: Load, after: Load, streams: bool) -> bool:
+    """Return whether two readings of the load explain why a server sends us nothing although it works.
+
+    A rise in the running requests shows nothing, because a hung server may still admit ours. A streamed request is
+    silent for a good reason only while it waits, so the server must then report a queue.
+    """
+    has_moved = after.running < before.running or (
+        after.running == before.running and after.used_tokens != before.used_tokens
+    )
+    return has_moved and (after.waiting > 0 or not streams)
 
 
 def _after_replay(diagnosis: Diagnosis, failed: FailedReplay | None) -> Diagnosis:

@@ -25,10 +25,17 @@ class SimulatedServer(StandIn):
     restart_seconds: float = 600
     stream_interval: int = 64
     on_missed: Callable[[Json], None] = lambda body: None  # a request that came while it was down
+    reports_all_as_running: bool = False  # its load endpoint counts the waiting requests as running
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.connections: dict[asyncio.Timeout, None] = {}  # expiring one closes it
+
+    async def handle(self, request: Call) -> Response | EndOfStream:
+        response = await super().handle(request)
+        if self.reports_all_as_running and request.path == "/v1/loads" and request.path in self._pages():
+            return Response({"loads": [{"num_running_reqs": len(self.engine.jobs), "num_waiting_reqs": 0}]})
+        return response
 
     def crash(self) -> None:
         if self.is_up:

@@ -23,10 +23,14 @@ ROUTES: dict[str, tuple[set[str], list[str]]] = {
     "whole": (set(), ["--stream", "off"]),
     "whole behind a router": ({"router", "no_stream_ids"}, ["--ids-from", "chat"]),
 }
+SPREAD = 0.7  # the sigma of the log-normal lengths of replies
 CONTINUING = ("generate", "incremental")
 # These strike the job's requests, and spare the probe's. "half" takes the reasoning from half of them, at random.
 OF_THE_JOB = ("500", "502", "503", "400", "skips_thinking", "half", "gibberish", "stream_ends", "lost")
 OF_THE_SERVER = ("crash", "hang", "hang and restart", "blip", "no_parser", "other model", "proxy", "429")
+# "streams nothing" is a hang in which the server still admits requests, so its load endpoint counts them as running.
+# It takes the place of "hang" in every second seed.
+HANGS = ("hang", "hang and restart", "streams nothing")
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Scenario:
         random = Random(seed)
         servers, prompts = random.choice([1, 1, 2]), random.choice([12, 40, 40, 120])
         kinds = random.choices(OF_THE_JOB + OF_THE_SERVER + ("crash",), k=random.choice([0, 0, 1, 2, 4]))
+        kinds = ["streams nothing" if kind == "hang" and seed % 2 else kind for kind in kinds]
         bad = random.sample(range(prompts), round(prompts * random.choice([0, 0, 0, 0.03, 0.17])))
         return cls(
             seed=seed,
@@ -90,6 +95,14 @@ class Scenario:
     def has_random_faults(self) -> bool:
         return any(fault.kind == "half" for fault in self.faults)
 
+    @property
+    def all_turns(self) -> list[str]:
+        return [turn for row in self.rows() for turn in row["turns"]]
+
+    @property
+    def bad_turns(self) -> set[str]:
+        return {f"Question {number}.{self.turns[number] - 1}" for number in self.bad_prompts}
+
     def rows(self) -> list[Json]:
         return [{"turns": [f"Question {n}.{turn}" for turn in range(turns)]} for n, turns in enumerate(self.turns)]
 
@@ -113,6 +126,7 @@ class Stage:
         self._scenario = scenario
         self._random = Random(scenario.seed)
         self.active: list[Fault] = []
+        self.met: set[str] = set()  # the kinds of fault that the present run has met
         self.asked: set[str] = set()  # the prompts' first turns that were sent to some server
         self.servers = [self._server(number, hardware) for number, hardware in enumerate(scenario.hardware)]
 
@@ -122,6 +136,10 @@ class Stage:
         for when, how in self._scenario.stops:
             simulation.at(when, getattr(simulation, how))
 
+    def on_new_run(self) -> None:
+        self.met = {fault.kind for fault in self.active}
+        self.met.update("crash" for server in self.servers if not server.is_up)
+
     def _server(self, number: int, hardware: Hardware) -> SimulatedServer:
         scenario = self._scenario
         return SimulatedServer(
@@ -130,7 +148,7 @@ class Stage:
             faults_of=lambda body: self._faults_of(body, number),
             on_missed=self._note_asked,
             mean_tokens=scenario.mean_tokens,
-            spread=0.7,
+            spread=SPREAD,
             has_loads=scenario.has_loads,
             restart_seconds=scenario.restart_seconds,
             keeps_bodies=False,
@@ -150,6 +168,7 @@ class Stage:
         number, turn = map(int, text.split()[1].split("."))
         self._note_asked(body)
         if number in scenario.bad_prompts and turn == scenario.turns[number] - 1:
+            self.met.update({"crash"} & {scenario.bad_prompts[number]})
             return {scenario.bad_prompts[number]}
         kinds = self._kinds(server) & set(OF_THE_JOB)
         if "half" in kinds and self._random.random() < 0.5:
@@ -165,6 +184,7 @@ class Stage:
             return  # an empty OUT rightly takes any model
         simulation.at(fault.start + fault.seconds, partial(self._end, fault))
         self.active.append(fault)
+        self.met.add(fault.kind)
         self.servers[fault.server].resets += fault.kind == "blip"
         self._apply(fault.server, restart=fault.kind in ("crash", "no_parser", "other model"))
 
@@ -176,11 +196,9 @@ class Stage:
         server, kinds = self.servers[number], self._kinds(number)
         if restart:
             server.crash()
-        server.faults = ROUTES[self._scenario.route][0] | {kind.split()[0] for kind in kinds} & {
-            "hang",
-            "no_parser",
-            "429",
-        }
+        server.faults = ROUTES[self._scenario.route][0] | (kinds & {"no_parser", "429"})
+        server.faults |= {"hang"} if kinds & set(HANGS) else set()
+        server.reports_all_as_running = "streams nothing" in kinds
         server.idle_timeout = 60 if "proxy" in kinds else None
         server.model_path = "models/other" if "other model" in kinds else "models/stand-in"
         server.mean_tokens = self._scenario.mean_tokens + 50 * ("other model" in kinds)  # so that its replies differ

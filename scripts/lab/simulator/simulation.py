@@ -36,6 +36,8 @@ class Simulation:
         self.servers = servers
         self.is_running = False
         self.signalled_at: float | None = None  # in the present run
+        self.said = io.StringIO()  # what the present run has written to stderr so far
+        self.before_kill: Callable[[], object] = lambda: None
         self._loop = VirtualLoop()
         self._scripts: set[asyncio.Task[None]] = set()
         self._at_kill = out.with_name(f"{out.name}.killed")
@@ -82,6 +84,7 @@ class Simulation:
         """As SIGKILL: OUT stays as it is at this moment, whatever the run writes while it is torn down."""
         if self.is_running and not self._at_kill.exists():
             self.signalled_at = self.now
+            self.before_kill()
             shutil.copytree(self.out, self._at_kill, copy_function=_copy)
             for task in asyncio.all_tasks(self._loop) - self._scripts:
                 task.cancel()
@@ -92,7 +95,7 @@ class Simulation:
         runtime = Runtime(self._loop.run_until_complete, lambda url: InProcessConnection(by_url[url]))
         out, err, started = io.StringIO(), io.StringIO(), self.now
         self._loop.allow(limit)
-        self.is_running, self.signalled_at = True, None
+        self.is_running, self.signalled_at, self.said = True, None, err
         try:
             with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
                 code = run_command._main(list(map(str, ("--out", self.out, "--base-url", *by_url, *flags))), runtime)
@@ -111,7 +114,7 @@ class Simulation:
             self._at_kill.rename(self.out)
             gc.collect()
             self._loop.errors.clear()
-            return Outcome(KILLED, "", outcome.err, outcome.seconds)
+            return Outcome(KILLED, outcome.out, outcome.err, outcome.seconds)
         self.wait(0)
         assert not asyncio.all_tasks(self._loop) - self._scripts, asyncio.all_tasks(self._loop) - self._scripts
         gc.collect(1)

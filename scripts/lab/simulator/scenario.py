@@ -139,6 +139,7 @@ class Stage:
     def on_new_run(self) -> None:
         self.met = {fault.kind for fault in self.active}
         self.met.update("crash" for server in self.servers if not server.is_up)
+        self.met.update("blip" for server in self.servers if server.resets)  # it strikes the next request
 
     def _server(self, number: int, hardware: Hardware) -> SimulatedServer:
         scenario = self._scenario

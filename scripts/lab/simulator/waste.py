@@ -13,7 +13,7 @@ from pipeline.core.config import Generation
 KILL_SECONDS = 12  # docs/recovery.md promises that a kill loses "the last 10 s or so" of each reply
 CHUNK = 64  # tokens of a reply that a server may have generated and not yet sent
 INTERRUPTED_REPLY = 4 * CHUNK  # one chunk, and the tokens that no identity check had confirmed yet
-CUT_REPLY = 2200  # a stream that goes wrong at token 200 is cut within 2,000 tokens
+CUT_REPLY = 800  # a stream goes wrong at token 200, and the rules read it every 256 tokens
 SHORT_BAD_REPLY = 32
 REQUESTS_UNTIL_NOTICED = 18  # bad replies beyond those of the requests that the server already had
 SECONDS_PER_CONTROL_REQUEST = 30  # to a server that is ejected

@@ -35,7 +35,7 @@ def _status(flags: Namespace) -> int:
     if flags.metrics_port:
         return _serve_metrics(flags)
     is_one_line = flags.check and not flags.json
-    # Counting waits for OUT's lock, which a frozen run may hold.
+    # A run in trouble decides the answer, so there is no need to count the rows.
     if is_one_line and not flags.dataset and (trouble := trouble_in(read_beats(flags.out))):
         cli.say(f"{trouble.state}: {trouble.message}")
         return 1

@@ -2,15 +2,17 @@
 
 import sys
 from argparse import ArgumentTypeError, Namespace
+from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING
 
 from pipeline import cli
-from pipeline.core.errors import UsageError
-from pipeline.core.text import table
+from pipeline.core.errors import PipelineError, UsageError
+from pipeline.core.text import command_line, one_line, table
 
 if TYPE_CHECKING:
+    from pipeline.progress.counts import Counts
     from pipeline.store.layout import Folder
     from pipeline.store.verify import Selector, Verdict
 
@@ -28,7 +30,9 @@ def _parser() -> cli.Parser:
     parser.add_datasets()
     parser.add_out()
     parser.add_argument(
-        "--quarantine", action="store_true", help="move bad shards aside, keeping their intact conversations"
+        "--quarantine",
+        action="store_true",
+        help="move bad shards aside, keeping intact conversations; forget a --dataset whose folder is gone",
     )
     parser.add_argument("--json", action="store_true", help="for scripts")
     add = parser.add_argument_group("also count as bad (without --quarantine, to see what it would take)").add_argument
@@ -77,19 +81,28 @@ def _print_json(verdicts: Sequence["Verdict"]) -> None:
     cli.print_json({"ok": not any(verdict.problems for verdict in verdicts), "shards": shards})
 
 
-def _advise_on_out(flags: Namespace, folders: Sequence["Folder"], verdicts: Sequence["Verdict"]) -> None:
-    from pipeline.progress.counts import count
+def _advise_on_out(flags: Namespace, counted: dict[str, "Counts"], verdicts: Sequence["Verdict"]) -> None:
+    from pipeline.progress.text import withheld_note
+    from pipeline.store.verify import Damage
 
     shards = [verdict for verdict in verdicts if verdict.path.parent.name == "shards"]
     rows, bad = sum(v.rows for v in shards), sum(v.bad_rows for v in shards)
     cli.say(f"Checked {rows:,} rows in {len(shards):,} shards: {bad:,} bad.")
-    for name, counts in ((folder.name, count(folder)) for folder in folders):
+    for name, counts in counted.items():
         if counts.unsealed:
             cli.say(f"{name}: {counts.unsealed:,} conversations are still in a journal, and the run seals them.")
         if counts.pending:
             cli.say(f"{name}: {counts.pending:,} prompts are pending.")
-    if not any(verdict.problems for verdict in verdicts):
+        if counts.withheld:
+            cli.say(f"{name} {withheld_note(counts)}.")
+    found = {problem for verdict in verdicts for problem in verdict.problems}
+    beyond_quarantine = {Damage.BAD_PLAN, Damage.BAD_EXCLUSIONS, Damage.BAD_HOLDOUT, Damage.BAD_REMOVED}
+    if not found:
         cli.say("All good." if rows else "There is nothing to check yet.")
+    elif found <= beyond_quarantine:
+        cli.say("No row is bad, and --quarantine cannot mend these files. The lines above say what does.")
+    elif found == {Damage.NOT_WITHHELD}:
+        cli.say("Nothing was changed. To move those conversations out of the views, add --quarantine.")
     elif flags.quarantine:
         cli.say(
             "The bad files are in each dataset's quarantine folder. Run `pipeline.run` again to regenerate their rows."
@@ -124,23 +137,78 @@ def _validate_files(flags: Namespace) -> int:
 
 
 def _validate_out(flags: Namespace) -> int:
-    from pipeline.store.layout import chosen_folders, read_lock
-    from pipeline.store.quarantine import check_and_quarantine
-    from pipeline.store.verify import check
+    from pipeline.planning.plan import LINES
+    from pipeline.progress.counts import count, has_bad_plan
+    from pipeline.store.inventory import take_inventory
+    from pipeline.store.layout import chosen_folders
+    from pipeline.store.quarantine import forget_missing
+    from pipeline.store.verify import Damage, Verdict
 
     select = _selector(flags)
-    folders = chosen_folders(flags.out, flags.dataset)
-    with read_lock(flags.out):
-        writing = [folder.name for folder in folders if folder.live_writers()]
-    if writing and select and flags.quarantine:
-        cli.warn(f"A run is writing {writing[0]}. Its unsealed rows stay: repeat this once it stops.")
-    verdicts = (check_and_quarantine if flags.quarantine else check)(flags.out, folders, select)
+    forgotten = forget_missing(flags.out, flags.dataset) if flags.quarantine and flags.dataset else []
+    for name in forgotten:
+        _note(flags, f"{flags.out} has forgotten the dataset {one_line(name)}. A run would generate it from the start.")
+    names = [name for name in flags.dataset or () if name not in forgotten]
+    folders = chosen_folders(flags.out, names) if names or not forgotten else []
+    verdicts = (_quarantine if flags.quarantine else _check)(flags, folders, select) if folders else []
+    counted = {}
+    for folder in folders:
+        inventory = take_inventory(folder)
+        if has_bad_plan(folder, inventory):
+            verdicts.append(Verdict(folder.path / LINES, problems=Counter([Damage.BAD_PLAN])))
+        elif not flags.json:
+            counted[folder.name] = count(folder, inventory)
     if flags.json:
         _print_json(verdicts)
-    else:
+    elif folders:
         _print_problems(verdicts, [(*v.path.relative_to(flags.out).parts[:-1], "-")[0] for v in verdicts])
-        _advise_on_out(flags, folders, verdicts)
+        _advise_on_out(flags, counted, verdicts)
     return 1 if any(verdict.problems for verdict in verdicts) else 0
+
+
+def _note(flags: Namespace, line: str) -> None:
+    """Print a line for people. With --json it goes to stderr, so that stdout stays JSON."""
+    (cli.warn if flags.json else cli.say)(line)
+
+
+def _check(flags: Namespace, folders: Sequence["Folder"], select: "Selector | None") -> list["Verdict"]:
+    from pipeline.store.gate import read_gate
+    from pipeline.store.layout import EXCLUSIONS
+    from pipeline.store.settings import is_older_format
+    from pipeline.store.verify import Damage, Verdict, check
+
+    try:
+        gate, gate_error = read_gate(flags.out), None
+    except PipelineError as error:  # the rows can still be checked
+        gate, gate_error = None, error
+    verdicts = check(flags.out, folders, select, gate)
+    if gate_error and not any(Damage.BAD_EXCLUSIONS in verdict.problems for verdict in verdicts):
+        _note(flags, str(gate_error))  # it names the file, which an earlier format keeps in a dataset's folder
+        verdicts.append(Verdict(flags.out / EXCLUSIONS, problems=Counter([Damage.BAD_EXCLUSIONS])))
+    # Earlier formats had no withheld shards, so such an OUT is whole although its views list these conversations.
+    if is_older_format(flags.out) and (listed := sum(v.problems.pop(Damage.NOT_WITHHELD, 0) for v in verdicts)):
+        _note(
+            flags,
+            f"The views list {listed:,} conversations that are excluded or hold a secret. "
+            f"`{command_line('validate', flags.out, '--quarantine')}` or the next `run` moves them out of the views.",
+        )
+    return verdicts
+
+
+def _quarantine(flags: Namespace, folders: Sequence["Folder"], select: "Selector | None") -> list["Verdict"]:
+    from pipeline.store.layout import writer_of
+    from pipeline.store.quarantine import check_and_quarantine
+    from pipeline.store.verify import selected_unsealed
+
+    for folder in folders:
+        live = folder.live_writers()
+        if live and select and any(writer_of(verdict.path) in live for verdict in selected_unsealed(folder, select)):
+            raise UsageError(
+                f"A run is writing {one_line(folder.name)}, and holds some of the chosen rows that are not in a shard "
+                "yet. They would stay in OUT. Stop the run, repeat this command, and then resume the run. Nothing "
+                "was changed."
+            )
+    return check_and_quarantine(flags.out, folders, select)
 
 
 def _validate_export(flags: Namespace) -> int:

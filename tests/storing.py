@@ -79,6 +79,11 @@ def plan_of(folder, numbers, texts=None, excluded=()):
     plan.ask_for(folder.path, dataset, None)
 
 
+def cut_end_marker(shard):
+    """Damage a shard in a way that costs none of its rows."""
+    shard.write_bytes(shard.read_bytes()[:-8])
+
+
 def copy_of_fixture(name, project):
     """Of format1 or format2. The sources get the times that the plans recorded, since git keeps none."""
     shutil.copytree(Path(__file__).with_name(name), project.folder, dirs_exist_ok=True)

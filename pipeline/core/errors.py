@@ -31,10 +31,19 @@ class Interrupted(PipelineError):
     exit_code = INTERRUPTED
 
 
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_FAULTS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.ENODEV)
+_CURES: dict[int | None, str] = {
+    **dict.fromkeys(_FULL, "Free some space"),
+    **dict.fromkeys(_DISK_FAULTS, "Check the disk and its mount"),
+    errno.ENOLINK: "Mount the disk that the link points to, or delete the link",
+}
+
+
 def explain_os_error(error: OSError) -> str:
+    """Return the message for a failed read or write: what failed, where, and what to do."""
     where = f" ({error.filename})" if error.filename else ""
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    cure = "Free some space" if full else "Check the path and its permissions"
+    cure = _CURES.get(error.errno, "Check the path and its permissions")
     return f"{error.strerror or error}{where}. What was stored is safe. {cure}, then run the same command again."
 
 

@@ -1,15 +1,81 @@
-"""Durable writes, and locks that the kernel drops when their holder dies."""
+"""Reads that tell a missing file from a failed read, durable writes, and locks that end with their holder.
 
+`Path.exists` and `Path.glob` answer "nothing there" for some errors, and which errors depends on the version of Python.
+Code that reads OUT uses `exists`, `names_in` and `matching` instead, so that a failed read is always an OSError.
+"""
+
+import errno
 import fcntl
+import fnmatch
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import orjson
 import xxhash
+
+from pipeline.core.errors import PipelineError
+from pipeline.core.text import one_line
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+LOCKS_CURE = (
+    "Put --out on a file system where flock works across all its nodes. Lustre needs the mount option `flock`, and "
+    "NFS must have neither `nolock` nor `local_lock`."
+)
+
+
+@contextmanager
+def _unless_absent(path: Path) -> Iterator[None]:
+    """Leave the block quietly if `path` does not exist. Any other error is raised, with the path in it.
+
+    A symbolic link whose target is missing is an error too, because the target may be on a disk that is not mounted.
+    """
+    try:
+        yield
+    except _ABSENT:
+        if path.is_symlink():
+            raise OSError(errno.ENOLINK, "The target of this symbolic link is missing", str(path)) from None
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+def exists(path: Path) -> bool:
+    """Return whether `path` exists, or raise OSError if the file system cannot tell."""
+    with _unless_absent(path):
+        path.stat()
+        return True
+    return False
+
+
+def names_in(directory: Path) -> list[str]:
+    """Return the names in a directory, in no order. A directory that does not exist has none."""
+    with _unless_absent(directory):
+        return os.listdir(directory)  # noqa: PTH208 (making a Path of each name would take most of the time)
+    return []
+
+
+def matching(directory: Path, pattern: str) -> list[Path]:
+    """Return the paths in a directory whose names match a shell pattern, sorted."""
+    return [directory / name for name in sorted(fnmatch.filter(names_in(directory), pattern))]
+
+
+def read_bytes(path: Path) -> bytes | None:
+    """Return a file's content, or None if there is no file of that name."""
+    with _unless_absent(path), suppress(IsADirectoryError):
+        return path.read_bytes()
+    return None
+
+
+def read_lines(path: Path) -> Iterator[bytes]:
+    """Yield a file's lines with their line breaks. A file that does not exist has none."""
+    with _unless_absent(path), path.open("rb") as file:
+        yield from file
 
 
 def sync_directory(path: Path) -> None:
@@ -61,10 +127,10 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    """None where the file is missing or is not JSON."""
+    """Return the file's JSON value, or None if the file is missing or is not JSON."""
     try:
-        return orjson.loads(path.read_bytes())
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
+        return orjson.loads(read_bytes(path) or b"")
+    except ValueError:
         return None
 
 
@@ -95,24 +161,48 @@ def _checked(found: Any) -> dict[str, Any] | None:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
+    """Wait for an exclusive lock on `path`, and hold it during the block. Only writers may take such a lock."""
     with path.open("ab") as file:
+        _lock(file, path)
+        yield
+
+
+def create_locked(path: Path, content: bytes = b"") -> BinaryIO:
+    """Create a file that shows, through `is_held`, that this process is alive. Closing the file releases its lock.
+
+    The file is locked before it gets its name. Otherwise a reader could be testing the lock just then, and delay us.
+    """
+    file = draft_of(path).open("wb", 0)
+    try:
+        _lock(file, draft_of(path))
+        file.write(content)
+        draft_of(path).rename(path)
+    except BaseException:
+        file.close()
+        draft_of(path).unlink(missing_ok=True)
+        raise
+    return file
+
+
+def _lock(file: BinaryIO, path: Path) -> None:
+    """Take an exclusive lock, and check that it really keeps others out."""
+    try:
         fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
-@contextmanager
-def read_locked(path: Path) -> Iterator[None]:
-    """Keep writers out while creating nothing, so that a read-only copy can be inspected."""
-    if not path.exists():
-        yield
-        return
-    with path.open("rb") as file:
-        fcntl.flock(file, fcntl.LOCK_SH)
-        yield
+        works = is_held(path)
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        works = False
+    if not works:
+        raise PipelineError(
+            f"File locks (flock) do not work in {one_line(path.parent)}. Without them, two commands could store the "
+            f"same rows twice or delete each other's files. {LOCKS_CURE}"
+        )
 
 
 def is_held(path: Path) -> bool:
-    with path.open("rb") as file:
+    """Return whether some process holds the exclusive lock on `path`. A file that does not exist is not held."""
+    with _unless_absent(path), path.open("rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -20,11 +20,12 @@ from pipeline.core.text import one_line
 from pipeline.planning.plan import LINES
 from pipeline.planning.superseded import superseded_ids
 from pipeline.store.erasure import Entry, entries_of_log, entries_of_shard, logs_of, shards_of
-from pipeline.store.layout import Folder, read_lock
+from pipeline.store.layout import Folder
 from pipeline.store.removed import fingerprint, read_removed, texts_in
 from pipeline.store.schema import prompt_of
 from pipeline.store.settings import read_settings
 from pipeline.store.shards import Seal
+from pipeline.store.snapshot import read_consistently
 
 LISTED_MATCHES = 5
 _SAMPLE_AND_TURN = re.compile(r"(?<=[0-9a-f]{24})(\.\d+)?(-\d+)?$")
@@ -82,13 +83,23 @@ def choose(folders: Sequence[Folder], choice: Choice, everywhere: bool) -> Chose
 def entries(
     folder: Folder, everywhere: bool, needs_rows: Callable[[Seal], bool], unreadable: set[Path]
 ) -> Iterator[Entry]:
-    """Journals come before shards, so a row that a live run seals meanwhile is not missed."""
+    """Yield every row, reject and line of the dataset. One that a live run moves meanwhile may come twice.
+
+    Journals come before shards, and journals that appear meanwhile are read too, so no row is missed.
+    """
     if everywhere:
         yield from entries_of_log(folder.path / LINES)
-    with read_lock(folder.out):
-        for path in logs_of(folder) if everywhere else [*folder.journal_files(), folder.rejects]:
+
+    def logs() -> list[Path]:
+        return logs_of(folder) if everywhere else [*folder.journal_files(), folder.rejects]
+
+    first = logs()
+    for path in first:
+        yield from entries_of_log(path)
+    for path in logs():
+        if path not in first or path.name.endswith("-open.jsonl"):  # a writer rewrites that journal in place
             yield from entries_of_log(path)
-    for shard in shards_of(folder) if everywhere else folder.sealed():
+    for shard in shards_of(folder) if everywhere else read_consistently([folder], folder.sealed):
         yield from entries_of_shard(folder, shard, needs_rows, unreadable)
 
 

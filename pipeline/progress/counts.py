@@ -1,5 +1,6 @@
 """How far a dataset is, derived from its plan, shards, journals and rejects. It opens no shard."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,17 +8,19 @@ from itertools import chain
 from pathlib import Path
 
 from pipeline.core.config import Dataset
-from pipeline.planning.plan import prompt_ids, read_plan
+from pipeline.planning.plan import is_damaged, prompt_ids, read_plan
 from pipeline.planning.superseded import superseded_ids
 from pipeline.prompts.census import Census
 from pipeline.store.inventory import Inventory, sealed_tallies, take_inventory
 from pipeline.store.layout import Folder, all_folders
 from pipeline.store.rejects import read_discarded
+from pipeline.store.settings import read_settings
 from pipeline.store.shards import Tally
 from pipeline.store.unfinished import read_unfinished
 
 GUESSED_PROMPT, GUESSED_REPLY = 500, 3500  # tokens
 RATE_SPAN_MS = 10 * 60 * 1000
+PLAN_WRITE_SECONDS = 2  # a live run replaces the plan's two files one after the other, well within this time
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Counts:
     tokens_discarded: dict[str, int]  # by reason
     retokenized: int  # rows
     superseded: int  # those of `done` whose prompt has left the plan
+    withheld: int  # those of `done` that the views leave out, because they are excluded or hold a secret
 
 
 def count(folder: Folder, inventory: Inventory | None = None) -> Counts:
@@ -76,7 +80,24 @@ def count(folder: Folder, inventory: Inventory | None = None) -> Counts:
         tokens_discarded=read_discarded(folder),
         retokenized=sum(t.retokenized for t in tallies),
         superseded=len(superseded_ids(folder, inventory)),
+        withheld=inventory.withheld,
     )
+
+
+def has_bad_plan(folder: Folder, inventory: Inventory) -> bool:
+    """Return whether the plan is damaged, or is gone although a run generated rows from it.
+
+    The counts of such a dataset say too little is pending.
+    """
+    if is_damaged(folder.path):
+        if not inventory.live:
+            return True
+        time.sleep(PLAN_WRITE_SECONDS)
+        return is_damaged(folder.path)
+    if read_plan(folder.path) or all(tally.retokenized == tally.rows for tally in inventory.tallies):
+        return False
+    settings = read_settings(folder.out)
+    return bool(settings and settings.datasets.get(folder.name, {}).get("generations"))
 
 
 def count_to_generate(folder: Folder, inventory: Inventory, dataset: Dataset | None) -> int:

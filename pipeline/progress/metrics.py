@@ -16,8 +16,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from pipeline.core.config import Dataset
 from pipeline.core.errors import PipelineError, UsageError
 from pipeline.core.records import Phase, State
-from pipeline.progress.state import Status, read_status, servers_of, trouble_in
-from pipeline.store.heartbeat import Beat, read_beats
+from pipeline.progress.state import Status, read_status, servers_of
+from pipeline.store.heartbeat import Beat
 
 HOST = "127.0.0.1"
 log = logging.getLogger(__name__)
@@ -32,14 +32,9 @@ class Collector:
     def collect(self) -> Iterator[Metric]:
         """Where OUT cannot be read there are no samples, and the shipped rules alert on that."""
         try:
-            beats = read_beats(self.out)
-            # Counting waits for OUT's lock, which a frozen run may hold.
-            if frozen := trouble_in([beat for beat in beats if beat.is_stale]):
-                yield from _of_the_runs(frozen.state, beats)
-            else:
-                status = read_status(self.out, self.names, self.config)
-                yield from _of_the_runs(status.verdict.state, status.beats)
-                yield from _of_the_datasets(status)
+            status = read_status(self.out, self.names, self.config)
+            yield from _of_the_runs(status.verdict.state, status.beats)
+            yield from _of_the_datasets(status)
         except (PipelineError, OSError) as error:
             log.warning("No metrics: %s", error)
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core.config import Dataset
+from pipeline.core.errors import PipelineError
 from pipeline.core.records import State
-from pipeline.core.text import one_line
+from pipeline.core.text import command_line, one_line
 from pipeline.planning.plan import differences, read_plan
-from pipeline.progress.counts import Counts, count, count_to_generate
+from pipeline.progress.counts import Counts, count, count_to_generate, has_bad_plan
 from pipeline.progress.forecast import Forecast, forecast
 from pipeline.store.heartbeat import Beat, read_beats
 from pipeline.store.inventory import Inventory, take_inventory
@@ -60,6 +61,11 @@ def read_status(
     counts, beyond, additions = {}, {}, []
     for folder in folders:
         name, dataset = folder.name, configured.get(folder.name)
+        if has_bad_plan(folder, inventories[name]):
+            raise PipelineError(
+                f"The plan in {one_line(folder.path)} is damaged or missing, so it is not known how many prompts are "
+                "pending. Repeat your `run` command, which draws the plan again and keeps the stored rows."
+            )
         counts[name] = count(folder, inventories[name])
         beyond[name] = max(count_to_generate(folder, inventories[name], dataset) - counts[name].pending, 0)
         if dataset and (changed := _changes_to_plan(folder, dataset)):
@@ -76,6 +82,10 @@ def read_status(
     has_work = any(_has_work(folder, counts[folder.name]) for folder in folders)
     added = one_line(", ".join(additions))
     verdict = _while_going(beats, has_work) if is_going else _at_rest(beats, has_work, added, config is not None)
+    lost = [shard for inventory in inventories.values() for shard in inventory.lost]
+    if lost and not is_going:
+        found = f"{len(lost):,} shards are missing or damaged, such as {one_line(lost[0])}."
+        verdict = Verdict(State.STOPPED, f"{found} Run `{one_line(command_line('validate', out))}`.")
     return Status(out, verdict, beats, inventories, counts, beyond)
 
 

@@ -61,7 +61,16 @@ def _notes(c: Counts) -> list[str]:
         notes.append(f"retokenized: {c.retokenized:,} rows, whose ids were made from another tool's text")
     if c.superseded:
         notes.append(f"superseded: {c.superseded:,} stored conversations, whose prompts have left the plan")
+    if c.withheld:
+        notes.append(withheld_note(c))
     return notes
+
+
+def withheld_note(counts: Counts) -> str:
+    return (
+        f"withheld: {counts.withheld:,} stored conversations, which are excluded or hold a secret, so a trainer does "
+        "not load them"
+    )
 
 
 def _outlook(forecast: Forecast, counts: Mapping[str, Counts]) -> str:

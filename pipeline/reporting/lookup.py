@@ -1,6 +1,6 @@
 """Find conversations for `show`, in shards, journals and rejects. Only the shards that hold one are opened."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -10,12 +10,11 @@ from pipeline.core.records import Reject
 from pipeline.core.text import command_line, one_line
 from pipeline.planning.choice import Choice, choose
 from pipeline.store.hashes import checksum
-from pipeline.store.inventory import newest_version
-from pipeline.store.journal import read_conversations
-from pipeline.store.layout import Folder, read_lock
+from pipeline.store.layout import Folder
 from pipeline.store.rejects import read_rejects
 from pipeline.store.schema import Record, conversation_of, conversations, is_whole
-from pipeline.store.shards import read_rows, read_seal
+from pipeline.store.shards import read_rows
+from pipeline.store.snapshot import read_newest, take_snapshot
 
 
 @dataclass
@@ -46,19 +45,20 @@ class Found:
         return reject if reject and reject.turn >= len(self.turns) else None
 
 
-def locate_all(folder: Folder) -> list[Location]:
+def locate_all(folder: Folder, only: Set[str] | None = None) -> list[Location]:
+    """Return where each conversation is, or `only` these. Raises PipelineError if a lost shard may hold any of them."""
     locations: dict[str, Location] = {}
-    with read_lock(folder.out):
-        for shard in folder.sealed():
-            if not (seal := read_seal(shard)):
-                raise _damaged(folder, shard)
-            for identifier in seal.tally.prompt_ids:
-                locations[identifier] = Location(folder, identifier, shard, seal.tally.truncated > 0)
-        for identifier, turns in read_conversations(folder.journal_files()).items():
-            locations.setdefault(identifier, Location(folder, identifier, journalled=turns))
+    snapshot = take_snapshot(folder)
+    for shard, seal in snapshot.seals.items():
+        for identifier in seal.tally.prompt_ids:
+            locations[identifier] = Location(folder, identifier, shard, seal.tally.truncated > 0)
+    for identifier, turns in snapshot.journalled.conversations.items():
+        locations.setdefault(identifier, Location(folder, identifier, journalled=turns))
     for reject in read_rejects(folder):
         locations.setdefault(reject.conversation_id, Location(folder, reject.conversation_id)).reject = reject
-    return list(locations.values())
+    if snapshot.lost and (only is None or not only <= locations.keys()):
+        raise _damaged(folder, snapshot.lost[0])
+    return [place for place in locations.values() if only is None or place.id in only]
 
 
 def locate(folders: Sequence[Folder], choice: Choice) -> list[Location]:
@@ -68,6 +68,9 @@ def locate(folders: Sequence[Folder], choice: Choice) -> list[Location]:
     chosen = choose(folders, choice, everywhere=False)
     for shard in chosen.unreadable:
         raise _damaged(folders[0], shard)
+    if choice == Choice(choice.ids):
+        return [place for folder, ids in chosen.conversations.items() for place in locate_all(folder, ids)]
+    # A search is complete only if no shard is lost, which `locate_all` checks.
     return [place for folder, ids in chosen.conversations.items() for place in locate_all(folder) if place.id in ids]
 
 
@@ -85,18 +88,24 @@ def load(locations: Iterable[Location]) -> Iterator[Found]:
     """Neighbours in one shard are read together."""
     for (folder, shard), neighbours in groupby(locations, lambda place: (place.folder, place.shard)):
         stored = _whole_conversations(folder, shard) if shard else {}
+        absent = set()
         for place in neighbours:
             if shard and place.id not in stored:
+                absent.add(place.id)
+            else:
+                yield Found(place, stored.get(place.id, place.journalled))
+        if shard and absent:  # the shard is damaged, or another command has moved or erased these conversations
+            moved = locate_all(folder, absent)
+            if any(place.shard == shard for place in moved):
                 raise _damaged(folder, shard)
-            yield Found(place, stored.get(place.id, place.journalled))
+            yield from load(moved)
 
 
 def _whole_conversations(folder: Folder, shard: Path) -> dict[str, list[Record]]:
-    with read_lock(folder.out):
-        data = newest_version(folder, shard).read_bytes()
+    data = read_newest(folder, shard)[2] or b""
     intact = (record for record, _ in read_rows(data) if record["checksum"] == checksum(record))
     return {conversation_of(turns[0]): turns for turns in conversations(intact) if is_whole(turns)}
 
 
 def _damaged(folder: Folder, shard: Path) -> PipelineError:
-    return PipelineError(f"{one_line(shard)} is damaged. Run `{command_line('validate', folder.out)}`.")
+    return PipelineError(f"{one_line(shard)} is damaged or missing. Run `{command_line('validate', folder.out)}`.")

@@ -16,12 +16,12 @@ import pyarrow as pa
 from pipeline.core import files
 from pipeline.core.records import conversation_id
 from pipeline.store import jsonl, shards, views
-from pipeline.store.inventory import newest_version
-from pipeline.store.layout import Folder, has_our_name, is_withheld, read_lock
+from pipeline.store.layout import Folder, has_our_name, is_withheld
 from pipeline.store.recovery import finish_sealing
 from pipeline.store.rejects import RETRIED
 from pipeline.store.schema import conversation_of, from_batch, prompt_of
 from pipeline.store.shards import Seal, read_rows, read_seal, seal_path, whole_batches
+from pipeline.store.snapshot import read_consistently, read_newest
 
 Entry = tuple[str, dict[str, Any]]  # a conversation's id, and one of its rows, rejects or lines, by key
 
@@ -37,13 +37,17 @@ class Sweep:
 
 def logs_of(folder: Folder) -> list[Path]:
     directories = (folder.journals, folder.unfinished, folder.quarantine)
-    own = [path for directory in directories for path in sorted(directory.glob("[!.]*.jsonl")) if has_our_name(path)]
+    own = [path for directory in directories for path in files.matching(directory, "[!.]*.jsonl") if has_our_name(path)]
     return [*own, folder.rejects, folder.path / RETRIED]
 
 
 def shards_of(folder: Folder) -> list[Path]:
     """Damaged and quarantined ones too."""
-    paths = {*folder.shards.glob("[!.]*.arrow"), *folder.quarantine.glob("[!.]*.arrow")} - {*folder.replaced_files()}
+
+    def in_use() -> set[Path]:
+        return {*files.matching(folder.shards, "[!.]*.arrow")} - {*folder.replaced_files()}
+
+    paths = {*read_consistently([folder], in_use), *files.matching(folder.quarantine, "[!.]*.arrow")}
     return sorted(path for path in paths if has_our_name(path) or read_seal(path))
 
 
@@ -63,10 +67,10 @@ def entries_of_shard(
     folder: Folder, shard: Path, needs_rows: Callable[[Seal], bool], unreadable: set[Path]
 ) -> Iterator[Entry]:
     """Where the rows are not needed, the checksum file gives the ids alone."""
-    with read_lock(folder.out):
-        shard = newest_version(folder, shard)
-        seal = read_seal(shard) if shard.parent == folder.shards else None
-        data = None if seal and not needs_rows(seal) else _bytes_of(shard)
+    seal, data = read_seal(shard) if shard.parent == folder.shards else None, None
+    if not seal or needs_rows(seal):
+        shard, _, data = read_newest(folder, shard)
+        data = data or b""
     if data is None:
         yield from ((conversation, {}) for conversation in (seal.tally.prompt_ids if seal else ()))
     elif (batches := whole_batches(data)) is None:
@@ -77,7 +81,7 @@ def entries_of_shard(
 
 
 def sweep(folder: Folder, prompts: Set[str], erase: bool) -> Sweep:
-    """Find these prompts. Call this under `read_lock`, or to `erase` them under `write_lock` with no writer alive."""
+    """Find these prompts, and with `erase` erase them. To erase, call this under `write_lock` with no writer alive."""
     if erase:
         finish_sealing(folder)
         _delete_replaced(folder)
@@ -109,7 +113,8 @@ def _sweep_shard(folder: Folder, shard: Path, prompts: Set[str], erase: bool, re
     seal = read_seal(shard)
     if seal and prompts.isdisjoint(map(prompt_of, seal.tally.prompt_ids)):
         return
-    batches = whole_batches(_bytes_of(shard))
+    shard, seal, data = read_newest(folder, shard)
+    batches = whole_batches(data or b"")
     if batches is None:
         result.unreadable.add(shard)
         return
@@ -147,10 +152,3 @@ def _delete_replaced(folder: Folder) -> None:
     views.refresh(folder.out)
     for path in folder.replaced_files():
         path.unlink()
-
-
-def _bytes_of(shard: Path) -> bytes:
-    try:
-        return shard.read_bytes()
-    except OSError:
-        return b""

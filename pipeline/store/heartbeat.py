@@ -4,7 +4,6 @@ A run holds a lock on OUT/.run-NAME.lock while it lives, and rewrites OUT/.run-N
 lock is free was left by a run that has ended. A file that grows old while its lock is held belongs to a frozen run.
 """
 
-import fcntl
 import os
 import socket
 import time
@@ -48,8 +47,7 @@ class Heartbeat:
                 _remove(beat.path)
         self._path = out / f".run-{unique_name()}.json"
         self._share = share
-        self._lock = _lock_of(self._path).open("wb")
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self._lock = files.create_locked(_lock_of(self._path))
 
     def write(self, state: State, message: str, servers: Sequence[ServerStatus] = ()) -> None:
         body = {
@@ -75,7 +73,7 @@ class Heartbeat:
 
 def read_beats(out: Path) -> list[Beat]:
     """Oldest run first. This writes nothing and waits for no lock."""
-    return [beat for path in sorted(out.glob(".run-*.json")) if (beat := _read_beat(path))]
+    return [beat for path in files.matching(out, ".run-*.json") if (beat := _read_beat(path))]
 
 
 def _read_beat(path: Path) -> Beat | None:
@@ -83,6 +81,8 @@ def _read_beat(path: Path) -> Beat | None:
     try:
         # The lock is tested first. A run removes its file before it frees the lock, so a clean end never looks killed.
         is_alive = files.is_held(_lock_of(path))
+        if not files.exists(_lock_of(path)):
+            return None
         body = files.read_json(path)
         return Beat(
             path=path,
@@ -98,7 +98,7 @@ def _read_beat(path: Path) -> Beat | None:
                 for each in body.get("servers", ())
             ),
         )
-    except (FileNotFoundError, KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError):
         return None
 
 

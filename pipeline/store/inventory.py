@@ -1,15 +1,16 @@
 """What a dataset's folder holds, derived from its shards, journals and rejects."""
 
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.core.records import Row
-from pipeline.store.journal import Journalled, edited, read_conversations, read_journals
-from pipeline.store.layout import Folder, read_lock, shard_version
+from pipeline.store.journal import edited
+from pipeline.store.layout import Folder, is_withheld
 from pipeline.store.rejects import read_rejects
 from pipeline.store.schema import Record, conversation_of, conversations, to_row
-from pipeline.store.shards import Tally, read_seal, read_seals, read_sound_shard
+from pipeline.store.shards import Tally, read_seals, sound_rows
+from pipeline.store.snapshot import Snapshot, read_newest, take_snapshot
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Inventory:
     tallies: list[Tally]
     unsealed: int  # how many of `done` are still in a journal
     live: bool
+    withheld: int = 0  # how many of `done` are in shards that the views leave out
+    lost: Sequence[Path] = ()  # shards that should be there, and are not counted because they are gone or unsealed
 
     @property
     def last_ms(self) -> int:
@@ -38,10 +41,10 @@ def sealed_tallies(folder: Folder) -> list[Tally]:
 
 
 def take_inventory(folder: Folder) -> Inventory:
-    with read_lock(folder.out):
-        tallies = sealed_tallies(folder)
-        journalled = read_conversations(folder.journal_files())
-        live = bool(folder.live_writers())
+    live = bool(folder.live_writers())
+    snapshot = take_snapshot(folder)
+    tallies = [seal.tally for seal in snapshot.seals.values()]
+    journalled = snapshot.journalled.conversations
     done = {conversation for tally in tallies for conversation in tally.prompt_ids}
     unsealed = {conversation: turns for conversation, turns in journalled.items() if conversation not in done}
     finished = [turns for turns in unsealed.values() if turns[-1]["ending"]]
@@ -55,7 +58,9 @@ def take_inventory(folder: Folder) -> Inventory:
         unfinished={conversation: turns for conversation, turns in unsealed.items() if conversation not in done},
         tallies=tallies,
         unsealed=len(finished),
-        live=live,
+        live=live or bool(folder.live_writers()),
+        withheld=sum(len(seal.tally.prompt_ids) for shard, seal in snapshot.seals.items() if is_withheld(shard.name)),
+        lost=snapshot.lost,
     )
 
 
@@ -63,14 +68,11 @@ def read_stored(folder: Folder, wanted: Set[str]) -> Iterator[list[Record]]:
     """These conversations, of those that have ended. Only the shards that hold one are opened."""
     if not wanted:
         return
-    with read_lock(folder.out):
-        seals = read_seals(folder)
-        unsealed = read_conversations(folder.journal_files())
-    for shard, seal in seals.items():
+    snapshot = take_snapshot(folder)
+    unsealed = snapshot.journalled.conversations
+    for shard, seal in snapshot.seals.items():
         if not wanted.isdisjoint(seal.tally.prompt_ids):
-            with read_lock(folder.out):
-                records = _rows_of(newest_version(folder, shard))
-            for turns in conversations(records):
+            for turns in conversations(_rows_of(folder, shard)):
                 if conversation_of(turns[0]) in wanted:
                     unsealed.pop(conversation_of(turns[0]), None)
                     yield turns
@@ -78,22 +80,19 @@ def read_stored(folder: Folder, wanted: Set[str]) -> Iterator[list[Record]]:
 
 
 def read_ended(folder: Folder, ending: str) -> Iterator[list[Row]]:
-    """The stored conversations that have this ending, a shard at a time. No lock is held between them.
+    """The stored conversations that have this ending, a shard at a time.
 
     Of one that was reopened and has not ended again, this gives the newest turns, and the last has no ending.
     """
-    with read_lock(folder.out):
-        seals = read_seals(folder)
-        journalled = read_journals(folder.journal_files())
+    snapshot = take_snapshot(folder)
+    seals, journalled = snapshot.seals, snapshot.journalled
     sealed = {conversation for seal in seals.values() for conversation in seal.tally.prompt_ids}
     unsealed = [turns for conversation, turns in journalled.conversations.items() if conversation not in sealed]
     shards = (shard for shard, seal in seals.items() if ending in seal.tally.endings)
 
     def stored() -> Iterator[list[Record]]:
         for shard in shards:
-            with read_lock(folder.out):
-                records = _rows_of(newest_version(folder, shard))
-            yield from conversations(records)
+            yield from conversations(_rows_of(folder, shard))
         yield from unsealed
 
     for turns in stored():
@@ -103,33 +102,22 @@ def read_ended(folder: Folder, ending: str) -> Iterator[list[Row]]:
                 yield [to_row(_detached(record)) for record in newest]
 
 
-def last_checksums(folder: Folder, journalled: Journalled, wanted: Collection[str]) -> dict[str, str]:
-    """The checksum of the newest turn of each wanted conversation that has any. Call this under a lock."""
+def last_checksums(folder: Folder, snapshot: Snapshot, wanted: Collection[str]) -> dict[str, str]:
+    """Return the checksum of the newest turn of each wanted conversation that has any turn."""
+    journalled = snapshot.journalled
     found = {name: journalled.conversations[name] for name in wanted if name in journalled.conversations}
-    for shard, seal in read_seals(folder).items():
+    for shard, seal in snapshot.seals.items():
         if any(conversation in wanted for conversation in seal.tally.prompt_ids):
-            for turns in conversations(_rows_of(shard)):
+            for turns in conversations(_rows_of(folder, shard)):
                 if (conversation := conversation_of(turns[0])) in wanted:
                     found[conversation] = list(map(_detached, turns))
     return {name: edited(turns, journalled.edits.get(name, ()))[-1]["checksum"] for name, turns in found.items()}
 
 
-def newest_version(folder: Folder, shard: Path) -> Path:
-    """`shard`, or its replacement if it was replaced after it was listed."""
-    if shard.exists():
-        return shard
-    original, number = shard_version(shard.stem)
-    for other in folder.sealed():
-        other_original, other_number = shard_version(other.stem)
-        if other_original == original and other_number > number:
-            return other
-    return shard
-
-
-def _rows_of(shard: Path) -> list[Record]:
-    """A damaged shard gives none. `validate` and the start of a run deal with it."""
-    seal = read_seal(shard)
-    return (read_sound_shard(shard, seal) or []) if seal else []
+def _rows_of(folder: Folder, shard: Path) -> list[Record]:
+    """Return a shard's rows. A damaged shard gives none: `validate` and the start of a run deal with it."""
+    _, seal, data = read_newest(folder, shard)
+    return (sound_rows(data, seal) or []) if seal else []
 
 
 def _detached(record: Record) -> Record:

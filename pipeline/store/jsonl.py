@@ -30,7 +30,7 @@ def write(descriptor: int, lines: Iterable[bytes]) -> None:
 
 def append(path: Path, lines: Iterable[bytes]) -> None:
     """Append down to the disk. One writer at a time."""
-    is_new, descriptor = not path.exists(), open_for_append(path)
+    is_new, descriptor = not files.exists(path), open_for_append(path)
     try:
         write(descriptor, lines)
         os.fsync(descriptor)
@@ -50,10 +50,8 @@ def _ended(line: bytes) -> bytes:
 
 
 def lines_of(path: Path) -> Iterator[bytes]:
-    """With their line breaks. A file that is missing has none."""
-    if path.exists():
-        with path.open("rb") as file:
-            yield from filter(bytes.strip, file)
+    """Yield the lines that are not blank, with their line breaks. A file that is missing has none."""
+    return filter(bytes.strip, files.read_lines(path))
 
 
 def read(path: Path, parse: Callable[[bytes], T | None], unreadable: dict[Path, int] | None = None) -> Iterator[T]:

@@ -4,9 +4,10 @@ import logging
 import os
 import re
 import secrets
+import stat
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,16 +34,21 @@ REASON_SUFFIX = ".reason.json"
 _OUR_NAME = re.compile(r"\.?(\d{8}T\d{6}_\w+\.)?\d{8}T\d{6}_\w+-")  # see `unique_name` and `quarantine_path`
 _WITH_SHARE = re.compile(r"\w+-(\d+)-of-([1-9]\d*)\.\w+")
 _REPLACEMENT = re.compile(r"(.+)-r(\d+)")
+_LISTED_SHARD = re.compile(r"([^./][^/]*)/shards/[^/]+\.arrow")  # in OUT's state.json
 log = logging.getLogger(__name__)
 
 
 def write_lock(out: Path) -> AbstractContextManager[None]:
-    """Held while shards, views or settings change. Appending to one's own journal needs no lock."""
+    """Return the lock that a command holds while it changes shards, views or settings.
+
+    Appending to one's own journal needs no lock. Readers take none either: see `snapshot.py`.
+    """
     return files.locked(out / ".lock")
 
 
 def read_lock(out: Path) -> AbstractContextManager[None]:
-    return files.read_locked(out / ".lock")
+    """Do nothing: readers take no lock. Only the preview of `remove` still calls this."""
+    return nullcontext()
 
 
 def unique_name() -> str:
@@ -75,14 +81,6 @@ def shard_version(stem: str) -> tuple[str, int]:
 def is_withheld(shard_name: str) -> bool:
     """Return whether this shard holds conversations that must not be trained on."""
     return shard_name.endswith(f"{WITHHELD}.arrow")
-
-
-def _names_in(directory: Path) -> list[str]:
-    """Plain strings: making a Path of each name would take most of the time."""
-    try:
-        return os.listdir(directory)  # noqa: PTH208
-    except (FileNotFoundError, NotADirectoryError):
-        return []
 
 
 @dataclass(frozen=True)
@@ -125,7 +123,7 @@ class Folder:
 
     def sealed_names(self) -> list[str]:
         """The shards that hold the dataset, oldest first: the newest version of each that has its checksum file."""
-        names = {name for name in _names_in(self.shards) if not name.startswith(".")}
+        names = {name for name in files.names_in(self.shards) if not name.startswith(".")}
         stems = (name.removesuffix(".arrow") for name in names if name.endswith(".arrow"))
         versions = sorted((*shard_version(stem), stem) for stem in stems if f"{stem}.json" in names)
         newest = {original: stem for original, _, stem in versions}
@@ -138,54 +136,86 @@ class Folder:
         """The shards and checksum files of which a newer version is sealed."""
         newest = dict(shard_version(name.removesuffix(".arrow")) for name in self.sealed_names())
         replaced = []
-        for name in sorted(_names_in(self.shards)):
+        for name in sorted(files.names_in(self.shards)):
             stem, _, suffix = name.rpartition(".")
             original, number = shard_version(stem)
             if suffix in ("arrow", "json") and number < newest.get(original, 0):
                 replaced.append(self.shards / name)
         return replaced
 
+    def listed_names(self) -> set[str]:
+        """Return the names of the shards that this dataset's view or OUT's view lists."""
+        in_out = (name for name in listed_files(self.out / STATE) if name.startswith(f"{self.name}/shards/"))
+        own = listed_files(self.path / STATE) if self.is_there() else []
+        names = {name.rpartition("/")[2] for name in (*own, *in_out)}
+        return {name for name in names if name.endswith(".arrow")}
+
+    def lost_names(self) -> list[str]:
+        """Return the shards that a view lists, but that are gone or have lost their checksum file.
+
+        A shard is not lost if a newer version has replaced it, or if quarantine has recorded what became of it.
+        """
+        sealed = self.sealed_names() if self.is_there() else []
+        if not (others := self.listed_names().difference(sealed)):
+            return []
+        newest = dict(shard_version(name.removesuffix(".arrow")) for name in sealed)
+        lost = []
+        for name in sorted(others):
+            original, number = shard_version(name.removesuffix(".arrow"))
+            if number >= newest.get(original, 0) and not files.exists(self.quarantine / f"{name}{REASON_SUFFIX}"):
+                lost.append(name)
+        return lost
+
     def journal_files(self) -> list[Path]:
-        return sorted(self.journals.glob("[!.]*.jsonl"))
+        return files.matching(self.journals, "[!.]*.jsonl")
 
     def has_rows(self) -> bool:
-        return any(not name.startswith(".") for name in _names_in(self.shards)) or bool(self.journal_files())
+        return any(not name.startswith(".") for name in files.names_in(self.shards)) or bool(self.journal_files())
 
     def writer_locks(self) -> list[Path]:
         """One for each writer that is alive, or that died and has not been recovered from."""
-        return [path for path in self.journals.glob("*.lock") if share_of(path)]
+        return [path for path in files.matching(self.journals, "*.lock") if share_of(path)]
 
     def live_writers(self) -> dict[str, Share]:
-        """Call this under `read_lock` or `write_lock`."""
+        """Return the share of each writer that is alive, by the writer's name."""
         held = filter(files.is_held, self.writer_locks())
         return {writer_of(path): share for path in held if (share := share_of(path))}
 
     def orphans(self, directory: Path) -> list[Path]:
-        """The JSONL files in `directory` that no live writer owns. Call this under `read_lock` or `write_lock`."""
+        """Return the JSONL files in `directory` that no live writer owns."""
+        paths = files.matching(directory, "[!.]*.jsonl")  # listed first, so that a writer which starts now is seen
         live = self.live_writers()
-        return [path for path in sorted(directory.glob("[!.]*.jsonl")) if writer_of(path) not in live]
+        return [path for path in paths if writer_of(path) not in live]
 
     def quarantine_path(self, name: str) -> Path:
         """A free name in the quarantine folder."""
         self.quarantine.mkdir(exist_ok=True)
         target = self.quarantine / name
-        return self.quarantine / f"{unique_name()}.{name}" if target.exists() else target
+        return self.quarantine / f"{unique_name()}.{name}" if files.exists(target) else target
 
     def move_to_quarantine(self, path: Path) -> None:
-        if path.exists() or path.is_symlink():
+        if path.is_symlink() or files.exists(path):
             path.rename(self.quarantine_path(path.name))
             files.sync_directory(self.quarantine)
             files.sync_directory(path.parent)
 
     def is_ours(self) -> bool:
         """Whether the pipeline made this folder. Format 1 left no marker, and a copy may lack the hidden files."""
-        if (self.path / MARKER).exists() or (self.path / ".plan.lock").exists():
+        if files.exists(self.path / MARKER) or files.exists(self.path / ".plan.lock"):
             return True
-        has_our_files = any(map(_OUR_NAME.match, _names_in(self.journals) + _names_in(self.shards)))
+        has_our_files = any(map(_OUR_NAME.match, files.names_in(self.journals) + files.names_in(self.shards)))
         return has_our_files or files.read_checked(self.path / "plan.json") is not None
 
+    def is_there(self) -> bool:
+        """Return whether the folder exists and is ours. An empty mount point or a broken link is not there."""
+        try:
+            return stat.S_ISDIR(self.path.stat().st_mode) and self.is_ours()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
     def is_in_use(self) -> bool:
-        return (self.path / "plan.json").exists() or bool(self.writer_locks()) or self.has_rows()
+        has_plan_or_view = any(files.exists(self.path / name) for name in ("plan.json", STATE))
+        return has_plan_or_view or bool(self.writer_locks()) or self.has_rows()
 
     def made_as(self) -> str:
         """The dataset that the rows here belong to. It is not `name` where the folder was copied or renamed."""
@@ -197,20 +227,28 @@ class Folder:
 
     def _datasets_named(self) -> Iterator[str]:
         """The dataset in each checksum file, and in each journal's first line."""
-        for name in _names_in(self.shards):
+        for name in files.names_in(self.shards):
             if name.endswith(".json") and "dataset" in (seal := files.read_checked(self.shards / name) or {}):
                 yield seal["dataset"]
         for path in self.journal_files():
+            first_line = next(filter(bytes.strip, files.read_lines(path)), b"")
             try:
-                with path.open("rb") as file:
-                    yield orjson.loads(file.readline().strip() or file.readline())["dataset"]
-            except (OSError, ValueError, KeyError, TypeError):
+                yield orjson.loads(first_line)["dataset"]
+            except (ValueError, KeyError, TypeError):
                 continue
 
 
 def _dataset_folders(out: Path) -> list[Folder]:
-    folders = (Folder(out, name) for name in sorted(_names_in(out)) if not name.startswith("."))
-    return [folder for folder in folders if folder.path.is_dir() and folder.is_ours() and folder.is_in_use()]
+    # Only root may read lost+found, which is in OUT if OUT is a whole disk.
+    names = (name for name in sorted(files.names_in(out)) if not name.startswith(".") and name != "lost+found")
+    return [folder for name in names if (folder := Folder(out, name)).is_there() and folder.is_in_use()]
+
+
+def missing_folders(out: Path) -> list[Folder]:
+    """Return the datasets that OUT's settings.json or state.json names, but whose folders are not there."""
+    names = set((files.read_checked(out / SETTINGS) or {}).get("datasets", ()))
+    names.update(found[1] for name in listed_files(out / STATE) if (found := _LISTED_SHARD.fullmatch(name)))
+    return [folder for name in sorted(names) if not (folder := Folder(out, name)).is_there()]
 
 
 def all_folders(out: Path) -> list[Folder]:
@@ -222,7 +260,10 @@ def chosen_folders(out: Path, names: Sequence[str] | None) -> list[Folder]:
     """The datasets that --dataset names, or all. This is the first call of every command that reads OUT."""
     refuse_later_format(out / SETTINGS, files.read_json(out / SETTINGS))
     refuse_half_erased(out)
-    _check_folder_names(out, names or ())
+    check_folder_names(out, names or ())
+    for folder in missing_folders(out):
+        if not names or folder.name in names:
+            raise _not_there(folder)
     found = {folder.name: folder for folder in all_folders(out)}
     if not found:
         cure = "Check --out, or generate some with `python -m pipeline.run`."
@@ -240,7 +281,7 @@ def claim_out(out: Path, names: Sequence[str] = ()) -> None:
 
     `names` are the datasets that will be written.
     """
-    if out.exists() and not out.is_dir():
+    if files.exists(out) and not out.is_dir():
         raise UsageError(f"--out {out} is a file. Name a folder.")
     refuse_later_version(out)
     # Beside our rows these files are ours, whatever they hold. If they are damaged, they are kept as *.bak.
@@ -248,25 +289,27 @@ def claim_out(out: Path, names: Sequence[str] = ()) -> None:
         for path in (out / SETTINGS, out / STATE, out / INFO):
             if os.path.lexists(path) and not is_our_json(path):
                 raise _foreign(path)
-    _check_folder_names(out, names)
+    check_folder_names(out, names)
     for name in names:
         check_writable(Folder(out, name))
     out.mkdir(parents=True, exist_ok=True)
 
 
 def check_writable(folder: Folder) -> None:
-    """Refuse a dataset's folder that holds another dataset, or another program's files under our names."""
-    if folder.is_ours():
+    """Refuse a dataset's folder that is not mounted, holds another dataset, or holds another program's files."""
+    if folder in missing_folders(folder.out):
+        raise _not_there(folder)
+    if folder.is_there():
         if folder.made_as() != folder.name:
             raise _misnamed(folder)
         return
-    if folder.path.exists() and not folder.path.is_dir():
+    if files.exists(folder.path) and not folder.path.is_dir():
         raise _foreign(folder.path)
-    for name in sorted(_names_in(folder.path)):
+    for name in sorted(files.names_in(folder.path)):
         path = folder.path / name
         is_our_file = name in (STATE, INFO) or name.startswith(("plan.json", "excluded.json", "rejects.", "discarded."))
         is_our_directory = path in (folder.shards, folder.journals, folder.unfinished)
-        if is_our_file or (is_our_directory and (_names_in(path) or not path.is_dir())):
+        if is_our_file or (is_our_directory and (files.names_in(path) or not path.is_dir())):
             raise _foreign(path)
 
 
@@ -291,12 +334,12 @@ def listed_files(state: Path) -> list[str]:
 
 def back_up_unless_ours(path: Path) -> None:
     """Call this before replacing or deleting a settings.json, state.json or dataset_info.json."""
-    if path.exists() and not is_our_json(path):
+    if files.exists(path) and not is_our_json(path):
         path.rename(path.with_name(f"{path.name}.{unique_name()}.bak"))
 
 
 def refuse_half_erased(out: Path) -> None:
-    if (out / REMOVING).exists():
+    if files.exists(out / REMOVING):
         raise PipelineError(
             f"`remove` is at work in {out}, or was cut short. To finish it: {command_line('remove', out, '--yes')}"
         )
@@ -306,7 +349,7 @@ def refuse_later_version(out: Path) -> None:
     """Refuse an OUT in which any file is in a later format."""
     refuse_later_format(out / SETTINGS, files.read_json(out / SETTINGS))
     for folder in _dataset_folders(out):
-        for path in folder.shards.glob("[!.]*.json"):
+        for path in files.matching(folder.shards, "[!.]*.json"):
             refuse_later_format(path, files.read_checked(path))
 
 
@@ -320,7 +363,7 @@ def refuse_later_format(path: Path, body: Any) -> None:
         )
 
 
-def _check_folder_names(out: Path, wanted: Sequence[str]) -> None:
+def check_folder_names(out: Path, wanted: Sequence[str]) -> None:
     """Warn of a dataset's copy, which is left out. Refuse a renamed dataset, which would be generated again."""
     for folder in _dataset_folders(out):
         original = folder.made_as()
@@ -342,6 +385,15 @@ def _misnamed(folder: Folder) -> UsageError:
     return UsageError(
         f"{one_line(folder.path)} holds the dataset {original}, whose name is part of every row and cannot change. "
         f"{cure} Nothing was changed."
+    )
+
+
+def _not_there(folder: Folder) -> PipelineError:
+    forget = command_line("validate", folder.out, "--quarantine", "--dataset", folder.name)
+    return PipelineError(
+        f"{one_line(folder.out)} should hold the dataset {one_line(folder.name)}, but {one_line(folder.path)} is "
+        "missing or empty. If that folder is on another disk, mount the disk and run the same command again. If you "
+        f"deleted the folder on purpose, run this first: {one_line(forget)}"
     )
 
 

@@ -1,21 +1,27 @@
 """Move bad files aside, delete nothing, and keep each conversation in them that is proven intact.
 
-The intact conversations go to a journal before the shard moves, and the shard moves before its checksum file. A crash
-between any two steps leaves a state that the next run or quarantine finishes.
+Bad shards are handled one at a time, so memory does not grow with the dataset. A shard's intact conversations go to a
+journal, the shard moves, its checksum file moves, and the journal is sealed into a new shard. A crash between any two
+steps leaves a state that the next run or quarantine finishes.
 """
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pipeline.core import files
+from pipeline.core.records import Share
 from pipeline.store import views
+from pipeline.store.gate import read_gate
 from pipeline.store.journal import read_journals, write_journal
 from pipeline.store.layout import (
     REASON_SUFFIX,
     Folder,
+    check_folder_names,
+    missing_folders,
+    refuse_half_erased,
     refuse_later_version,
     shard_version,
     unique_name,
@@ -24,11 +30,13 @@ from pipeline.store.layout import (
 from pipeline.store.recovery import copy_aside, finish_sealing, move_aside, recover
 from pipeline.store.rejects import unreadable_rejects
 from pipeline.store.removed import read_removed
-from pipeline.store.schema import Record
-from pipeline.store.settings import upgrade
-from pipeline.store.shards import seal_path
+from pipeline.store.schema import Record, conversation_of
+from pipeline.store.settings import read_settings, upgrade, write_settings
+from pipeline.store.shards import read_seals, seal_path
+from pipeline.store.snapshot import SealCache
 from pipeline.store.unfinished import read_log, write_log
 from pipeline.store.verify import (
+    EVERY_SHARE,
     Damage,
     Inspector,
     Selector,
@@ -37,6 +45,7 @@ from pipeline.store.verify import (
     check_shards,
     is_selected,
 )
+from pipeline.store.withholding import seal_shards, sort_shards
 
 log = logging.getLogger(__name__)
 
@@ -61,60 +70,130 @@ def mend(folder: Folder, shard_rows: int) -> list[Verdict]:
 def check_and_quarantine(out: Path, folders: Sequence[Folder], select: Selector | None) -> list[Verdict]:
     """What `validate --quarantine` does: check every row, and move aside what is bad or selected."""
     refuse_later_version(out)
+    read_gate(out)  # if the exclusions are damaged, no shard can be written, so nothing is moved
     verdicts = check_bookkeeping(out, folders)
     for folder in folders:
-        folder.create()
-        with write_lock(out):
-            if folder.orphans(folder.journals):
-                upgrade(out)
-            finish_sealing(folder)
-            if select:
-                verdicts += recover(folder)
-                verdicts += _quarantine_journalled(folder, select)
-                verdicts += _quarantine_unfinished(folder, select)
+        verdicts += _quarantine_unsealed(folder, select, EVERY_SHARE)
         found = check_shards(folder, select)
         _quarantine_shards(folder, [verdict for verdict in found if verdict.problems], select)
         with write_lock(out):
             verdicts += found + recover(folder)
+        sort_shards(folder)
     return verdicts
 
 
-def _quarantine_shards(folder: Folder, bad: Sequence[Verdict], select: Selector | None = None) -> list[Verdict]:
-    """Move these files aside, and say what each lost.
+def quarantine_recent(folder: Folder, share: Share, server: str, since_ms: int) -> list[Verdict]:
+    """Move aside the conversations and unfinished replies of `share` that `server` has worked on since `since_ms`.
 
-    Their intact conversations stay in journals, so call `recover` next. It must wait for the last bad shard, because
-    it takes a checksum file's word for what is stored.
+    The share's own writer must be closed. Only the shards that hold a row from that time on are opened.
+    """
+
+    def select(made_by: str, made_ms: int) -> bool:
+        return made_by == server and made_ms >= since_ms
+
+    verdicts = _quarantine_unsealed(folder, select, share)
+    inspector = Inspector(folder, select, share)
+    recent = [shard for shard, seal in read_seals(folder).items() if seal.tally.last_ms >= since_ms]
+    bad = [verdict for shard in recent if (verdict := inspector.check_rows(shard)[0]).problems]
+    verdicts += _quarantine_shards(folder, bad, select, share)
+    with write_lock(folder.out):
+        return verdicts + recover(folder)
+
+
+def _quarantine_unsealed(folder: Folder, select: Selector | None, share: Share) -> list[Verdict]:
+    """Finish what a crash left half sealed, and move aside the selected rows and replies that are in no shard."""
+    folder.create()
+    with write_lock(folder.out):
+        if folder.orphans(folder.journals):
+            upgrade(folder.out)
+        finish_sealing(folder)
+        if not select:
+            return []
+        return [
+            *recover(folder),
+            *_quarantine_journalled(folder, select, share),
+            *_quarantine_unfinished(folder, select, share),
+        ]
+
+
+def forget_missing(out: Path, names: Collection[str]) -> list[str]:
+    """Make OUT forget those of the named datasets whose folders are not there, and return their names."""
+    if not (missing := [folder for folder in missing_folders(out) if folder.name in names]):
+        return []
+    refuse_later_version(out)
+    refuse_half_erased(out)
+    check_folder_names(out, ())  # a dataset whose folder was only renamed is not forgotten
+    with write_lock(out):
+        views.refresh(out, forget=missing)
+        if settings := read_settings(out):
+            upgrade(out)
+            for folder in missing:
+                settings.datasets.pop(folder.name, None)
+            write_settings(out, settings)
+    return [folder.name for folder in missing]
+
+
+def _quarantine_shards(
+    folder: Folder, bad: Sequence[Verdict], select: Selector | None = None, share: Share = EVERY_SHARE
+) -> list[Verdict]:
+    """Move these files aside, seal their intact conversations again, and say what each file lost.
+
+    Call `recover` afterwards, since some conversations may have to wait in journals.
     """
     moved = []
+    seals = SealCache(folder)
+    doubtful = {verdict.path.name for verdict in bad}
     for found in bad:
         with write_lock(folder.out):
-            if (folder.quarantine / found.path.name).exists() and not found.path.exists():
+            if files.exists(folder.quarantine / found.path.name) and not files.exists(found.path):
                 folder.move_to_quarantine(seal_path(found.path))  # another quarantine came first
-                continue
-            upgrade(folder.out)
-            verdict, intact = Inspector(folder, select).check_rows(found.path)
-            verdict.problems |= found.problems
-            verdict.bad_rows = max(verdict.bad_rows, found.bad_rows)
-            salvage = folder.journals / f"{unique_name()}-salvage.jsonl"
-            erased = read_removed(folder.out).prompts.get(folder.name, ())  # `remove` cannot rewrite every bad shard
-            write_journal(salvage, (row for turns in intact for row in turns if row["prompt_id"] not in erased))
-            # An earlier version that a crash left behind would otherwise become the newest again.
-            for path in folder.replaced_files():
-                if shard_version(path.stem)[0] == shard_version(verdict.path.stem)[0]:
-                    folder.move_to_quarantine(path)
-            move_aside(folder, verdict)
-            if verdict.path.suffix == ".arrow":
-                folder.move_to_quarantine(seal_path(verdict.path))
-            views.refresh(folder.out)
-            moved.append(verdict)
+            else:
+                moved.append(_replace_bad_shard(Inspector(folder, select, share), found, seals, doubtful))
     return moved
 
 
-def _quarantine_journalled(folder: Folder, select: Selector) -> list[Verdict]:
+def _replace_bad_shard(inspector: Inspector, found: Verdict, seals: SealCache, doubtful: Collection[str]) -> Verdict:
+    """Move one file aside, and seal its intact conversations. `doubtful` names all the shards that were found bad."""
+    folder = inspector.folder
+    verdict, intact = inspector.check_rows(found.path)
+    verdict.problems |= found.problems
+    verdict.bad_rows = max(verdict.bad_rows, found.bad_rows)
+    erased = read_removed(folder.out).prompts.get(folder.name, ())  # `remove` cannot rewrite every bad shard
+    rows = [row for turns in intact for row in turns if row["prompt_id"] not in erased]
+    others = {name: seal for name, seal in seals.read().items() if seal and name != verdict.path.name}
+
+    upgrade(folder.out)
+    name = unique_name()
+    salvage = folder.journals / f"{name}-salvage.jsonl"
+    write_journal(salvage, rows)
+    # An earlier version that a crash left behind would otherwise become the newest again.
+    for path in folder.replaced_files():
+        if shard_version(path.stem)[0] == shard_version(verdict.path.stem)[0]:
+            folder.move_to_quarantine(path)
+    move_aside(folder, verdict)
+    if verdict.path.suffix == ".arrow":
+        folder.move_to_quarantine(seal_path(verdict.path))
+    views.refresh(folder.out)
+
+    # A conversation that another shard also holds is not sealed twice. If that shard is bad too, its copy may be the
+    # damaged one, so ours waits in the journal until `recover` can see which conversations are stored in the end.
+    salvaged = set(map(conversation_of, rows))
+    holders = {one: shard for shard, seal in others.items() for one in salvaged.intersection(seal.tally.prompt_ids)}
+    if fresh := [row for row in rows if conversation_of(row) not in holders]:
+        seal_shards(folder, f"{name}-00000", fresh)
+        views.refresh(folder.out)
+    if waiting := [row for row in rows if holders.get(conversation_of(row)) in doubtful]:
+        write_journal(salvage, waiting)
+    else:
+        salvage.unlink()
+    return verdict
+
+
+def _quarantine_journalled(folder: Folder, select: Selector, share: Share) -> list[Verdict]:
     """Move aside the selected conversations that dead runs left unfinished. Call this after `recover`."""
 
     def unselected(by_conversation: dict[str, list[Record]]) -> list[Record]:
-        kept = (rows for rows in by_conversation.values() if not any(is_selected(row, select) for row in rows))
+        kept = (rows for rows in by_conversation.values() if not any(is_selected(row, select, share) for row in rows))
         return [record for rows in kept for record in rows]
 
     verdicts = []
@@ -129,12 +208,13 @@ def _quarantine_journalled(folder: Folder, select: Selector) -> list[Verdict]:
     return verdicts
 
 
-def _quarantine_unfinished(folder: Folder, select: Selector) -> list[Verdict]:
+def _quarantine_unfinished(folder: Folder, select: Selector, share: Share) -> list[Verdict]:
     """Move aside the unfinished replies that a selected server or time had a part in."""
     verdicts = []
     for path in folder.orphans(folder.unfinished):
-        replies = read_log(path).replies.values()
-        others = [kept for kept in replies if not any(select(*part) for part in kept.parts)]
+        replies = read_log(path).replies
+        chosen = {name for name, kept in replies.items() if any(select(*part) for part in kept.parts)}
+        others = [kept for name, kept in replies.items() if not (name in chosen and share.owns(name))]
         if lost := len(replies) - len(others):
             verdicts.append(Verdict(path, len(replies), lost, Counter({Damage.SELECTED: lost})))
             copy_aside(folder, verdicts[-1])
@@ -143,7 +223,7 @@ def _quarantine_unfinished(folder: Folder, select: Selector) -> list[Verdict]:
 
 
 def read_reasons(folder: Folder) -> Iterator[dict[str, Any]]:
-    for path in sorted(folder.quarantine.glob(f"[!.]*{REASON_SUFFIX}")):
+    for path in files.matching(folder.quarantine, f"[!.]*{REASON_SUFFIX}"):
         reason = files.read_json(path)
         if isinstance(reason, dict) and {"file", "rows", "bad_rows", "problems"} <= set(reason):
             yield reason

@@ -21,6 +21,7 @@ from pipeline.store.shards import (
     read_sound_shard,
     seal_path,
 )
+from pipeline.store.snapshot import take_snapshot
 from pipeline.store.unfinished import read_log, still_current, write_log
 from pipeline.store.verify import Damage, Verdict, unreadable_lines
 from pipeline.store.withholding import replace_shard, seal_shards
@@ -47,9 +48,9 @@ def recover(folder: Folder, shard_rows: int = SHARD_ROWS) -> list[Verdict]:
 
 def finish_sealing(folder: Folder) -> None:
     """Publish the checksum file of a shard that a crash left without it. Call this under `write_lock`."""
-    for draft in list(folder.shards.glob(".*.json.tmp")):
+    for draft in files.matching(folder.shards, ".*.json.tmp"):
         shard = draft.with_name(draft.name[1:].removesuffix(".json.tmp") + ".arrow")
-        if shard.exists() and half_sealed(shard):
+        if files.exists(shard) and half_sealed(shard):
             files.publish(seal_path(shard))
 
 
@@ -125,13 +126,15 @@ def _prune_unfinished(folder: Folder) -> list[Verdict]:
     """Take out of dead writers' logs the replies that can no longer be continued."""
     verdicts: list[Verdict] = []
     logs = folder.orphans(folder.unfinished)
-    journalled = read_journals(folder.journal_files() if logs else ())
+    if not logs:
+        return verdicts
+    snapshot = take_snapshot(folder)
     for path in logs:
         contents = read_log(path)
         if lines := contents.unreadable:
             verdicts.append(unreadable_lines(path, lines))
             copy_aside(folder, verdicts[-1])
-        current = still_current(folder, journalled, contents.replies)
+        current = still_current(folder, snapshot, contents.replies)
         if lines or not current or len(current) < len(contents.replies):
             write_log(path, current.values())
     return verdicts
@@ -141,7 +144,7 @@ def _remove_leftovers(folder: Folder) -> None:
     """Delete dead writers' locks and drafts. The rows of a draft are still where they were being copied from."""
     live = folder.live_writers()
     directories = (folder.shards, folder.journals, folder.unfinished)
-    drafts = [path for directory in directories for path in directory.glob(".*.tmp")]
+    drafts = [path for directory in directories for path in files.matching(directory, ".*.tmp")]
     for path in (*drafts, *folder.writer_locks()):
         if has_our_name(path) and writer_of(path) not in live:
             path.unlink()

@@ -29,6 +29,11 @@ def read_settings(out: Path) -> Settings | None:
     return Settings(**{name: body[name] for name in Settings.__dataclass_fields__ if name in body})
 
 
+def is_older_format(out: Path) -> bool:
+    """Return whether an earlier release wrote OUT, and this release has not written to it yet."""
+    return (files.read_checked(out / SETTINGS) or {}).get("format", FORMAT_VERSION) < FORMAT_VERSION
+
+
 def write_settings(out: Path, settings: Settings) -> None:
     """Call this under `write_lock`."""
     back_up_unless_ours(out / SETTINGS)

@@ -139,12 +139,16 @@ def next_version(shard: Path, withheld: bool) -> Path:
 
 def half_sealed(shard: Path) -> bool:
     """Whether a crash came between the two steps of `publish_shard`."""
-    return not seal_path(shard).exists() and files.draft_of(seal_path(shard)).exists()
+    return not files.exists(seal_path(shard)) and files.exists(files.draft_of(seal_path(shard)))
 
 
 def has_known_columns(shard: Path) -> bool:
     with shard.open("rb") as file:
-        schema = _declared_schema(file.read(1 << 16))
+        return _declares_our_columns(file.read(1 << 16))
+
+
+def _declares_our_columns(data: bytes) -> bool:
+    schema = _declared_schema(data)
     return schema is not None and (schema.equals(SCHEMA) or schema.equals(FORMAT_1_SCHEMA))
 
 
@@ -156,12 +160,13 @@ def _declared_schema(data: bytes) -> pa.Schema | None:
 
 
 def read_sound_shard(shard: Path, seal: Seal) -> list[Record] | None:
-    """All of a shard's rows, or None unless it is exactly as it was written."""
-    try:
-        data = shard.read_bytes()
-        if hashlib.sha256(data).hexdigest() != seal.sha256 or not has_known_columns(shard):
-            return None
-    except OSError:
+    """Return all of a shard's rows, or None if the shard is gone or is not exactly as it was written."""
+    return sound_rows(files.read_bytes(shard), seal)
+
+
+def sound_rows(data: bytes | None, seal: Seal) -> list[Record] | None:
+    """Like `read_sound_shard`, for a shard's content that has been read already."""
+    if data is None or hashlib.sha256(data).hexdigest() != seal.sha256 or not _declares_our_columns(data):
         return None
     records = [record for record, _ in read_rows(data)]
     return records if len(records) == seal.tally.rows else None

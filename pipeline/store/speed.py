@@ -24,7 +24,7 @@ def write_speed(out: Path, share: Share, tokens_per_second: float) -> None:
 
 def read_speed(out: Path) -> Speed | None:
     """Summed over the ranks of the latest run."""
-    oldest_first = sorted(out.glob(".speed-*.json"), key=lambda path: path.stat().st_mtime_ns)
+    oldest_first = sorted(files.matching(out, ".speed-*.json"), key=lambda path: path.stat().st_mtime_ns)
     ranks = [body for path in oldest_first if (body := files.read_checked(path))]
     if not ranks:
         return None

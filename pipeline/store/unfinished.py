@@ -25,9 +25,9 @@ from pipeline.core import files
 from pipeline.core.records import Share, TokenIds, Unfinished
 from pipeline.store import jsonl
 from pipeline.store.inventory import last_checksums
-from pipeline.store.journal import Journalled, read_journals
-from pipeline.store.layout import Folder, read_lock, share_of
+from pipeline.store.layout import Folder, share_of
 from pipeline.store.schema import Record
+from pipeline.store.snapshot import Snapshot, take_snapshot
 
 SLACK_BYTES = 16 << 20  # a log with less than this of dropped replies is not worth rewriting
 
@@ -105,9 +105,9 @@ def write_log(path: Path, replies: Iterable[Kept]) -> None:
         path.unlink(missing_ok=True)
 
 
-def still_current(folder: Folder, journalled: Journalled, replies: dict[str, Kept]) -> dict[str, Kept]:
-    """The replies that follow their conversation's newest turn. Call this under a lock."""
-    newest = last_checksums(folder, journalled, replies) if replies else {}
+def still_current(folder: Folder, snapshot: Snapshot, replies: dict[str, Kept]) -> dict[str, Kept]:
+    """Return the replies that follow their conversation's newest turn."""
+    newest = last_checksums(folder, snapshot, replies) if replies else {}
     return {name: kept for name, kept in replies.items() if kept.after == newest.get(name)}
 
 
@@ -118,12 +118,11 @@ def _may_hold(path: Path, share: Share) -> bool:
 def read_unfinished(folder: Folder, share: Share | None = None) -> dict[str, Unfinished]:
     """The replies that can be continued, by conversation id. `share` spares reading the other ranks' logs."""
     share, replies = share or Share(), {}
-    with read_lock(folder.out):
-        for path in sorted(folder.unfinished.glob("[!.]*.jsonl")):
-            if _may_hold(path, share):
-                replies.update({name: kept for name, kept in read_log(path).replies.items() if share.owns(name)})
-        if replies:
-            replies = still_current(folder, read_journals(folder.journal_files()), replies)
+    for path in files.matching(folder.unfinished, "[!.]*.jsonl"):
+        if _may_hold(path, share):
+            replies.update({name: kept for name, kept in read_log(path).replies.items() if share.owns(name)})
+    if replies:
+        replies = still_current(folder, take_snapshot(folder), replies)
     return {name: kept.reply for name, kept in replies.items()}
 
 

@@ -1,4 +1,7 @@
-"""Find what is wrong with the files in OUT. Nothing here changes them."""
+"""Find what is wrong with the files in OUT. Nothing here changes them.
+
+Only bytes that were read can be damage. A read that fails raises OSError, which ends the command.
+"""
 
 import hashlib
 from collections import Counter
@@ -12,19 +15,33 @@ from typing import Any
 import orjson
 
 from pipeline.core import files
-from pipeline.core.records import Message
+from pipeline.core.records import Message, Share
 from pipeline.rules import checks
 from pipeline.store import views
+from pipeline.store.gate import Gate
 from pipeline.store.hashes import checksum
-from pipeline.store.inventory import newest_version
-from pipeline.store.journal import read_journals
-from pipeline.store.layout import REMOVED, SETTINGS, STATE, Folder, all_folders, listed_files, read_lock
+from pipeline.store.journal import read_journal, read_journals
+from pipeline.store.layout import (
+    EXCLUSIONS,
+    HOLDOUT,
+    REMOVED,
+    SETTINGS,
+    STATE,
+    Folder,
+    all_folders,
+    is_withheld,
+    listed_files,
+)
 from pipeline.store.schema import Record, conversation_of, conversations, is_whole, mask_of, to_row
 from pipeline.store.settings import read_settings
 from pipeline.store.shards import Seal, half_sealed, has_known_columns, read_rows, read_seal, seal_path, sha256_of
+from pipeline.store.snapshot import newest_version, read_consistently, read_newest
 from pipeline.store.unfinished import parts_of, read_log
 
 Selector = Callable[[str, int], bool]  # whether to take what this server generated at this time (Unix time in ms)
+
+
+EVERY_SHARE = Share()
 
 
 class Damage(StrEnum):
@@ -37,6 +54,10 @@ class Damage(StrEnum):
     BAD_STATE = "bad_state"
     BAD_SETTINGS = "bad_settings"
     BAD_REMOVED = "bad_removed"
+    BAD_EXCLUSIONS = "bad_exclusions"
+    BAD_HOLDOUT = "bad_holdout"
+    BAD_PLAN = "bad_plan"
+    NOT_WITHHELD = "not_withheld"
     UNKNOWN_COLUMNS = "unknown_columns"
     UNREADABLE_ROWS = "unreadable_rows"
     UNREADABLE_LINES = "unreadable_lines"
@@ -58,6 +79,16 @@ MEANINGS = {
     Damage.BAD_STATE: "state.json or dataset_info.json does not match the shards, so a trainer would load other rows",
     Damage.BAD_SETTINGS: "the record of the model is missing or damaged: `run --accept-changes` writes it again",
     Damage.BAD_REMOVED: "the record of erased prompts is damaged, so no plan can be drawn: restore it, or delete it",
+    Damage.BAD_EXCLUSIONS: (
+        "the record of excluded prompts is damaged: restore it, or repeat `run` with --plan-only, --forget-excludes "
+        "and every --exclude that you need"
+    ),
+    Damage.BAD_HOLDOUT: "the record of the holdout is damaged: restore it, or export --new-holdout --holdout-from",
+    Damage.BAD_PLAN: "the plan is damaged or missing, so it is not known what is pending: `run` draws it again",
+    Damage.NOT_WITHHELD: (
+        "a trainer would load conversations that are excluded or hold a secret: --quarantine moves them out of the "
+        "views, and they are not generated again"
+    ),
     Damage.UNKNOWN_COLUMNS: "the shard has other columns than this version writes: another program rewrote it",
     Damage.UNREADABLE_ROWS: "the shard holds fewer readable rows than its checksum file counts",
     Damage.UNREADABLE_LINES: "lines of the journal are damaged, or another program or dataset wrote them",
@@ -78,17 +109,18 @@ class Verdict:
     problems: Counter[str] = field(default_factory=Counter)
 
 
-def is_selected(record: Record, select: Selector) -> bool:
-    """A reply that was continued is selected if any of its parts is."""
-    return any(select(*part) for part in parts_of(record))
+def is_selected(record: Record, select: Selector, share: Share = EVERY_SHARE) -> bool:
+    """Return whether the row belongs to `share`, and `select` chooses any of the parts in which it was generated."""
+    return share.owns(record["prompt_id"]) and any(select(*part) for part in parts_of(record))
 
 
 class Inspector:
     """Goes through one dataset's shards in order. It remembers the conversations it has seen, to find duplicates."""
 
-    def __init__(self, folder: Folder, select: Selector | None = None) -> None:
+    def __init__(self, folder: Folder, select: Selector | None = None, share: Share = EVERY_SHARE) -> None:
         self.folder = folder
         self._select = select
+        self._share = share
         self._seen: set[str] = set()
         settings = read_settings(folder.out)
         self._models = settings.models if settings else None
@@ -98,23 +130,27 @@ class Inspector:
 
     def paths(self) -> list[Path]:
         """Every shard that is or should be there, and every foreign file among them. The sealed ones come first."""
+        return read_consistently([self.folder], self._list_paths)
+
+    def _list_paths(self) -> list[Path]:
         folder = self.folder
-        with read_lock(folder.out):
-            # `datasets` writes its own files beside the shards.
-            present = [path for path in folder.shards.glob("[!.]*") if not path.name.startswith(("cache-", "tmp"))]
-            paths = {path.with_suffix(".arrow") if _looks_like_seal(path) else path for path in present}
-            # Only state.json remembers a shard that vanished together with its checksum file.
-            listed = (Path(name).name for name in listed_files(folder.path / STATE))
-            paths.update(folder.shards / name for name in listed if name.endswith(".arrow"))
-            paths.difference_update(path.with_suffix(".arrow") for path in folder.replaced_files())
-            paths = {path for path in paths if not half_sealed(path)}
-        return sorted(paths, key=lambda path: (not seal_path(path).exists(), path))
+        # `datasets` writes its own files beside the shards.
+        names = {name for name in files.names_in(folder.shards) if not name.startswith((".", "cache-", "tmp"))}
+        paths = {folder.shards / _shard_of(name, names) for name in names}
+        # Only the views remember a shard that vanished together with its checksum file.
+        paths.update(folder.shards / name for name in folder.lost_names())
+        paths.difference_update(path.with_suffix(".arrow") for path in folder.replaced_files())
+        unsealed = {path for path in paths if seal_path(path).name not in names}
+        paths -= {path for path in unsealed if half_sealed(path)}
+        return sorted(paths, key=lambda path: (path in unsealed, path))
 
     def check_file(self, path: Path) -> Verdict:
         """The quick check: the file's checksum and columns, and the conversation ids in its checksum file."""
         path = newest_version(self.folder, path)
         seal = read_seal(path)
         verdict = self._of_file(path, seal, lambda: sha256_of(path))
+        if verdict.problems and newest_version(self.folder, path) != path:
+            return self.check_file(path)  # another rank replaced it while it was being read
         if seal and not verdict.problems:
             if twice := len(self._seen.intersection(seal.tally.prompt_ids)):
                 verdict.problems[Damage.DUPLICATE_ID] = twice
@@ -123,21 +159,17 @@ class Inspector:
 
     def check_rows(self, path: Path) -> tuple[Verdict, list[list[Record]]]:
         """The full check, and the conversations that it proved intact."""
-        path = newest_version(self.folder, path)
-        try:
-            data = path.read_bytes() if path.suffix == ".arrow" else b""
-        except OSError:
-            data = b""
-        seal = read_seal(path)
-        verdict = self._of_file(path, seal, lambda: hashlib.sha256(data).hexdigest() if data else sha256_of(path))
-        if Damage.MISSING_FILE in verdict.problems and newest_version(self.folder, path) != path:
+        path, seal, content = read_newest(self.folder, path) if path.suffix == ".arrow" else (path, None, None)
+        data = content or b""
+        verdict = self._of_file(path, seal, lambda: hashlib.sha256(data).hexdigest())
+        if verdict.problems and newest_version(self.folder, path) != path:
             return self.check_rows(path)  # a run replaced it while it was being read
         if Damage.FOREIGN_FILE in verdict.problems:
             verdict.bad_rows = verdict.rows
             return verdict, []
         rows = list(read_rows(data))
         sound = [turns for turns in conversations(self._good_rows(rows, verdict)) if self._is_sound(turns, verdict)]
-        if not seal and not sound and path.exists() and not seal_path(path).exists():
+        if not seal and not sound and files.exists(path) and not files.exists(seal_path(path)):
             verdict.problems = Counter({Damage.FOREIGN_FILE: 1})
         verdict.rows = seal.tally.rows if seal else len(rows)
         verdict.bad_rows = max(verdict.rows - sum(map(len, sound)), 0)
@@ -148,14 +180,14 @@ class Inspector:
     def _of_file(self, path: Path, seal: Seal | None, digest: Callable[[], str]) -> Verdict:
         try:
             damage = self._damage(path, seal, digest)
-        except OSError:
-            damage = Damage.UNREADABLE
+        except FileNotFoundError:
+            damage = Damage.MISSING_FILE
         return Verdict(path, seal.tally.rows if seal else 0, 0, Counter([damage] if damage else []))
 
     def _damage(self, path: Path, seal: Seal | None, digest: Callable[[], str]) -> Damage | None:
         if path.suffix != ".arrow" or path.is_dir():
             return Damage.FOREIGN_FILE
-        if not path.exists():
+        if not files.exists(path):
             return Damage.MISSING_FILE
         if not seal:
             return Damage.BAD_CHECKSUM_FILE
@@ -206,7 +238,7 @@ class Inspector:
             problem = Damage.DUPLICATE_ID
         elif not is_whole(turns):
             problem = Damage.BROKEN_CONVERSATION
-        elif self._select and any(is_selected(record, self._select) for record in turns):
+        elif self._select and any(is_selected(record, self._select, self._share) for record in turns):
             problem = Damage.SELECTED
         else:
             self._seen.add(conversation_of(turns[0]))
@@ -215,36 +247,59 @@ class Inspector:
         return False
 
 
-def _looks_like_seal(path: Path) -> bool:
-    return path.suffix == ".json" and (path.name[:8].isdecimal() or path.with_suffix(".arrow").exists())
+def _shard_of(name: str, names: Collection[str]) -> str:
+    """Return the name of the shard whose checksum file this is. Any other name is returned as it is."""
+    shard = f"{name.removesuffix('.json')}.arrow"
+    return shard if name.endswith(".json") and (name[:8].isdecimal() or shard in names) else name
 
 
-def check(out: Path, folders: Sequence[Folder], select: Selector | None = None) -> list[Verdict]:
-    """What `validate` does: check every shard, journal and view."""
+def check(
+    out: Path, folders: Sequence[Folder], select: Selector | None = None, gate: Gate | None = None
+) -> list[Verdict]:
+    """Check every shard, journal and view, as `validate` does."""
     verdicts = []
     for folder in folders:
-        verdicts += check_shards(folder, select)
+        verdicts += check_shards(folder, select, gate)
         verdicts += check_journals(folder)
+        verdicts += selected_unsealed(folder, select) if select else ()
     return verdicts + check_bookkeeping(out, folders)
 
 
-def check_shards(folder: Folder, select: Selector | None = None) -> list[Verdict]:
+def check_shards(folder: Folder, select: Selector | None = None, gate: Gate | None = None) -> list[Verdict]:
+    """Check every row. With a `gate`, also count the conversations that it bars in shards that are not withheld."""
     inspector = Inspector(folder, select)
-    verdicts = (inspector.check_rows(path)[0] for path in inspector.paths())
-    return [verdict for verdict in verdicts if not _was_quarantined(folder, verdict)]
+
+    def check_one(path: Path) -> Verdict:
+        verdict, sound = inspector.check_rows(path)
+        if gate and not is_withheld(verdict.path.name):
+            verdict.problems.update(Damage.NOT_WITHHELD for turns in sound if gate.bars_rows(turns))
+        return verdict
+
+    return [verdict for verdict in map(check_one, inspector.paths()) if not _was_quarantined(folder, verdict)]
 
 
 def _was_quarantined(folder: Folder, verdict: Verdict) -> bool:
     """Whether a missing shard was only moved aside, by a quarantine that ran meanwhile or was cut short."""
-    return Damage.MISSING_FILE in verdict.problems and (folder.quarantine / verdict.path.name).exists()
+    return Damage.MISSING_FILE in verdict.problems and files.exists(folder.quarantine / verdict.path.name)
 
 
 def check_journals(folder: Folder) -> list[Verdict]:
     """The journals and the logs of unfinished replies that dead runs left, where they have unreadable lines."""
-    with read_lock(folder.out):
-        unreadable = read_journals(folder.orphans(folder.journals)).unreadable
-        unreadable.update({path: read_log(path).unreadable for path in folder.orphans(folder.unfinished)})
+    unreadable = read_journals(folder.orphans(folder.journals)).unreadable
+    unreadable.update({path: read_log(path).unreadable for path in folder.orphans(folder.unfinished)})
     return [unreadable_lines(path, lines) for path, lines in unreadable.items() if lines]
+
+
+def selected_unsealed(folder: Folder, select: Selector) -> list[Verdict]:
+    """Return the journals and the logs of unfinished replies that hold something which `select` chooses."""
+    chosen = {path: [is_selected(row, select) for row in read_journal(path)] for path in folder.journal_files()}
+    for path in files.matching(folder.unfinished, "[!.]*.jsonl"):
+        chosen[path] = [any(select(*part) for part in kept.parts) for kept in read_log(path).replies.values()]
+    return [
+        Verdict(path, len(rows), sum(rows), Counter({Damage.SELECTED: sum(rows)}))
+        for path, rows in chosen.items()
+        if any(rows)
+    ]
 
 
 def unreadable_lines(path: Path, lines: int) -> Verdict:
@@ -252,26 +307,35 @@ def unreadable_lines(path: Path, lines: int) -> Verdict:
 
 
 def check_bookkeeping(out: Path, folders: Collection[Folder]) -> list[Verdict]:
-    """The views of OUT and of `folders`, and the settings."""
-    verdicts = []
-    with read_lock(out):
-        states = views.expected(out)
-        # While a writer is alive, and after it has crashed, a view may lack the newest shards.
-        may_lag = any(folder.writer_locks() or folder.journal_files() for folder in all_folders(out))
-        for directory in (*(folder.path for folder in folders), out):
-            state = states[directory]
-            if not views.is_current(directory, state) and not (may_lag and _only_lags(out, directory, state)):
-                verdicts.append(Verdict(directory / STATE, problems=Counter([Damage.BAD_STATE])))
-        if states[out]["_data_files"] and read_settings(out) is None:
-            verdicts.append(Verdict(out / SETTINGS, problems=Counter([Damage.BAD_SETTINGS])))
-        if (out / REMOVED).exists() and not files.read_checked(out / REMOVED):
-            verdicts.append(Verdict(out / REMOVED, problems=Counter([Damage.BAD_REMOVED])))
-    return verdicts
+    """Check the views of OUT and of `folders`, the settings, and what OUT remembers."""
+    # A live run can make a good view look bad for a moment, so a bad one is checked again in a consistent read.
+    views_found = _bad_views(out, folders) and read_consistently(all_folders(out), lambda: _bad_views(out, folders))
+    bad = dict.fromkeys(views_found, Damage.BAD_STATE)
+    if any(folder.sealed_names() for folder in all_folders(out)) and read_settings(out) is None:
+        bad[out / SETTINGS] = Damage.BAD_SETTINGS
+    records = {REMOVED: Damage.BAD_REMOVED, EXCLUSIONS: Damage.BAD_EXCLUSIONS, HOLDOUT: Damage.BAD_HOLDOUT}
+    for name, damage in records.items():
+        if files.exists(out / name) and files.read_checked(out / name) is None:
+            bad[out / name] = damage
+    return [Verdict(path, problems=Counter([damage])) for path, damage in bad.items()]
+
+
+def _bad_views(out: Path, folders: Collection[Folder]) -> list[Path]:
+    states = views.expected(out)
+    # While a writer is alive, and after it has crashed, a view may lack the newest shards.
+    may_lag = any(folder.writer_locks() or folder.journal_files() for folder in all_folders(out))
+    return [
+        directory / STATE
+        for directory in (*(folder.path for folder in folders), out)
+        if (state := states.get(directory))
+        and not views.is_current(directory, state)
+        and not (may_lag and _only_lags(out, directory, state))
+    ]
 
 
 def _only_lags(out: Path, directory: Path, wanted: dict[str, Any]) -> bool:
     """Whether the view is missing, or lists only shards that it should list or that have just been replaced."""
-    if not (directory / STATE).exists():
+    if not files.exists(directory / STATE):
         return True
     allowed = {directory / entry["filename"] for entry in wanted["_data_files"]}
     allowed.update(path for folder in all_folders(out) for path in folder.replaced_files())

@@ -1,15 +1,27 @@
 """Views: the state.json files through which `datasets.load_from_disk` opens the shards.
 
 They are derived from the shards, and rebuilt when they differ. They leave out the withheld shards.
+
+A view goes on listing a shard that has vanished, until quarantine records the loss. The view may be the only trace of
+that shard, and a trainer should fail on the missing file and not train on fewer rows unnoticed.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
 from pipeline.core import files
-from pipeline.store.layout import INFO, STATE, all_folders, back_up_unless_ours, is_withheld
+from pipeline.store.layout import (
+    INFO,
+    STATE,
+    Folder,
+    all_folders,
+    back_up_unless_ours,
+    is_withheld,
+    missing_folders,
+    shard_version,
+)
 from pipeline.store.schema import TRAINING_COLUMNS
 
 
@@ -26,12 +38,25 @@ def state_of(filenames: Sequence[str], for_torch: bool, content: str = "") -> di
     }
 
 
-def expected(out: Path) -> dict[Path, dict[str, Any]]:
-    """Each view's folder, and the state that the shards on disk call for."""
+def _shards_to_list(folder: Folder) -> list[str]:
+    vanished = [name for name in folder.lost_names() if not files.exists(folder.shards / name)]
+    names = [*folder.sealed_names(), *vanished]
+    if vanished:
+        names.sort(key=lambda name: shard_version(name.removesuffix(".arrow")))
+    return [f"shards/{name}" for name in names if not is_withheld(name)]
+
+
+def expected(out: Path, forget: Container[Folder] = ()) -> dict[Path, dict[str, Any]]:
+    """Return the state that each view should have, by the view's folder.
+
+    OUT's view keeps the shards of a dataset whose folder is missing, unless that dataset is in `forget`.
+    """
     states, spread = {}, []
-    for folder in all_folders(out):
-        names = [f"shards/{name}" for name in folder.sealed_names() if not is_withheld(name)]
-        states[folder.path] = state_of(names, for_torch=False)
+    present = all_folders(out)
+    for folder in (*present, *(missing for missing in missing_folders(out) if missing not in forget)):
+        names = _shards_to_list(folder)
+        if folder in present:
+            states[folder.path] = state_of(names, for_torch=False)
         spread += [((index + 0.5) / len(names), f"{folder.name}/{name}") for index, name in enumerate(names)]
     # Each dataset is spread evenly over the list, since the trainer validates on its last tenth.
     states[out] = state_of([name for _, name in sorted(spread)], for_torch=True)
@@ -40,7 +65,7 @@ def expected(out: Path) -> dict[Path, dict[str, Any]]:
 
 def is_current(directory: Path, state: dict[str, Any]) -> bool:
     if not state["_data_files"]:
-        return not (directory / STATE).exists()
+        return not files.exists(directory / STATE)
     return files.read_json(directory / STATE) == state and isinstance(files.read_json(directory / INFO), dict)
 
 
@@ -55,9 +80,9 @@ def write_view(directory: Path, state: dict[str, Any]) -> None:
     files.write_json(directory / STATE, state)
 
 
-def refresh(out: Path) -> int:
+def refresh(out: Path, forget: Container[Folder] = ()) -> int:
     """Bring every view up to date, and return the number of shards in OUT. Call this under `write_lock`."""
-    states = expected(out)
+    states = expected(out, forget)
     for directory, state in states.items():
         if not is_current(directory, state):
             write_view(directory, state)

@@ -7,7 +7,6 @@ the bytes written to journals stay within twice the data.
 """
 
 import asyncio
-import fcntl
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +17,10 @@ from typing import Self
 import numpy as np
 import orjson
 
-from pipeline.core.errors import UsageError
+from pipeline.core import files
+from pipeline.core.errors import PipelineError, UsageError
 from pipeline.core.records import Reject, Row, Share, TokenIds, Unfinished
+from pipeline.core.text import one_line
 from pipeline.store import rejects, views
 from pipeline.store.journal import Journal, edited, write_journal
 from pipeline.store.layout import FORMAT_VERSION, Folder, check_writable, refuse_half_erased, unique_name, write_lock
@@ -78,9 +79,8 @@ class Writer:
             _refuse_rivals(folder, share)
             refuse_half_erased(folder.out)
             upgrade(folder.out)
-            self._lock = (folder.journals / f"{self._name}-{share.rank}-of-{share.world_size}.lock").open("wb", 0)
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
-            self._lock.write(b"%d\n" % FORMAT_VERSION)
+            self._lock_path = folder.journals / f"{self._name}-{share.rank}-of-{share.world_size}.lock"
+            self._lock = files.create_locked(self._lock_path, b"%d\n" % FORMAT_VERSION)
             self._replies.take_over()
         # Each has its own thread, so that no seal and no lock delays the fsync of a row.
         self._journal_thread = ThreadPoolExecutor(1)
@@ -178,6 +178,7 @@ class Writer:
         discarded, self._discarded = dict(self._discarded), Counter()
 
         def write() -> None:
+            self._require_own_lock()
             self._replies.write(lines, compact)
             if discarded:
                 rejects.add_discarded(self.folder, discarded)
@@ -243,7 +244,20 @@ class Writer:
         if self._sealed_bytes and (is_last or self._sealed_bytes >= going.size):
             await asyncio.to_thread(self._compact, going)
 
+    def _require_own_lock(self) -> None:
+        """Stop if this writer's lock file is gone, because its journals may have been sealed by someone else.
+
+        Where locks work only within one node, a command on another node takes a live writer for dead and tidies up.
+        """
+        if not files.exists(self._lock_path):
+            raise PipelineError(
+                f"This run's lock file in {one_line(self.folder.journals)} has gone, so the run stops before it "
+                "stores any row twice. Either that folder was deleted or unmounted, or file locks (flock) do not work "
+                f"between nodes and a command on another node took this run for dead. {files.LOCKS_CURE}"
+            )
+
     def _publish(self, name: str, ended: _Rows) -> None:
+        self._require_own_lock()
         if ended.new:
             seal_shards(self.folder, name, ended.new, write_lock(self.folder.out))
             self._shards_not_in_views += 1

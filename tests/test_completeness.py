@@ -17,7 +17,6 @@ def before_the_run_ends(monkeypatch, action):
     monkeypatch.setattr(runner._Run, "run", run_and_act)
 
 
-@pytest.mark.xfail(strict=True)
 def test_shards_that_are_deleted_during_a_run_are_missed(project, monkeypatch):
     before_the_run_ends(monkeypatch, lambda: [path.unlink() for path in project.out.glob("d/shards/*00001.*")])
     assert "4 conversations of d are not in" in project.prompts(questions(8)).run("--shard-rows", 4, code=1).err
@@ -25,7 +24,6 @@ def test_shards_that_are_deleted_during_a_run_are_missed(project, monkeypatch):
     project.assert_complete(8)
 
 
-@pytest.mark.xfail(strict=True)
 @pytest.mark.parametrize(("change", "said"), [("source", "added prompts"), ("config", "same config and flags")])
 def test_a_plan_that_another_rank_draws_again_is_noticed(project, monkeypatch, change, said):
     def start_the_other_rank():

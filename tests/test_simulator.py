@@ -78,7 +78,7 @@ def test_exit_0_with_prompts_pending_breaks_an_invariant(tmp_path, monkeypatch):
         self.waiting = self.unsettled = min(self.waiting, 5)
 
     monkeypatch.setattr(Backlog, "find_pending", overlook_some)
-    monkeypatch.setattr("pipeline.generate.runner.check_complete", lambda job: None, raising=False)
+    monkeypatch.setattr("pipeline.generate.runner.check_complete", lambda job: None)
     with pytest.raises(AssertionError, match="exit 0 has no cause"):
         play(small_job(), tmp_path)
 

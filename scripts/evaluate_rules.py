@@ -20,6 +20,7 @@ import numpy as np
 
 from pipeline.core.records import Reason
 from pipeline.rules import checks, loops
+from pipeline.rules.copies import CopiedReplies
 
 LEAST_CAUGHT = 0.95
 NO_IDS = np.empty(0, np.int32)
@@ -36,10 +37,12 @@ class Outcome:
     whole: Reason | None
 
 
-def judge(line: int, trace: dict[str, Any], step: int) -> Outcome:
+def judge(line: int, trace: dict[str, Any], step: int, earlier: CopiedReplies) -> Outcome:
     reasoning, content, prompt = trace["reasoning"], trace["content"], trace.get("prompt", "")
     text = f"{reasoning}</think>{content}" if content else reasoning
     whole = checks.check_text(reasoning, content, called=False, cut=trace["finish_reason"] == "length", prompt=prompt)
+    # A trace with no prompt counts as the reply to a question of its own, which is the stricter test.
+    whole = whole or (Reason.COPIED_REPLY if earlier.is_copy(prompt or str(line), reasoning, content) else None)
     early, last = (cut_point(text, step, prompt, suspect) for suspect in (True, False))
     return Outcome(line, trace["label"] == "healthy", len(text), trace.get("loop_start"), early, last, whole)
 
@@ -80,7 +83,8 @@ def main() -> int:
         traces = [json.loads(line) for line in file]
 
     started = time.process_time()
-    outcomes = [judge(line, trace, flags.step) for line, trace in enumerate(traces, 1)]
+    earlier = CopiedReplies()
+    outcomes = [judge(line, trace, flags.step, earlier) for line, trace in enumerate(traces, 1)]
     seconds = time.process_time() - started
 
     healthy = [outcome for outcome in outcomes if outcome.healthy]

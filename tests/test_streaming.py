@@ -100,6 +100,15 @@ def test_a_reply_that_goes_wrong_is_ended_on_the_server_within_2000_tokens(proje
 
 
 @pytest.mark.simulated
+def test_a_loop_is_ended_as_soon_on_a_chat_stream_that_has_many_tokens_in_a_chunk(project, server):
+    server.faults, server.mean_tokens, server.spread, server.stream_interval = {"router"}, 400, 0.01, 64
+    server.faults_of = on_prompts(lambda number: number == 0, "late_loop")
+    first_try = project.sample([92], lambda: server.generated_by_prompt["Question 0"] / max(server.aborted, 1))
+    project.prompts(questions(2)).run()
+    assert server.fault_at < first_try[0] < server.fault_at + 2000
+
+
+@pytest.mark.simulated
 def test_at_temperature_0_the_same_reply_is_not_paid_for_three_times(project, server):
     server.faults_of = on_prompts(lambda number: number == 0, "loop")
     project.configure(temperature=0, attempts=5).prompts(questions(2)).run()

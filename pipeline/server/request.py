@@ -12,6 +12,7 @@ from pipeline.rules import checks
 from pipeline.rules.copies import CopiedReplies
 
 CHECK_EVERY = 256  # tokens between two checks of a growing reply
+CHECK_EVERY_CHARACTERS = 1024  # the same on a stream with no ids, which does not say how many tokens a chunk holds
 NO_IDS: TokenIds = np.zeros(0, np.int32)
 
 
@@ -61,6 +62,7 @@ class Progress:
     _ids: list[TokenIds] = field(default_factory=lambda: [NO_IDS])
     _checked_tokens: int = 0
     _checked_text: int = 0
+    _unchecked_characters: int = 0  # only of chunks that came with no ids
 
     @property
     def text(self) -> str:
@@ -79,12 +81,16 @@ class Progress:
         self.prompt_ids, self._texts, self._ids = prompt_ids, [text], [output_ids]
 
     def add(self, text: str, ids: TokenIds, tokens: int) -> None:
-        """Raises once the reply breaks a rule."""
+        """Add a chunk of the stream, and raise a Failure once the reply breaks a rule."""
         self._texts.append(text)
         if len(ids):
             self._ids.append(ids)
+        else:
+            self._unchecked_characters += len(text)
         self.count(tokens)
-        if self.may_cut and self.tokens - self._checked_tokens >= CHECK_EVERY and (reason := self.check()):
+        has_enough_tokens = self.tokens - self._checked_tokens >= CHECK_EVERY
+        is_due = has_enough_tokens or self._unchecked_characters >= CHECK_EVERY_CHARACTERS
+        if self.may_cut and is_due and (reason := self.check()):
             raise Failure(reason, checks.MEANINGS[reason])
 
     def count(self, tokens: int) -> None:
@@ -102,7 +108,7 @@ class Progress:
             prompt=self.prompt,
         )
         if reason is None:
-            self._checked_tokens, self._checked_text = self.tokens, len(self.text)
+            self._checked_tokens, self._checked_text, self._unchecked_characters = self.tokens, len(self.text), 0
         return reason
 
 

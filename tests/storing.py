@@ -71,7 +71,7 @@ def store(folder, rows, **options):
 
 def plan_of(folder, numbers, texts=None, excluded=()):
     """Freeze a plan of these prompts, and ask for all of it."""
-    dataset = Config(exclude=["eval.jsonl"] if excluded else []).for_input("d.jsonl")
+    dataset = Config().for_input("d.jsonl")
     texts = {number: f"Question {number}." for number in numbers} | (texts or {})
     prompts = [Prompt(name(n), (Exchange(({"role": "user", "content": text},)),), None) for n, text in texts.items()]
     folder.create()

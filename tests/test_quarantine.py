@@ -94,6 +94,18 @@ def test_remove_gives_a_damaged_shard_no_new_checksum(out, folder):
     assert prompts_viewed(folder) == [name(1)]
 
 
+def test_a_long_reply_under_three_questions_is_kept_once_across_shards(out, folder):
+    def copied(number):
+        plain, asked = row(number), json.dumps([{"role": "user", "content": f"Question {number}"}])
+        reasoning = " ".join(f"Step {step} gives {step * step}." for step in range(40))
+        return replace(plain, new_messages=asked, completion=replace(plain.completion, reasoning=reasoning))
+
+    store(folder, map(copied, range(3)), shard_rows=1)
+    assert out.problems() == {"copied_reply"}
+    out("validate", "--quarantine")
+    assert (prompts_viewed(folder), out("validate").code) == ([name(0)], 0)
+
+
 def test_a_choice_that_would_miss_a_live_runs_rows_is_refused(out, folder):
     store(folder, [row(0, server="http://bad")])
 

@@ -52,7 +52,6 @@ class Plan:
     version: int = 1
     samples: int = 1  # this and the next are the last run's
     count: int | None = None
-    exclude_files: Stamps = field(default_factory=list)
     exclusions: list[str] = field(default_factory=list)  # the digests of the evaluation sets that no prompt matches
     keep_secrets: bool | None = None  # None if the prompts were never checked for secrets
     barred: list[str] = field(default_factory=list)  # prompts that were planned or stored until the gate barred them

@@ -105,7 +105,7 @@ def count_to_generate(folder: Folder, inventory: Inventory, dataset: Dataset | N
     if not (plan := read_plan(folder.path)):
         return 0
     wanted, samples = (dataset.count, dataset.samples) if dataset else (plan.count, plan.samples)
-    census = Census(**plan.census)
+    census = Census.from_json(plan.census)
     dropped = census.duplicates + census.collapsed + sum(census.skipped.values()) + sum(census.excluded.values())
     usable = plan.size if plan.whole_source else census.rows - dropped
     not_drawn = max(min(usable, wanted or usable) - plan.size, 0)

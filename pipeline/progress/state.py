@@ -1,7 +1,7 @@
 """The state of a job, from its files and the heartbeats of its runs. `status`, its metrics and Python all read this."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -108,10 +108,7 @@ def servers_of(beats: Sequence[Beat]) -> list[dict[str, Any]]:
 def _changes_to_plan(folder: Folder, dataset: Dataset) -> str:
     if not (plan := read_plan(folder.path)):
         return "it has none yet"
-    # A run may have had --exclude, which is in no config.
-    settings = {name: value for name, value in plan.settings.items() if name != "exclude"}
-    without = replace(plan, settings=settings, exclude_files=[]), dataset.model_copy(update={"exclude": ()})
-    return "; ".join(differences(*without))
+    return "; ".join(differences(plan, dataset))
 
 
 def _has_work(folder: Folder, counts: Counts) -> bool:

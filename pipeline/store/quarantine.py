@@ -57,7 +57,7 @@ def mend(folder: Folder, shard_rows: int) -> list[Verdict]:
         finish_sealing(folder)
     inspector = Inspector(folder)
     bad = [verdict for path in inspector.paths() if (verdict := inspector.check_file(path)).problems]
-    moved = _quarantine_shards(folder, bad)
+    moved = _quarantine_shards(inspector, bad)
     with write_lock(folder.out):
         moved += recover(folder, shard_rows)
     if lines := unreadable_rejects(folder):
@@ -74,8 +74,9 @@ def check_and_quarantine(out: Path, folders: Sequence[Folder], select: Selector 
     verdicts = check_bookkeeping(out, folders)
     for folder in folders:
         verdicts += _quarantine_unsealed(folder, select, EVERY_SHARE)
-        found = check_shards(folder, select)
-        _quarantine_shards(folder, [verdict for verdict in found if verdict.problems], select)
+        inspector = Inspector(folder, select)
+        found = check_shards(inspector)
+        _quarantine_shards(inspector, [verdict for verdict in found if verdict.problems])
         with write_lock(out):
             verdicts += found + recover(folder)
         sort_shards(folder)
@@ -95,7 +96,7 @@ def quarantine_recent(folder: Folder, share: Share, server: str, since_ms: int) 
     inspector = Inspector(folder, select, share)
     recent = [shard for shard, seal in read_seals(folder).items() if seal.tally.last_ms >= since_ms]
     bad = [verdict for shard in recent if (verdict := inspector.check_rows(shard)[0]).problems]
-    verdicts += _quarantine_shards(folder, bad, select, share)
+    verdicts += _quarantine_shards(inspector, bad)
     with write_lock(folder.out):
         return verdicts + recover(folder)
 
@@ -133,14 +134,12 @@ def forget_missing(out: Path, names: Collection[str]) -> list[str]:
     return [folder.name for folder in missing]
 
 
-def _quarantine_shards(
-    folder: Folder, bad: Sequence[Verdict], select: Selector | None = None, share: Share = EVERY_SHARE
-) -> list[Verdict]:
+def _quarantine_shards(inspector: Inspector, bad: Sequence[Verdict]) -> list[Verdict]:
     """Move these files aside, seal their intact conversations again, and say what each file lost.
 
     Call `recover` afterwards, since some conversations may have to wait in journals.
     """
-    moved = []
+    folder, moved = inspector.folder, []
     seals = SealCache(folder)
     doubtful = {verdict.path.name for verdict in bad}
     for found in bad:
@@ -148,7 +147,7 @@ def _quarantine_shards(
             if files.exists(folder.quarantine / found.path.name) and not files.exists(found.path):
                 folder.move_to_quarantine(seal_path(found.path))  # another quarantine came first
             else:
-                moved.append(_replace_bad_shard(Inspector(folder, select, share), found, seals, doubtful))
+                moved.append(_replace_bad_shard(inspector.afresh(), found, seals, doubtful))
     return moved
 
 

@@ -15,8 +15,9 @@ from typing import Any
 import orjson
 
 from pipeline.core import files
-from pipeline.core.records import Message, Share
+from pipeline.core.records import Message, Reason, Share, last_user_message
 from pipeline.rules import checks
+from pipeline.rules.copies import CopiedReplies
 from pipeline.store import views
 from pipeline.store.gate import Gate
 from pipeline.store.hashes import checksum
@@ -122,11 +123,18 @@ class Inspector:
         self._select = select
         self._share = share
         self._seen: set[str] = set()
+        self._replies = CopiedReplies()
         settings = read_settings(folder.out)
         self._models = settings.models if settings else None
         # How the chat template ends a prompt that asks for thinking. It matters only where OUT has both modes.
         identities = settings.identities if settings and len(settings.reasoning) > 1 else []
         self._thinking_ends = {last for identity in identities for last in identity["template"][-1:]}
+
+    def afresh(self) -> "Inspector":
+        """Return an inspector to check a shard again. It has seen no conversation, but knows the long replies."""
+        again = Inspector(self.folder, self._select, self._share)
+        again._replies = self._replies
+        return again
 
     def paths(self) -> list[Path]:
         """Every shard that is or should be there, and every foreign file among them. The sealed ones come first."""
@@ -222,7 +230,10 @@ class Inspector:
         if self._is_in_other_mode(record):
             return Damage.WRONG_MODE
         told += orjson.loads(record["new_messages"])
-        return checks.check(to_row(record).completion, checks.prompt_text(told))
+        if reason := checks.check(to_row(record).completion, checks.prompt_text(told)):
+            return reason
+        is_copy = self._replies.is_copy(last_user_message(told), record["reasoning"], record["content"])
+        return Reason.COPIED_REPLY if is_copy else None
 
     def _is_in_other_mode(self, record: Record) -> bool:
         """Earlier releases continued a reply after a variant's share was edited, and split it for its new mode."""
@@ -259,15 +270,15 @@ def check(
     """Check every shard, journal and view, as `validate` does."""
     verdicts = []
     for folder in folders:
-        verdicts += check_shards(folder, select, gate)
+        verdicts += check_shards(Inspector(folder, select), gate)
         verdicts += check_journals(folder)
         verdicts += selected_unsealed(folder, select) if select else ()
     return verdicts + check_bookkeeping(out, folders)
 
 
-def check_shards(folder: Folder, select: Selector | None = None, gate: Gate | None = None) -> list[Verdict]:
+def check_shards(inspector: Inspector, gate: Gate | None = None) -> list[Verdict]:
     """Check every row. With a `gate`, also count the conversations that it bars in shards that are not withheld."""
-    inspector = Inspector(folder, select)
+    folder = inspector.folder
 
     def check_one(path: Path) -> Verdict:
         verdict, sound = inspector.check_rows(path)

@@ -1,9 +1,12 @@
 """The files that users bring."""
 
+import bz2
 import gzip
+import io
 import json
 import lzma
 import tracemalloc
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +20,7 @@ from pipeline.core.config import Config
 from pipeline.core.errors import UsageError
 from pipeline.prompts import limits
 from pipeline.prompts.loading import Census, load_prompts
+from support import questions
 
 TEXTS = ["One, two; three", 'Say "é"\nand\u2028more', "2024-01-01"]
 ROWS = [{"prompt": text} for text in TEXTS]
@@ -48,7 +52,21 @@ def arrow(new):
     return written(write)
 
 
+def zipped(members):
+    with zipfile.ZipFile(sink := io.BytesIO(), "w") as archive:
+        for name, data in members.items():
+            archive.writestr(zipfile.ZipInfo(name), data)
+    return sink.getvalue()
+
+
 FILES = {
+    "a.jsonl.zip": zipped({"a/": b"", "a/a.jsonl": JSONL, "__MACOSX/._a.jsonl": b"\0"}),
+    "a.jsonl.bz2": bz2.compress(JSONL),
+    "two frames.jsonl.zst": zstandard.compress(JSONL[:30]) + zstandard.compress(JSONL[30:]),
+    "array.txt": json.dumps(ROWS).encode(),
+    "lines.txt": JSONL,
+    "title that is a key.csv": "\n".join(["Prompt,", "id,prompt", *(f"1,{cell}" for cell in CELLS)]).encode(),
+    "dated.csv": "\n".join(["Exported by,Ann", "", "id,prompt", *(f"1,{cell}" for cell in CELLS)]).encode(),
     "plain.jsonl": JSONL,
     "windows.JSONL": b"\xef\xbb\xbf" + b"\r\n\r\n".join(line.encode() for line in LINES) + b"\r\n",
     "keys.jsonl": JSONL.replace(b"prompt", b"Question"),
@@ -148,9 +166,13 @@ def test_a_csv_row_with_a_stray_comma_is_skipped_and_not_cut(tmp_path):
         ("a.json", b'// exported\n[\n  "x",\n  "y"\n]', "line 2 has other text above it"),
         ("a.json", b'[{"prompt": "x"},', "cut short"),
         ("a.jsonl.gz", gzip.compress(JSONL, mtime=0)[:-20], "Check that it is whole"),
+        ("a.jsonl.zip", zipped({}), "it is empty"),
+        ("a.jsonl.zip", zipped({"a.jsonl": JSONL, "b.jsonl": JSONL}), "holds 2 files (['a.jsonl', 'b.jsonl']). Unpack"),
+        ("a.jsonl", JSONL + b'\n{"prompt": "Caf\xe9"}', "not UTF-8"),
+        ("a.csv", b'id,prompt\n1,One\n2,"Two\n3,Three\n4,Four', "a quote in the row at line 3 is not closed"),
         ("a.parquet", b"not parquet", "is what its name says"),
         ("a.xlsx", b"PK", "Save it as CSV"),
-        ("a.docx", b"PK", "Save it as .jsonl"),
+        ("a.docx", b"PK", "Convert it to JSONL"),
     ],
 )
 def test_a_file_with_nothing_usable_names_the_cause(tmp_path, name, data, said):
@@ -158,6 +180,58 @@ def test_a_file_with_nothing_usable_names_the_cause(tmp_path, name, data, said):
     with pytest.raises(UsageError) as error:
         load(tmp_path / name)
     assert said in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.jsonl.bz2", "a.jsonl.xz", "a.jsonl.zst", "a.jsonl.zip"])
+def test_an_archive_that_is_cut_anywhere_is_refused(tmp_path, name):
+    for length in range(1, len(FILES[name]), 7):
+        (tmp_path / name).write_bytes(FILES[name][:length])
+        with pytest.raises(UsageError, match="Check that it is whole"):
+            load(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["more.xlsx", "more.zip", "more.feather", "a.jsonl.1"])
+def test_a_data_file_in_a_folder_that_cannot_be_read_is_named(tmp_path, name):
+    (tmp_path / "a.jsonl").write_bytes(JSONL)
+    (tmp_path / name).write_bytes(b"PK")
+    for source in (tmp_path, tmp_path / "*"):
+        with pytest.raises(UsageError, match=f"{name} is not a kind of file that can be read"):
+            load(source)
+
+
+def test_a_spreadsheet_is_no_obstacle_once_it_is_saved_as_csv(tmp_path):
+    (tmp_path / "a.xlsx").write_bytes(b"PK")
+    (tmp_path / "a.csv").write_bytes(FILES["comma.csv"])
+    assert texts_in(tmp_path) == TEXTS
+
+
+@pytest.mark.parametrize("source", ["in/loop.jsonl", "in", "in/*"])
+def test_a_symlink_loop_is_named(project, source):
+    (project.folder / "in").mkdir()
+    (project.folder / "in/a.jsonl").write_bytes(JSONL)
+    (project.folder / "in/loop.jsonl").symlink_to("loop.jsonl")
+    said = project.configure({"source": source}).run("--dry-run", code=2).err
+    assert "loop.jsonl is a link that leads to no file" in said
+
+
+def test_a_folder_or_a_glob_leaves_out_what_the_pipeline_wrote_there(project):
+    data = project.folder / "data"
+    project.out = data / "out"
+    project.prompts(questions(6)).run()
+    assert project("export", "--to", data / "train", "--holdout", 2).code == 0
+    assert project("export", "--to", data / "chats", "--format", "messages", "--force").code == 0
+    (data / "chats/export.json").unlink()  # as an earlier release left it
+    (data / "drafter").mkdir()
+    (data / "drafter/config.json").write_text('{"architectures": ["LlamaForCausalLMEagle3"]}')
+    (data / "before.json").write_text('{"accept_length": 2.5, "prompts": {"count": 2}}')
+    (data / "mine").mkdir()
+    (data / "mine/README.md").write_text("# My prompts")
+    (data / "mine/a.jsonl").write_bytes(JSONL)
+    for source in (data, data / "*", data / "**/*.json*"):
+        assert texts_in(source) == TEXTS
+        assert not load(source)[1].skipped
+    assert len(texts_in(data / "train/holdout.jsonl")) == 2
+    assert len(texts_in(data / "chats/train*.jsonl")) == 4
 
 
 def test_no_reader_alters_a_tool_schema(tmp_path):
@@ -297,4 +371,5 @@ def test_every_arrow_type_is_read(tmp_path):
     }
     with pa.ipc.new_file(tmp_path / "a.arrow", pa.table(columns).schema) as writer:
         writer.write_table(pa.table(columns))
-    assert texts_in(tmp_path / "a.arrow") == TEXTS
+    (text, *_) = texts_in(tmp_path / "a.arrow", template="|".join(f"{{{name}}}" for name in columns))
+    assert text == f"{TEXTS[0]}|a|('a', 1)|1|1|{{}}|1|"

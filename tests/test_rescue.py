@@ -3,6 +3,7 @@
 import itertools
 import json
 import shlex
+import string
 from pathlib import Path
 from random import Random
 
@@ -151,6 +152,23 @@ def test_a_reply_is_ingested_alike_wherever_its_row_keeps_the_reasoning(tmp_path
     assert [output(row) for row in project.rows()] == ["I add.</think>Five.<|im_end|>"] * 4
 
 
+@pytest.mark.xfail(strict=True, reason="ingest does not call check_columns yet")
+def test_ingest_refuses_an_unread_column_before_it_stores_any_row(project, tokenizer):
+    rows = answered(70, empty=(69,))
+    rows[-1]["hint"] = "Think of tides."
+    assert "--ignore-column hint" in ingest(project, rows, tokenizer, code=2).err
+    assert not project.rows()
+    result = ingest(project, rows, tokenizer, "--ignore-column", "hint", "--write-bad", project.folder / "bad.jsonl")
+    assert command("run", *advised_run(result), "--base-url", project.url).code == 0
+    assert len(project.rows()) == 70
+
+
+def test_validate_judges_the_replies_whatever_other_columns_there_are(tmp_path):
+    rows = [{**row, "hint": "Think of tides."} for row in answered(3, empty=(1,))]
+    path = write_jsonl(tmp_path / "a.jsonl", rows)
+    assert problems(path, "--write-bad", tmp_path / "bad.jsonl") == {"empty_reasoning": 1}
+
+
 def test_ingest_keeps_a_reply_that_quotes_its_prompt(tmp_path, tokenizer):
     row = json.loads((REPLIES / "quoted_mojibake.jsonl").read_text(encoding="utf-8"))
     assert "garbage 1" in ingest(project := Project(tmp_path), [row, {**row, "prompt": "Why?"}], tokenizer).out
@@ -196,8 +214,10 @@ def test_a_reply_beside_a_history_is_generated_again_on_that_history(project, se
 
 
 @pytest.mark.parametrize("reasoning", ["required", "none"])
-def test_exported_text_is_ingested_as_the_rows_that_it_was(tmp_path, project, tokenizer, reasoning):
-    project.configure({"samples": 2}, reasoning=reasoning).prompts([*questions(2), {"turns": ["One", "Two é中"]}]).run()
+def test_exported_text_is_ingested_as_the_rows_that_it_was(tmp_path, project, server, tokenizer, reasoning):
+    project.configure(reasoning=reasoning).prompts([*questions(2), {"turns": ["One", "Two é中"]}]).run()
+    server.mean_tokens += 40  # so that the second samples are no copies, which an export would leave out
+    project.run("--samples", 2)
     assert project("export", "--format", "messages", "--to", tmp_path / "text").code == 0
     (tmp_path / "again").mkdir()
     again = Project(tmp_path / "again").configure(reasoning=reasoning)
@@ -285,7 +305,27 @@ def test_ingest_does_not_bring_an_erased_prompt_back(tmp_path, tokenizer):
     project = Project(tmp_path)
     ingest(project, answered(3), tokenizer)
     assert project("remove", "--matching", "Question 1", "--yes").code == 0
-    assert "1 were left out, because `remove`" in ingest(project, answered(3), tokenizer).out
+    assert "1 were left out, because their prompt was erased" in ingest(project, answered(3), tokenizer).out
+    assert len(project.rows()) == 2
+
+
+def test_ingest_leaves_out_secrets_unless_told_to_keep_them(tmp_path, tokenizer):
+    key = "ghp_" + "".join(Random(0).choices(string.ascii_letters + string.digits, k=36))
+    rows = answered(3)
+    rows[0]["prompt"], rows[1]["content"] = f"Is {key} valid?", f"Use {key} here."
+    project = Project(tmp_path)
+    assert "2 were left out, because they seem to hold a key" in ingest(project, rows, tokenizer).out
+    assert len(project.rows()) == 1
+    assert "Ingested 2 conversations" in ingest(project, rows, tokenizer, "--keep-secrets").out
+    assert any(".withheld" in shard.name for shard in project.shards())
+    assert len(project.rows()) == 1
+
+
+def test_ingest_leaves_out_what_a_top_level_exclude_matches(tmp_path, tokenizer):
+    project = Project(tmp_path)
+    write_jsonl(tmp_path / "evaluation.jsonl", questions(1))
+    project.config.write_text("{exclude: evaluation.jsonl, datasets: {d: {source: d.jsonl}}}")
+    assert "1 were left out, because their prompt matches" in ingest(project, answered(3), tokenizer).out
     assert len(project.rows()) == 2
 
 

@@ -3,8 +3,6 @@
 import json
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,9 +13,12 @@ from pipeline.core.errors import UsageError
 from pipeline.planning.plan import decode
 from pipeline.planning.sampling import Sample
 from pipeline.prompts.census import Census
+from pipeline.prompts.evaluation import evaluation_texts
 from pipeline.prompts.loading import read_source
 from pipeline.prompts.tools import mended
-from pipeline.store.removed import Removed
+from pipeline.rules.overlap import Index
+from pipeline.store.exclusions import Exclusion
+from pipeline.store.gate import Gate
 from support import asked, write_jsonl
 
 INPUTS = Path(__file__).with_name("inputs")
@@ -25,7 +26,8 @@ INPUTS = Path(__file__).with_name("inputs")
 
 def planned(source, **keys):
     dataset, census = Config().for_input(str(source)).model_copy(update=keys), Census()
-    return list(map(decode, Sample(dataset, census, (), Removed()).lines(read_source(dataset, census), None))), census
+    gate = Gate([Exclusion(name, "", Index.of(evaluation_texts(name))) for name in dataset.exclude])
+    return list(map(decode, Sample(dataset, census, (), gate).lines(read_source(dataset, census), None))), census
 
 
 @pytest.fixture
@@ -140,10 +142,9 @@ READINGS = {
 
 @pytest.mark.parametrize("path", sorted(INPUTS.glob("*.*")), ids=lambda path: path.name)
 def test_each_shape_gives_its_right_reading(path):
-    prompts, census = found = planned(path)
+    prompts, census = found = planned(path, ignore_columns=("note",) * ("wrapped" in path.name))
     assert outlines(found) == sorted(READINGS[path.name])
-    overlooked = ["note"] if "wrapped" in path.name else []
-    assert (census.skipped, census.overlooked, census.secrets) == ({}, overlooked, 0)
+    assert census.skipped == {}
     for schema in (schema for prompt in prompts for schema in schemas(prompt).values()):
         Draft202012Validator.check_schema(schema)
         assert schema["type"] == "object"
@@ -202,7 +203,8 @@ def test_an_array_is_one_conversation_only_if_its_items_are_nothing_but_messages
     first, second = rows_of("18_list_on_each_line.jsonl")
     assert read(second) == ["user:Name a soft metal. | user:And a hard one?"]
     assert read([first, second]) == sorted(READINGS["18_list_on_each_line.jsonl"])
-    assert read(first, column="content") == ["user:Often for comfort.", "user:Why do cats purr?"]
+    with pytest.raises(UsageError, match="each row is one message"):
+        read(first, column="content")
     assert read([{"role": "user", "prompt": "A"}, {"role": "user", "prompt": "B"}]) == ["user:A", "user:B"]
 
 
@@ -251,7 +253,7 @@ def test_geminis_calls_results_and_tools_are_read(plan):
     rows = [{"contents": contents, "tools": tools, "generationConfig": {"topK": 1}}, image]
     (prompt,), census = plan(rows)
     assert (outline(prompt), schemas(prompt)) == ('user:Tide? f{"a": 1}={"at": 4} +f', {"f": {"type": "object"}})
-    assert (census.skipped, census.overlooked) == ({"content is not text": 1}, [])
+    assert census.skipped == {"content is not text": 1}
     assert outlines(plan(rows, turns="last")) == ['user:Tide? assistant: tool:{"at": 4} +f']
 
 
@@ -305,48 +307,10 @@ def test_tool_markup_goes_and_the_rest_of_the_system_message_stays(plan):
     assert outlines(plan([{"system": about, "prompt": "Hi"}])) == [f"system:{about} user:Hi"]
 
 
-@pytest.mark.parametrize(
-    "other",
-    [
-        {"context": "The ledger shows fog."},
-        {"choices": ["a", "b"]},
-        {"history": "Nothing so far."},
-        {"instructions": "Boil it."},
-        {"a": "Paris"},
-        {"背景": "雾"},
-        {"task": "Translate what follows into French, and keep all of the names as they are."},
-    ],
-)
-def test_a_column_of_text_that_is_not_read_is_named_with_the_cure(plan, other):
-    (name,) = other
-    (warning,) = plan([{"question": "Why?"}, {"question": "How?", **other}])[1].lines()
-    assert f"structure: {name}." in warning
-    assert f"--template (`template:`), such as '{{{name}}}\\n\\n{{question}}'" in warning
-
-
-def test_answers_metadata_numbers_and_copies_give_no_warning(plan):
-    row = {"id": "x", "dataset": "d", "generation": {"top_p": 1}, "messages": [{"role": "user", "content": "Hi"}]}
-    row |= {"prompt": "Hi", "gold_answers": ["a"], "task": "chat", "weight": "0.5", "n": 3, "notes": ""}
-    assert plan([row])[1].lines() == []
-
-
-def test_a_column_that_is_empty_at_first_is_still_noticed_in_parquet(tmp_path):
-    rows = [{"question": f"Q{n}", "hint": "Look up." if n == 9 else None, "answer": "x"} for n in range(10)]
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=2)
-    census = planned(tmp_path / "a.parquet")[1]
-    assert (census.overlooked, census.columns()) == (["hint"], "columns read: question; ignored: answer, hint")
-
-
-def test_the_warning_comes_before_any_generation(project, dead_url):
-    project.prompts([{"question": "Why?", "context": "Fog."}])
-    assert "structure: context." in project.run("--base-url", dead_url, code=3).err
-
-
 def test_a_template_substitutes_and_evaluates_nothing(plan):
     row = {"Text": "{q.ask} {0.__class__}", "q": {"ask": "Why?", "choices": ["a", 2]}, "hint": None, "system": "S"}
     found = plan([row], template=r"{text}\n{{{q.ask}}}{hint}\n{q.choices} {q.choices.0} \\neq")
     assert outlines(found) == ["system:S user:{q.ask} {0.__class__}\n{Why?}\na\n2 a \\neq"]
-    assert not found[1].overlooked
     with pytest.raises(UsageError, match=r"column 'text.__class__' is missing(.|\n)*Its columns are: 'Text'"):
         plan([row], template="{text.__class__}")
 
@@ -365,10 +329,12 @@ def test_a_template_reads_the_columns_of_a_csv(tmp_path):
 def test_a_dotted_column_reads_a_nested_one_with_its_neighbours(plan):
     call = {"msgs": [{"role": "user", "content": "Hi"}], "system": "S", "doc": "Fog is thick."}
     for row in ({"log": {"call": call}, "msgs": "other"}, {"log": json.dumps({"call": call})}):
-        found = plan([row], column="log.call.msgs")
-        assert (outlines(found), found[1].overlooked) == (["system:S user:Hi"], ["log.call.doc"])
-    assert outlines(plan([{"a.b": "flat", "a": {"b": "nested"}}], column="a.b")) == ["user:flat"]
-    assert outlines(plan([{"a": ["x", "y"]}], column="a.1")) == ["user:y"]
+        with pytest.raises(UsageError, match=r"--ignore-column log\.call\.doc "):
+            plan([row], column="log.call.msgs")
+        assert outlines(plan([row], column="log.call.msgs", ignore_columns=("log.call.doc",))) == ["system:S user:Hi"]
+    assert outlines(plan([{"a.b": "flat", "a": {"b": "nested"}}], column="a.b", ignore_columns=("a",))) == ["user:flat"]
+    assert outlines(plan([{"a": {"b.c": "dotted"}}], column="a.b.c")) == ["user:dotted"]
+    assert outlines(plan([{"a": ["x", "y"]}], column="a.1", ignore_columns=("a.0",))) == ["user:y"]
 
 
 def chat(name, turns, answered=False):

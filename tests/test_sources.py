@@ -119,17 +119,16 @@ def test_an_unreachable_hub_is_named_and_local_sources_go_on(project, on_the_hub
 
 @pytest.mark.slow
 def test_planning_states_its_cost_and_fetches_only_the_needed_columns(project, on_the_hub):
-    said = project.configure({"source": "someone/wide"}).run("--plan-only").err
+    said = project.configure({"source": "someone/wide", "ignore_columns": "hint"}).run("--plan-only").err
     size = sum(map(len, OTHERS["someone/wide"].values()))
     assert f"planning streams the needed columns of {size / 1e6:.1f} MB in 2 files" in said
-    assert said.count("ignored columns that hold text or structure: hint.") == 1
     assert "2,000 prompts from 2,000 rows" in said
     assert on_the_hub.sent < size / 5
 
 
 @pytest.mark.slow
 def test_a_dry_run_reads_only_the_start_of_a_hub_source(project, on_the_hub):
-    child = project.configure({"source": "someone/wide", "count": 1500}).start("--dry-run")
+    child = project.configure({"source": "someone/wide", "count": 1500, "ignore_columns": "hint"}).start("--dry-run")
     said = child.communicate()[0]
     assert child.returncode == 0, said
     assert "only its first 200 rows were read. Up to 1,500 to generate." in said
@@ -139,7 +138,10 @@ def test_a_dry_run_reads_only_the_start_of_a_hub_source(project, on_the_hub):
 
 @pytest.mark.slow
 def test_a_source_that_hangs_holds_up_no_other(project, on_the_hub):
-    datasets = {"slow": {"source": "someone/wide"}, "d": {"source": "ise-uiuc/Magicoder-Evol-Instruct-110K"}}
+    datasets = {
+        "slow": {"source": "someone/wide", "ignore_columns": "hint"},
+        "d": {"source": "ise-uiuc/Magicoder-Evol-Instruct-110K"},
+    }
     project.config.write_text(json.dumps({"datasets": datasets}))
     other_is_planned, failures = (project.out / "d/plan.json").exists, []
 

@@ -13,7 +13,7 @@ def build_prompt(transcript: Transcript, turns: str, seed: int, drop_system: boo
     """The prompt, and a note for each thing that was left out of it or changed."""
     notes: set[str] = set()
     transcript = without_tool_markup(transcript, notes)
-    declared = declared_tools(transcript.tools, notes)
+    declared = declared_tools(transcript.tools, notes) if transcript.tools else []
     kept = _from_first_user_message(transcript.turns, drop_system, notes)
     if turns == "random":
         history, places = _history(kept, notes)

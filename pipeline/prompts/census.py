@@ -8,7 +8,6 @@ from pipeline.core.text import one_line
 PLACES = 10  # kept for each reason
 MOST_COLUMNS = 30  # kept in each list
 EXAMPLES = 3  # kept for each file of `exclude`
-SECRETS = "secrets"  # the key of their places
 
 
 @dataclass
@@ -39,9 +38,6 @@ class Census:
     def mark(self, counts: dict[str, int], reason: str, place: str) -> None:
         reason = storable(reason)
         counts[reason] = counts.get(reason, 0) + 1
-        self.add_place(reason, place)
-
-    def add_place(self, reason: str, place: str) -> None:
         if len(places := self.places.setdefault(reason, [])) < PLACES:
             places.append(place)
 
@@ -66,18 +62,7 @@ class Census:
             for kind, counts in (("skipped", self.skipped), ("changed", self.notes))
             for reason, count in counts.items()
         ]
-        lines += [f"excluded {count:,}: they match {source}" for source, count in self.excluded.items()]
-        return [*lines, *self.column_warnings(), *self.remarks]
-
-    def column_warnings(self) -> list[str]:
-        if not self.overlooked:
-            return []
-        template = "\\n\\n".join(f"{{{name}}}" for name in (*self.overlooked, *self.read[:1]))
-        return [
-            f"warning: ignored columns that hold text or structure: {', '.join(self.overlooked)}. If they belong in "
-            f"the prompt, build it with --template (`template:`), such as '{template}'. To read one in place of "
-            f"{self.read[0]}, name it with --column (`column:`)."
-        ]
+        return lines + [f"excluded {count:,}: they match {source}" for source, count in self.excluded.items()]
 
     def columns(self) -> str:
         ignored = [name for name in self.ignored if name not in self.read]

@@ -1,37 +1,14 @@
-"""Which columns of a row make its prompt: nested ones, a template's, and those that are left unread."""
+"""The columns that the user names: a dotted path to a nested column, or a template of several columns."""
 
 import json
 import re
-from functools import lru_cache
 from string import Formatter
 from typing import Any
 
 from pipeline.core.errors import UsageError
-from pipeline.prompts.transcript import Transcript, Unusable, check_depth, structured
+from pipeline.prompts.transcript import Unusable, check_depth, structured
 
-# Logs and batch files keep a request under one of these.
-WRAPPERS = ("body", "request", "request_body", "params", "responses_create_params", "input")
 MISSING: Any = object()
-
-# A column holds an answer or metadata if it has one of these names, or if its name ends in one of the words below.
-_KNOWN_NAMES = """
-    chosen rejected ground_truth gold eval_logs generated_patch patch unit_tests test tests test_cases test_list
-    entry_point target_tools other extra extra_info generation_algorithm llm_judgement reasoning_content reward_model
-    input_ids loss_mask attention_mask tool_choice response_format stream_options stop logit_bias reasoning_effort
-    chat_template_kwargs extra_body thinking created_at updated_at finish_reason ability canary
-    generationconfig generation_config safetysettings safety_settings toolconfig tool_config
-"""
-_KNOWN_ENDINGS = """
-    answer response output completion solution label target reference reasoning rationale explanation generation cot
-    id uuid uid idx index hash key name type kind category domain tag origin dataset subset split lang language
-    licence license author url method endpoint header model provider version status state error date time timestamp
-    created score rating rank difficulty level usage meta metadata
-"""
-_NAMES, _ENDINGS = frozenset(_KNOWN_NAMES.split()), frozenset(_KNOWN_ENDINGS.split())
-# These are metadata in some sources and part of the prompt in others. A short value is taken for a label.
-_MAYBE_LABELS = ("task", "source", "topic", "subject", "user")
-_LONGEST_LABEL = 60
-_NO_TEXT = re.compile(r"\s*(?:[-+.,\d]*(?:e[-+]?\d+)?|true|false|null|none|nan|\[\]|\{\})\s*", re.I)
 
 
 class Template:
@@ -46,16 +23,18 @@ class Template:
         except ValueError as error:
             raise UsageError(f"The template (--template, `template:`) cannot be read: {error}. {cure}") from None
         self._pieces = [(literal, name and name.strip().lower()) for literal, name, _, _ in pieces]
-        self.columns = [name for _, name in self._pieces if name]
+        self.columns = [name.removesuffix("?") for _, name in self._pieces if name]
         if not self.columns or any(name == "" or spec or conversion for _, name, spec, conversion in pieces):
             raise UsageError(f"The template (--template, `template:`) must name columns and do no more. {cure}")
 
     def fill(self, row: dict[str, Any]) -> str:
-        """A null counts as empty text."""
+        """Return the message for a row. A null counts as empty text, and so does a missing column in {name?}."""
         texts = {}
-        for name in self.columns:
-            if (value := look_up(row, name)) is MISSING:
-                raise Unusable(f"the template's column {name!r} is missing")
+        for name in filter(None, (name for _, name in self._pieces)):
+            if (value := look_up(row, name)) is MISSING and name.endswith("?"):
+                value = look_up(row, name[:-1], None)
+            if value is MISSING:
+                raise Unusable(f"the template's column {name!r} is missing (write {{{name}?}} if it may be)")
             texts[name] = _as_text(value)
         if not any(text.strip() for text in texts.values()):
             raise Unusable("the template's columns are empty")
@@ -74,41 +53,17 @@ def _as_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | bool) else str(value)
 
 
-def look_up(value: Any, path: str) -> Any:
-    """The value at a dotted path, or MISSING. A number picks from a list, and a key with a dot in it comes first."""
-    for depth, step in enumerate(steps := path.split(".")):
-        value = structured(value)
-        if isinstance(value, list):
-            value = {str(index): item for index, item in enumerate(value)}
-        if not isinstance(value, dict):
-            return None if value is None else MISSING
-        value = {key.strip().lower(): item for key, item in value.items()}
-        if (rest := ".".join(steps[depth:])) in value:
-            return value[rest]
-        value = value.get(step, MISSING)
-    return MISSING
+def locate(value: Any, path: str) -> tuple[dict[str, Any], str]:
+    """Follow a dotted path. Return the innermost object and the key to take from it, which may itself have dots."""
+    if value is None:
+        return {path: None}, path
+    value = structured(value)
+    items = enumerate(value) if isinstance(value, list) else value.items() if isinstance(value, dict) else ()
+    fields = {str(key).strip().lower(): item for key, item in items}
+    step, _, rest = path.partition(".")
+    return (fields, path) if path in fields or step not in fields else locate(fields[step], rest)
 
 
-@lru_cache(maxsize=4096)
-def is_answer_or_metadata(column: str) -> bool:
-    words = re.findall(r"[a-z]+", column)
-    last = words[-1] if words else ""
-    return column in _NAMES or last in _ENDINGS or last.removesuffix("s") in _ENDINGS
-
-
-def holds_content(value: Any) -> bool:
-    """Text or structure. A CSV holds its numbers as text, and those do not count."""
-    if isinstance(value, str):
-        return bool(value.strip()) and not (len(value) < 40 and _NO_TEXT.fullmatch(value))
-    return isinstance(value, dict | list | bytes) and bool(value)
-
-
-def may_belong_in(transcript: Transcript, column: str, value: Any) -> bool:
-    """Whether an unread column's content is neither a label nor a copy of something that the prompt already has."""
-    if not isinstance(value, str):
-        return True
-    text = value.strip()
-    is_short = len(text) <= _LONGEST_LABEL
-    if is_short and column.rpartition("_")[2] in _MAYBE_LABELS:
-        return False
-    return not any(text == turn.text.strip() if is_short else text in turn.text for turn in transcript.turns)
+def look_up(value: Any, path: str, default: Any = MISSING) -> Any:
+    fields, key = locate(value, path)
+    return fields.get(key, default)

@@ -1,7 +1,5 @@
 """How large a row may be, and how far a file may expand when it is read."""
 
-from pipeline.prompts.transcript import Unusable
-
 MAX_ROW = 16 << 20  # characters
 MAX_EXPANSION = 1000  # times the file's size
 ALWAYS_ALLOWED = 64 << 20  # bytes, whatever the file's size
@@ -10,7 +8,7 @@ TOO_LONG = f"longer than {MAX_ROW >> 20} million characters"
 
 
 class BrokenFile(Exception):
-    """Nothing after this point in the file can be read."""
+    """The file cannot be read whole, so none of it is used. The message gives the cause and the cure."""
 
 
 class Allowance:
@@ -29,7 +27,3 @@ class Allowance:
     def spend(self, size: int) -> None:
         self.check(size)
         self._left -= size
-
-
-def too_long() -> Unusable:
-    return Unusable(TOO_LONG)

@@ -2,27 +2,29 @@
 
 import logging
 import re
+import shlex
 import time
+from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import PurePosixPath
 
 from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError
 from pipeline.core.records import Prompt
 from pipeline.prompts import hub
-from pipeline.prompts.census import MOST_COLUMNS, Census
-from pipeline.prompts.columns import is_answer_or_metadata
+from pipeline.prompts.census import MOST_COLUMNS, Census, storable
+from pipeline.prompts.logs import OneMessage
 from pipeline.prompts.parsing import NO_KNOWN_COLUMN, Reading, RowParser
-from pipeline.prompts.readers import READERS, TABLES, Rows, kind_of, read_rows
+from pipeline.prompts.readers import READERS, Rows, read_rows, suffix_of
 from pipeline.prompts.sources import is_on_hub, local_files, source_files
-from pipeline.prompts.transcript import Unusable
+from pipeline.prompts.transcript import COMMON_COLUMNS, Unusable
 from pipeline.prompts.versions import VERSIONS
 
-__all__ = ["Census", "RowParser", "describe_cost", "load_prompts", "may_declare_tools", "read_source"]
+__all__ = ["Census", "describe_cost", "load_prompts", "may_declare_tools", "read_source", "refusing_unread_columns"]
 PROGRESS_SECONDS = 20
 HOPELESS_ROWS = 1000  # a Hub source is not streamed further if none of these has a known column
-_SENTENCE = re.compile(r"(?:\S+ ){4}|[?？。]")  # in what should be a column's name
+LOOK_AHEAD = 1000  # rows that are read after the first unread column, so that one message names all such columns
 log = logging.getLogger(__name__)
 
 
@@ -39,14 +41,18 @@ def may_declare_tools(dataset: Dataset) -> bool:
 
 
 def read_source(dataset: Dataset, census: Census, files: dict[str, int] | None = None) -> Iterator[tuple[str, Reading]]:
-    """Each usable row with its place. `files` spares listing the source again."""
+    """Yield each usable row with its place. `files` spares listing the source again."""
+    return refusing_unread_columns(dataset.source, _readings(dataset, census, files))
+
+
+def _readings(dataset: Dataset, census: Census, files: dict[str, int] | None) -> Iterator[tuple[str, Reading]]:
     parser, on_hub = RowParser(dataset), is_on_hub(dataset)
-    files = files or source_files(dataset)
-    source = _Source(dataset, parser, census, files)
     seen: dict[str, None] = {}  # the columns of skipped rows
-    for place, row in parser.with_trees_joined(source.rows()):
+    for place, row in parser.with_trees_joined(source_rows(dataset, parser, census, files or source_files(dataset))):
         try:
             reading = parser.read(row)
+        except OneMessage as error:
+            raise UsageError(f"{dataset.source}, {place}: {error}") from None
         except Unusable as error:
             census.mark(census.skipped, str(error), place)
             if isinstance(row, dict) and len(seen) < MOST_COLUMNS:
@@ -58,13 +64,10 @@ def read_source(dataset: Dataset, census: Census, files: dict[str, int] | None =
             census.mark(census.notes, note, place)
         census.add_columns(census.read, reading.read)
         census.add_columns(census.ignored, reading.unread)
-        census.add_columns(census.overlooked, reading.overlooked)
         census.readers[reading.format] = VERSIONS[reading.format]
-        source.judged.update(reading.judged)
         yield place, reading
     if not census.read:
-        is_table = all(kind_of(name)[0] in TABLES for name in files)
-        raise UsageError(_nothing_usable(dataset, census, [*seen, *census.ignored], parser, is_table))
+        raise UsageError(_nothing_usable(dataset, census, [*seen, *census.ignored], parser))
 
 
 def describe_cost(files: dict[str, int]) -> str:
@@ -77,53 +80,35 @@ def describe_cost(files: dict[str, int]) -> str:
     return f"planning streams {amount} {where}, once, whatever --limit is"
 
 
-class _Source:
-    def __init__(self, dataset: Dataset, parser: RowParser, census: Census, files: dict[str, int]) -> None:
-        self._dataset = dataset
-        self._parser = parser
-        self._census = census
-        self._files = files
-        self.judged: set[str] = set()  # unread columns that have shown what they hold
+def source_rows(dataset: Dataset, parser: RowParser, census: Census, files: dict[str, int]) -> Rows:
+    """Yield the rows of all of the files, and count them."""
 
-    def rows(self) -> Rows:
-        next_report = time.monotonic() + PROGRESS_SECONDS
-        for number, name in enumerate(self._files, 1):
-            prefix = f"{PurePosixPath(name).name!a:.80} " if len(self._files) > 1 else ""
-            if reader := READERS.get(kind_of(name)[0]):
-                self._census.readers[reader] = VERSIONS[reader]
-            try:
-                for place, row in self._parser.of_file(read_rows(name, self._parser.keys, self._wanted)):
-                    self._census.rows += 1
-                    if time.monotonic() > next_report:
-                        next_report = time.monotonic() + PROGRESS_SECONDS
-                        progress = f"{self._census.rows:,} rows read, in file {number} of {len(self._files)}"
-                        log.info("%s: %s.", self._dataset.name, progress)
-                    yield prefix + place, row
-            except hub.HubError as error:
-                raise hub.explained(error, self._dataset) from None
+    def wanted(names: list[str]) -> list[str]:
+        needed = [name for name in names if parser.needs(name.strip().lower())]
+        census.add_columns(census.ignored, [name.strip().lower() for name in names if name not in needed])
+        return needed or names[:1]
 
-    def _wanted(self, names: list[str]) -> list[str]:
-        """The columns that a format reads, and each unknown one until it has shown what it holds."""
-        wanted, left_out = [], []
-        for name in names:
-            key = name.strip().lower()
-            if key in self._parser.columns or not (is_answer_or_metadata(key) or key in self.judged):
-                wanted.append(name)
-            else:
-                left_out.append(key)
-        self._census.add_columns(self._census.ignored, left_out)
-        return wanted or names[:1]
+    next_report = time.monotonic() + PROGRESS_SECONDS
+    for number, name in enumerate(files, 1):
+        prefix = f"{PurePosixPath(name).name!a:.80} " if len(files) > 1 else ""
+        if reader := READERS.get(suffix_of(name)):
+            census.readers[reader] = VERSIONS[reader]
+        try:
+            for place, row in parser.of_file(read_rows(name, parser.keys, wanted)):
+                census.rows += 1
+                if time.monotonic() > next_report:
+                    next_report = time.monotonic() + PROGRESS_SECONDS
+                    log.info(
+                        "%s: %s rows read, in file %d of %d.", dataset.name, f"{census.rows:,}", number, len(files)
+                    )
+                yield prefix + place, row
+        except hub.HubError as error:
+            raise hub.explained(error, dataset) from None
 
 
-def _nothing_usable(dataset: Dataset, census: Census, columns: list[str], parser: RowParser, is_table: bool) -> str:
+def _nothing_usable(dataset: Dataset, census: Census, columns: list[str], parser: RowParser) -> str:
     if not census.rows:
         return f"{dataset.source} has no rows. Check the path; a CSV needs a header line, such as `prompt`."
-    if is_table and (text := next((name for name in columns if _SENTENCE.search(name[:200])), None)):
-        return (
-            f"{dataset.source} seems to have no header line: its first line has {text!r:.60}. Add a line above it that "
-            "names each column, and calls the prompts' column `prompt`. Name the prompt's column with --column "
-            "(`column:`) if that line is the header."
-        )
     lines = [f"{dataset.source} has no usable row.", *census.lines()]
     if names := list(dict.fromkeys(columns))[:MOST_COLUMNS]:
         lines.append(f"Its columns are: {', '.join(f'{name!r:.40}' for name in names)}.")
@@ -132,4 +117,34 @@ def _nothing_usable(dataset: Dataset, census: Census, columns: list[str], parser
             f"Looked for: {', '.join(parser.sought)}. Name the prompt's column with --column (`column:`), "
             "with dots for a nested one, or build it from several with --template (`template:`)."
         )
+    if "table" in census.readers:
+        lines.append("If the table has no header line, add one that calls the prompts' column `prompt`.")
     return "\n".join(lines)
+
+
+def refusing_unread_columns(source: str, readings: Iterator[tuple[str, Reading]]) -> Iterator[tuple[str, Reading]]:
+    """Pass the readings on, but raise UsageError at the first that leaves a possible part of its prompt unread."""
+    for earlier, (place, reading) in enumerate(readings):
+        if reading.overlooked:
+            later = (other for _, other in islice(readings, LOOK_AHEAD))
+            raise UsageError(storable(f"{source}, {place}: {_both_cures(reading, later, earlier)}"))
+        yield place, reading
+
+
+def _both_cures(first: Reading, later: Iterator[Reading], rows: int) -> str:
+    """Name the unread columns, and the flags that settle them. A template is offered only where it would be right."""
+    unread, read, fits = Counter[str](), Counter({first.read[0]: rows}), True
+    for reading in chain([first], later):
+        rows, fits = rows + 1, fits and reading.fits_template
+        unread.update(reading.overlooked)
+        read.update(name for name in reading.read if name not in COMMON_COLUMNS)
+    columns, cure = read + unread, "add their text to the prompt in the file, or to your template"
+    if fits and not re.search(r"[{}:!\\]", "".join(columns)):
+        labels = {name: f"{name.capitalize()}: " for name in unread if len(unread) > 1}
+        fields = [f"{labels.get(name, '')}{{{name}{'?' * (count < rows)}}}" for name, count in columns.items()]
+        template = shlex.quote("\\n\\n".join(fields))
+        cure = f"pass --template {template} (`template:`), and no --column"
+    return (
+        f"these columns are not read, but may be part of the prompt: {', '.join(unread):.500}. If they are, {cure}. "
+        f"If they are not, pass --ignore-column {shlex.join(unread):.2000} (`ignore_columns:`)."
+    )

@@ -5,6 +5,7 @@ to write calls that its parser does not read.
 """
 
 import ast
+import json
 import re
 import warnings
 from contextlib import suppress
@@ -58,6 +59,8 @@ def without_template(transcript: Transcript, notes: set[str]) -> Transcript:
 
 def _rendered_chat(text: str) -> list[Turn]:
     """The turns of a text that opens a turn, and ends one or leaves the last to be written. Others mention a tag."""
+    if not text.lstrip().startswith(("<", "[")):
+        return []
     text = _TEXT_START.split(text, maxsplit=1)[1]
     if not (header := next((header for header in _HEADERS if header.match(text)), None)):
         return []
@@ -125,35 +128,28 @@ def _without_tagged_lines(text: str) -> str:
 
 def _values(block: str) -> list[Any]:
     """A block holds one value, a list of values, or a value on each line."""
-    value = _value(block)
+    value = json_or_literal(block)
     if isinstance(value, str):
-        return [_value(line) for line in block.split("\n") if line.strip()]
+        return [json_or_literal(line) for line in block.split("\n") if line.strip()]
     return value if isinstance(value, list) else [value]
 
 
-def _value(text: str) -> Any:
-    """JSON, or a Python literal, as Hermes' data sets have it. Anything else stays text, and nothing is run."""
+def json_or_literal(text: str) -> Any:
+    """Parse JSON, or a Python literal as Hermes and pandas write it. Anything else stays text, and nothing is run."""
     value = structured(text.strip())
     if not isinstance(value, str) or not value.startswith(("[", "{")) or len(value) > _LONGEST_LITERAL:
         return value
     try:
         with warnings.catch_warnings(action="ignore"):
-            literal = ast.literal_eval(value)
+            return json.loads(json.dumps(ast.literal_eval(value)))
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return value
-    return literal if _has_text_keys(literal) else value
-
-
-def _has_text_keys(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _has_text_keys(item) for key, item in value.items())
-    return all(map(_has_text_keys, value)) if isinstance(value, list | tuple) else True
 
 
 def _untagged(turn: Turn) -> list[Turn]:
     if turn.role == "assistant" and _CALL[0] in turn.text:
         prose, blocks = _split(turn.text, *_CALL)
-        calls = tuple(call for block in blocks for call in calls_of(_value(block)))
+        calls = tuple(call for block in blocks for call in calls_of(json_or_literal(block)))
         return [Turn("assistant", prose.strip(), turn.calls or calls)]
     if turn.role in ("tool", "user") and turn.text.lstrip().startswith(_RESPONSE[0]):
         prose, blocks = _split(turn.text, *_RESPONSE)
@@ -163,7 +159,7 @@ def _untagged(turn: Turn) -> list[Turn]:
 
 
 def _result(block: str, answers: str | None) -> Turn:
-    value = _value(block)
+    value = json_or_literal(block)
     if isinstance(value, dict) and value.keys() == {"name", "content"}:
         return Turn("tool", result_text(value["content"]), answers=str(value["name"]))
     return Turn("tool", block.strip(), answers=answers)

@@ -9,35 +9,30 @@ from typing import Any
 from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError
 from pipeline.core.records import Prompt
+from pipeline.prompts import logs
 from pipeline.prompts.build import build_prompt
-from pipeline.prompts.columns import (
-    MISSING,
-    WRAPPERS,
-    Template,
-    holds_content,
-    is_answer_or_metadata,
-    look_up,
-    may_belong_in,
-)
+from pipeline.prompts.columns import MISSING, Template, locate, look_up
 from pipeline.prompts.formats import FORMATS, WEAK_KEYS, Format, candidates
 from pipeline.prompts.markup import without_template
 from pipeline.prompts.readers import Rows
 from pipeline.prompts.transcript import (
     COMMON_COLUMNS,
+    SYSTEM_COLUMNS,
     SourceRow,
     Transcript,
     Unusable,
     are_messages,
+    check_no_media,
     lower_keys,
     question_of,
     structured,
 )
+from pipeline.prompts.unread import is_answer_or_metadata, may_be_in_prompt
 
 NO_KNOWN_COLUMN = "no known column, or it is empty"
 NOT_OBJECT = "not an object"
-_TREE_COLUMNS = ("message_id", "parent_id", "role", "text", "deleted")
 _CHOSEN = ""  # the key under which a format is given the value of `column`
-_EMPTY: tuple[Any, ...] = (None, "", [], MISSING)
+_EMPTY: tuple[Any, ...] = (None, "", [], {}, "{}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +44,10 @@ class Reading:
     notes: set[str]
     transcript: Transcript
     may_be_request: bool  # whether the row could be one request of a logged chat
+    fits_template: bool  # whether a template of its columns would give the same prompt
     read: list[str]  # the first holds the prompt
     unread: list[str]
-    judged: list[str]  # those of `unread` that hold content, and are neither answers nor metadata
-    overlooked: list[str]  # those of `judged` that may belong in the prompt
+    overlooked: list[str]  # those of `unread` that may be part of the prompt
 
 
 class RowParser:
@@ -64,101 +59,103 @@ class RowParser:
             )
         self._dataset = dataset
         self._template = None if dataset.template is None else Template(dataset.template)
-        self._formats = candidates(dataset.format, dataset.column)
-        self._is_told = dataset.template is not None or dataset.column is not None
-        self.sought = self._template.columns if self._template else list(self._formats)
+        self._column = None if dataset.column is None else dataset.column.strip().lower()
+        self._formats = candidates(dataset.format)
+        self._ignored = {name.strip().lower() for name in dataset.ignore_columns}
+        self.sought = self._template.columns if self._template else [self._column] if self._column else [*self._formats]
         self.keys = {*self.sought, *(name.partition(".")[0] for name in self.sought)}  # a row has one of these
-        self.columns = {*self.keys, *COMMON_COLUMNS}  # no other column is ever read
-        if not self._template:
-            self.columns.update(name for found in self._formats.values() for name in found.optional)
+        self._is_told = dataset.template is not None or dataset.column is not None
         if not self._is_told:
             self.keys.difference_update(WEAK_KEYS)  # "History" may be the title above a CSV's header
-            self.keys.update((*WRAPPERS, "message_id"))
-            self.columns.update((*WRAPPERS, *_TREE_COLUMNS))
+            self.keys.update((*logs.WRAPPERS, "message_id"))
 
-    def prompt_of(self, row: Any) -> Prompt:
-        return self.read(row).prompt
+    def needs(self, column: str) -> bool:
+        """Return whether a column can affect the reading of a row, so that it has to be fetched."""
+        is_read = column in self.keys or column in logs.MARKERS
+        return column not in self._ignored and (is_read or not is_answer_or_metadata(column))
 
     def read(self, raw: Any) -> Reading:
-        """Raises Unusable."""
-        if isinstance(raw, Unusable):
-            raise raw
-        if not isinstance(raw, dict | str):
-            raise Unusable(NOT_OBJECT)
-        raw = raw if isinstance(raw, dict) else {"prompt": raw}
-        row, paths = self._unwrapped(lower_keys(raw))
-        if self._template:
-            keys = self._template.columns
-            found, others = FORMATS["prompt"], _without(row, keys)
-            transcript = question_of(_for_format(others, None), self._template.fill(raw))
-        else:
-            key, found, transcript = self._parse(row)
-            keys, others = [key], _without(row, [key])
-        dataset = self._dataset
-        turns = dataset.turns or found.turns
+        """Return what a row gives, or raise Unusable."""
+        row, paths, key, is_logged = self.unwrapped(raw)
+        found, transcript = self.transcript(raw, row, key)
+        dataset, turns = self._dataset, self._dataset.turns or found.turns
         notes: set[str] = set()
         transcript = without_template(transcript, notes)
         prompt, left_out = build_prompt(transcript, turns, dataset.seed, dataset.drop_system)
-        read = [*keys, *(name for name in transcript.columns if name in others)]
-        unread = [name for name in others if name not in read]
-        judged = [name for name in unread if not is_answer_or_metadata(name) and holds_content(row[name])]
-        is_api_shape = found.name == "messages" or (found.name == "prompt" and "history" not in read)
+        logs.check_whole(prompt)
+        read = [*(self.sought if self._template else [key]), *(name for name in transcript.columns if name in row)]
+        unread = [name for name in row if name not in read and not (self._template and name.rstrip("?") in self.keys)]
+        dropped = SYSTEM_COLUMNS if dataset.drop_system else ()
+        judged = [name for name in unread if name not in dropped and (name in paths or not is_logged)]
         return Reading(
             prompt=prompt,
             format=found.name,
             notes=notes | left_out,
             transcript=transcript,
-            may_be_request=turns != "first" and is_api_shape and not isinstance(structured(row.get(keys[0])), str),
-            read=[paths.get(name, name) for name in read],
-            unread=[paths.get(name, name) for name in unread],
-            judged=judged,
-            overlooked=[paths.get(name, name) for name in judged if may_belong_in(transcript, name, row[name])],
+            may_be_request=turns != "first" and found.name in ("messages", "prompt") and not transcript.is_text,
+            fits_template=transcript.is_text and not paths and not self._template,
+            read=list(map(paths.get, read, read)),
+            unread=list(map(paths.get, unread, unread)),
+            overlooked=[paths.get(name, name) for name in judged if may_be_in_prompt(name, row, transcript)],
         )
 
-    def _parse(self, row: SourceRow) -> tuple[str, Format, Transcript]:
-        if self._dataset.column is None:
-            if (key := self._key_in(row)) is None:
-                raise Unusable(NO_KNOWN_COLUMN)
-            return key, self._formats[key], self._formats[key].parse(_for_format(row, key), key)
-        ((column, found),) = self._formats.items()
-        key = column if column in row else column.rpartition(".")[2]
-        value = row.get(key) if key == column else look_up(row, key)
-        if value in _EMPTY:
+    def unwrapped(self, raw: Any) -> tuple[SourceRow, dict[str, str], str, bool]:
+        """Return the row with the fields of its nested request in place of that request.
+
+        After the row come those fields' dotted names, the prompt's column, and whether a known logger wrote the row.
+        """
+        if not isinstance(raw, dict | str):
+            raise raw if isinstance(raw, Unusable) else Unusable(NOT_OBJECT)
+        row = lower_keys(raw) if isinstance(raw, dict) else {"prompt": raw}
+        for name in self._ignored:
+            row.pop(name, None)
+        if self._formats.keys().isdisjoint(row):
+            logs.check_not_one_message(row)
+        record = logs.as_request(row)
+        row, paths = record or row, dict[str, str]()
+        if self._template:
+            return row, paths, _CHOSEN, record is not None
+        if (key := self._prompt_path(row)) and key not in row:
+            fields, inner = locate(row, key)
+            outer, key = key.removesuffix(f".{inner}"), inner
+            row = {name: value for name, value in row.items() if name not in (outer, outer.partition(".")[0], key)}
+            paths = {name: f"{outer}.{name}" for name in fields}
+            row |= lower_keys({name: fields[name] for name in fields if self._ignored.isdisjoint((name, paths[name]))})
+        if key is None or row.get(key) in _EMPTY:
             raise Unusable(NO_KNOWN_COLUMN)
-        return key, found, found.parse({**_for_format(_without(row, [key]), key), _CHOSEN: value}, _CHOSEN)
+        logs.check_is_chat(row, key, record is not None)
+        return row, paths, key, record is not None
+
+    def transcript(self, raw: Any, row: SourceRow, key: str) -> tuple[Format, Transcript]:
+        """Return the format and the conversation of a row that `unwrapped` gave."""
+        taken = self.keys if self._template else (key,)
+        others = {name: value for name, value in row.items() if name not in taken}
+        check_no_media(others)
+        if key != "input":  # only the Responses API means a system message by `instructions`
+            others.pop("instructions", None)
+        if self._template:
+            return FORMATS["prompt"], question_of(others, self._template.fill(raw if isinstance(raw, dict) else row))
+        if self._column and self._column.endswith(key):
+            found = FORMATS[(self._dataset.format or "prompt").lower()]
+            return found, found.parse({**others, _CHOSEN: row[key]}, _CHOSEN)
+        return self._formats[key], self._formats[key].parse({**others, key: row[key]}, key)
 
     def _key_in(self, row: SourceRow) -> str | None:
-        filled = (key for key in self._formats if row.get(key) not in _EMPTY)
-        return next((key for key in filled if key not in WEAK_KEYS or are_messages(structured(row[key]))), None)
-
-    def _unwrapped(self, row: SourceRow) -> tuple[SourceRow, dict[str, str]]:
-        """The row with the fields of its nested request in place of that request, and their dotted names."""
-        path = self._request_path(row)
-        if path is None:
-            return row, {}
-        inner = structured(look_up(row, path))
-        if isinstance(inner, list):
-            inner = {str(index): item for index, item in enumerate(inner)}
-        if not isinstance(inner, dict):
-            raise Unusable(NO_KNOWN_COLUMN)
-        fields = lower_keys(inner)
-        outer = _without(row, [path])
-        if self._is_told:  # a top-level column must not stand in for the nested one
-            outer.pop(self.sought[0].rpartition(".")[2], None)
-        return outer | fields, {name: f"{path}.{name}" for name in fields}
-
-    def _request_path(self, row: SourceRow) -> str | None:
-        if self._is_told:
-            column = self.sought[0]
-            return None if self._template or column in row else column.rpartition(".")[0] or None
-        key = self._key_in(row)
-        if key is not None and key not in WEAK_KEYS and not isinstance(row[key], dict):
-            return None
-        for outer in (name for name in WRAPPERS if name in row):
-            for path in (outer, *(f"{outer}.{inner}" for inner in WRAPPERS)):
-                if isinstance(request := structured(look_up(row, path)), dict) and self._key_in(lower_keys(request)):
-                    return path
+        for key in self._formats:
+            if key in row and row[key] not in _EMPTY and (key not in WEAK_KEYS or are_messages(structured(row[key]))):
+                return key
         return None
+
+    def _prompt_path(self, row: SourceRow) -> str | None:
+        """Return the prompt's column. It has dots if it is in a nested request."""
+        key = self._column or self._key_in(row)
+        if key and key not in WEAK_KEYS and not _holds_request(row[key] if key in row else look_up(row, key)):
+            return key
+        for outer in [self._column] if self._column else filter(row.__contains__, (*logs.WRAPPERS, key or "")):
+            for path in (outer, *(f"{outer}.{inner}" for inner in logs.WRAPPERS)):
+                if inner := self._key_in(logs.fields_of(look_up(row, path))):
+                    return f"{path}.{inner}"
+        return key
 
     def of_file(self, rows: Rows) -> Rows:
         """A file that is one object may keep its rows in a list. Each of them also gets the object's other columns."""
@@ -187,29 +184,26 @@ class RowParser:
     def _has_prompt(self, row: SourceRow) -> bool:
         if self._is_told:
             return all(look_up(row, column) is not MISSING for column in self.sought)
-        return self._key_in(row) is not None or self._request_path(row) is not None
+        return self._prompt_path(row) is not None
 
     def with_trees_joined(self, rows: Rows) -> Rows:
         """OASST has a message in each row. Those rows are held back, and then come as whole conversations."""
         replies: dict[str | None, list[tuple[str, SourceRow]]] = defaultdict(list)  # by the parent's id
         for place, raw in rows:
-            row = lower_keys(raw) if isinstance(raw, dict) and not self._is_told else {}
-            if {"message_id", "role", "text"} <= row.keys() and self._key_in(row) is None:
+            is_node = isinstance(raw, dict) and not self._is_told and "message_id" in map(str.lower, raw)
+            if is_node and {"role", "text"} <= (row := lower_keys(raw)).keys() and self._key_in(row) is None:
                 replies[str(row["parent_id"]) if row.get("parent_id") not in _EMPTY else None].append((place, row))
             else:
                 yield place, raw
         yield from _conversations(replies)
 
 
-def _without(row: SourceRow, paths: list[str]) -> SourceRow:
-    """The row without these columns, or the columns that they are nested in."""
-    taken = {path if path in row else path.partition(".")[0] for path in paths}
-    return {name: value for name, value in row.items() if name not in taken}
-
-
-def _for_format(row: SourceRow, key: str | None) -> SourceRow:
-    """`instructions` is a system message only beside `input`, as in the Responses API. Elsewhere it may be a recipe."""
-    return _without(row, ["instructions"]) if key != "input" and "instructions" in row else row
+def _holds_request(value: Any) -> bool:
+    """Return whether a prompt's column holds a request. Other JSON text may be what the user wants to ask about."""
+    if not isinstance(value, str) or not isinstance(fields := structured(value), dict):
+        return isinstance(value, dict)
+    is_chat = any(are_messages(look_up(fields, path)) for path in ("messages", "contents", "kwargs.messages"))
+    return is_chat or {"model", "input"} <= fields.keys()
 
 
 def _conversations(replies: dict[str | None, list[tuple[str, SourceRow]]]) -> Iterator[tuple[str, Any]]:

@@ -1,9 +1,10 @@
-"""Rows from a file, one at a time, each with its place.
+"""Rows from a file, one at a time, each with its place. A file is read whole or refused.
 
 JSON is parsed by the standard library and never by Arrow, whose schema inference rewrites tool schemas and dates.
 """
 
-import csv
+import bz2
+import gzip
 import io
 import json
 import lzma
@@ -12,93 +13,126 @@ import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
-from itertools import chain, islice
 from pathlib import Path, PurePosixPath
 from typing import Any, TextIO
 
 import pyarrow as pa
-import zstandard
-from fsspec.compression import compr
 
 from pipeline.core.errors import UsageError
 from pipeline.prompts import columnar, hub, limits
 from pipeline.prompts.limits import TOO_LONG, Allowance, BrokenFile
+from pipeline.prompts.tables import table_rows
 from pipeline.prompts.transcript import MAX_DEPTH, Unusable, are_messages, lower_keys, role_of
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
-TABLES = (".csv", ".tsv")
-_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-_DAMAGED = (EOFError, OSError, lzma.LZMAError, pa.ArrowException, zipfile.BadZipFile, zlib.error, zstandard.ZstdError)
-_BLOCK = 1 << 20  # characters
+READERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "table"),
+    **dict.fromkeys((".parquet", ".arrow"), "columnar"),
+    ".txt": "text",
+}
+_DAMAGED = (EOFError, OSError, lzma.LZMAError, pa.ArrowException, zipfile.BadZipFile, zlib.error)
+_BLOCK = 1 << 18
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+_LOG_LINE = re.compile(r"(\(.{1,40}\) )?\[?([A-Z]{4,8}\W+)?[-/\d]{5,10}[ T]\d\d:\d\d:\d\d|(INFO|DEBUG):")
+_NOT_UTF8 = 'it is not UTF-8 text. Save it as UTF-8; from a spreadsheet, save it as "CSV UTF-8".'
+_AS_JSONL = 'Convert it to JSONL, with {"prompt": "..."} or {"messages": [...]} on each line.'
 
 Rows = Iterator[tuple[str, Any]]  # a place, and a row or an Unusable
 
 
-def kind_of(name: str) -> tuple[str, str | None]:
-    """A file's suffix, and its compression."""
+def _only_member(file: Any) -> Any:
+    archive = zipfile.ZipFile(file)
+    names = [name for name in archive.namelist() if not re.search(r"/$|^__MACOSX/|\.DS_Store$", name)]
+    if len(names) > 1:
+        raise BrokenFile(f"it holds {len(names)} files ({names!a:.200}). Unpack it, and name the folder.")
+    try:
+        return archive.open(names[0])
+    except (IndexError, RuntimeError):
+        raise BrokenFile("it is empty, needs a password or has a rare compression. Unpack it first.") from None
+
+
+_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda file: pa.CompressedInputStream(file, "zstd"),  # the zstandard package does not notice a cut
+    ".zip": _only_member,
+}
+
+
+def suffix_of(name: str) -> str:
+    """Return the suffix that tells the kind of a file, such as `.csv` for `a.csv.gz`."""
     path = PurePosixPath(name.lower())
-    if compression := COMPRESSIONS.get(path.suffix):
-        path = path.with_suffix("")
-    return path.suffix, compression
+    return (path.with_suffix("") if path.suffix in _DECOMPRESSORS else path).suffix
 
 
 def read_rows(name: str, keys: Collection[str], wanted: columnar.Wanted | None) -> Rows:
-    """`keys` are the column names by which a CSV's header is found. `wanted` chooses among Parquet's and Arrow's."""
-    suffix, compression = kind_of(name)
-    if suffix in _SPREADSHEETS:
-        raise UsageError(f"{name} is a spreadsheet. Save it as CSV (UTF-8), with a header line such as `prompt`.")
-    if suffix not in _TEXT and suffix not in _BINARY:
-        raise UsageError(f"{name} is not a kind of file that can be read. Save it as {', '.join([*_TEXT, *_BINARY])}.")
+    """Yield a file's rows. A CSV's header has one of `keys`. `wanted` chooses among Parquet's or Arrow's columns."""
+    if (suffix := suffix_of(name)) not in READERS:
+        cure = "Save it as CSV UTF-8." if re.match(r"\.(xls|ods|numbers)", suffix) else _AS_JSONL
+        raise UsageError(f"{name} is not a kind of file that can be read. {cure}")
     try:
         with ExitStack() as opened:
             file: Any
             if name.startswith(hub.PROTOCOL):
                 file = opened.enter_context(hub.HubFile(name, read_ahead=suffix != ".parquet"))
-                allowance = Allowance(file.size)
             else:
                 file = opened.enter_context(Path(name).open("rb"))
-                allowance = Allowance(Path(name).stat().st_size)
-            if compression:
-                file = opened.enter_context(compr[compression](file, mode="r"))
-            if suffix in _TEXT:
-                text = opened.enter_context(io.TextIOWrapper(file, "utf-8-sig", "surrogateescape"))
-                yield from _TEXT[suffix](_Text(text, allowance), keys)
+            allowance = Allowance(file.size if isinstance(file, hub.HubFile) else Path(name).stat().st_size)
+            if decompress := _DECOMPRESSORS.get(PurePosixPath(name.lower()).suffix):
+                file = opened.enter_context(decompress(file))
+            if READERS[suffix] == "columnar":
+                read = columnar.parquet_rows if suffix == ".parquet" else columnar.arrow_rows
+                yield from ((f"row {at}", row) for at, row in enumerate(read(file, wanted or list, allowance), 1))
             else:
-                for number, row in enumerate(_BINARY[suffix](file, wanted or list, allowance), 1):
-                    yield f"row {number}", row
+                yield from _text_rows(io.BufferedReader(_Counted(file, allowance), _BLOCK), READERS[suffix], keys)
     except BrokenFile as error:
         raise UsageError(f"{name}: {error}") from None
-    except (*_DAMAGED, UnicodeDecodeError) as error:
+    except UnicodeDecodeError:
+        raise UsageError(f"{name}: {_NOT_UTF8}") from None
+    except _DAMAGED as error:
         cause = getattr(error, "strerror", None) or (str(error) or "it ends early").splitlines()[0]
         raise UsageError(f"Cannot read {name}: {cause}. Check that it is whole, and is what its name says.") from None
 
 
-class _Text:
-    """A text file that stops at its allowance."""
+class _Counted(io.RawIOBase):
+    """The bytes of a text file, which are charged to its allowance as they are read."""
 
-    def __init__(self, file: TextIO, allowance: Allowance) -> None:
-        self._file = file
-        self._allowance = allowance
+    def __init__(self, file: Any, allowance: Allowance) -> None:
+        self._file, self._allowance = file, allowance
 
-    def read(self, size: int) -> str:
-        return self._counted(self._file.read(size))
+    def readable(self) -> bool:
+        return True
 
-    def readline(self, size: int) -> str:
-        return self._counted(self._file.readline(size))
-
-    def _counted(self, text: str) -> str:
-        self._allowance.spend(len(text) + limits.VALUE_BYTES)
-        return text
+    def readinto(self, buffer: Any) -> int:
+        block = self._file.read(len(buffer))
+        self._allowance.spend(len(block) + block.count(b"\n") * limits.VALUE_BYTES)
+        buffer[: len(block)] = block
+        return len(block)
 
 
-def _check_start(text: str) -> None:
-    if "\0" in text[:4]:
-        raise BrokenFile("it is not UTF-8 text. Save it as UTF-8.")
+def _text_rows(data: io.BufferedReader, reader: str, keys: Collection[str]) -> Rows:
+    head = re.sub(r"\r\n?", "\n", data.peek().decode("utf-8-sig", "replace"))  # only to see how the file is laid out
+    if "\0" in head[:4]:
+        raise BrokenFile(_NOT_UTF8)
+    file = io.TextIOWrapper(data, "utf-8-sig")
+    if reader == "table":
+        return table_rows(_lines(file), head, keys)
+    if reader == "text" and not re.match(r'\s*(\{ *\n|\[\s*[\[{]\s*["{]|\[\s*".*[\],] *(\n|$)|\[ *\n)', head):
+        return _prompt_lines(file, head, keys)
+    is_chat = _opens_with_conversation(head, keys)
+    if re.match(r"\s*[\[{][ \t]*\n", head) or (head.lstrip().startswith("[") and not is_chat):
+        rows = _json_values(file, splits_arrays=not is_chat)
+    elif indented := re.search(r"^[\[{][ \t]*\n[ \t]", head, re.MULTILINE):  # its inner lines would be read as rows
+        start = head.count("\n", 0, indented.start()) + 1
+        raise BrokenFile(f"the indented JSON at line {start} has other text above it. Remove that text.")
+    else:
+        rows = ((f"line {at}", _parsed(line)) for at, line in enumerate(_lines(file), 1) if not line or line.strip())
+    return ((place, {"messages": row} if isinstance(row, list) and are_messages(row) else row) for place, row in rows)
 
 
-def _lines(file: _Text) -> Iterator[str | None]:
-    """None stands for a line that is too long."""
+def _lines(file: TextIO) -> Iterator[str | None]:
+    """Yield each line, or None in place of a line that is too long."""
     while line := file.readline(limits.MAX_ROW):
         too_long = len(line) == limits.MAX_ROW
         while len(line) == limits.MAX_ROW and not line.endswith("\n"):
@@ -107,58 +141,29 @@ def _lines(file: _Text) -> Iterator[str | None]:
 
 
 def _parsed(line: str | None) -> Any:
-    if line is None:
-        return limits.too_long()
     try:
-        return json.loads(line.lstrip("\ufeff"))  # files joined with `cat` keep their byte-order marks
+        return json.loads(line.lstrip("\ufeff")) if line else Unusable(TOO_LONG)  # `cat` keeps byte-order marks
     except ValueError:
         return Unusable("not valid JSON")
     except RecursionError:
         return Unusable(f"nested more than {MAX_DEPTH} levels deep")
 
 
-def _json(file: _Text, keys: Collection[str]) -> Rows:
-    """One value per line, or an array, or indented values: the suffix does not tell which."""
-    _check_start(head := file.read(4096))
-    if head.lstrip().startswith("["):
-        head += file.read(_BLOCK)
-    is_chat = _opens_with_conversation(head, keys)
-    is_on_lines = not re.match(r"\s*[\[{][ \t]*\n", head) and (is_chat or not head.lstrip().startswith("["))
-    for place, row in _json_lines(head, file) if is_on_lines else _json_values(head, file, splits_arrays=not is_chat):
-        yield place, {"messages": row} if isinstance(row, list) and are_messages(row) else row
-
-
 def _opens_with_conversation(head: str, keys: Collection[str]) -> bool:
-    """Whether the file's first value is an array of messages, which is one row, and not an array of rows."""
+    """Return whether the file opens with an array of messages, which is one row, and not with an array of rows."""
     try:
-        items = json.JSONDecoder().raw_decode(head.lstrip())[0]
-    except (ValueError, RecursionError):  # it is broken, or too long to be one conversation
+        first = json.JSONDecoder().raw_decode(head.lstrip()[1:].lstrip())[0]
+    except (ValueError, RecursionError):
         return False
-    if "messages" not in keys or not are_messages(items):
+    if "messages" not in keys or (role := role_of(first)) is None:
         return False
-    has_own_prompt = any(name in keys and name != "content" for name in lower_keys(items[0]))
-    return not has_own_prompt and set(map(role_of, items)) not in ({None}, {"assistant"})
+    # When replies are looked for, `content` is a key, and an assistant's message is a row of its own.
+    return not any(name in keys and (name != "content" or role == "assistant") for name in lower_keys(first))
 
 
-def _json_lines(head: str, file: _Text) -> Rows:
-    """`head` is the part of the file read so far."""
-    if indented := re.search(r"^[\[{][ \t]*\n[ \t]", head, re.MULTILINE):  # its inner lines would be read as rows
-        start = head.count("\n", 0, indented.start()) + 1
-        raise BrokenFile(f"the indented JSON at line {start} has other text above it. Remove that text.")
-    # `head` ends in the middle of a line. Complete that line, then go on with the file's other lines.
-    lines = _lines(file)
-    rest = next(lines, "")
-    first: list[str | None] = [*(head + (rest or "")).removesuffix("\n").split("\n")]
-    if rest is None:
-        first[-1] = None
-    for number, line in enumerate(chain(first, lines), 1):
-        if line is None or line.strip():
-            yield f"line {number}", _parsed(line)
-
-
-def _json_values(text: str, file: _Text, splits_arrays: bool) -> Rows:
-    """Values that follow each other, or the items of arrays. `text` is the part of the file read so far."""
-    decoder, line = json.JSONDecoder(), 1
+def _json_values(file: TextIO, splits_arrays: bool) -> Rows:
+    """Yield values that follow each other, or the items of arrays."""
+    decoder, text, line = json.JSONDecoder(), file.read(_BLOCK), 1
     in_array = False
     position = counted = 0
     while True:
@@ -184,67 +189,18 @@ def _json_values(text: str, file: _Text, splits_arrays: bool) -> Rows:
         yield f"line {line}", value
 
 
-def _csv(file: _Text, keys: Collection[str]) -> Rows:
-    csv.field_size_limit(limits.MAX_ROW)
-    malformed = '"too long"!\n'  # takes the place of a line that is too long, so that the csv module refuses it
-    lines = (malformed if line is None else line for line in _lines(file))
-    top = list(islice(lines, 20))
-    _check_start("".join(top[:1]))
-    above, delimiter, header = _header(top, keys)
-    reader = csv.reader(
-        chain(top[above:], lines),
-        delimiter=delimiter if len(header) > 1 else "\x1f",  # in a file of one column a comma is part of the text
-        skipinitialspace=len(header) > 1 and all(name.startswith(" ") for name in header[1:]),
-        strict=True,
-    )
-    while True:
-        place = f"line {above + reader.line_num + 1}"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error:
-            yield place, Unusable(f"a quote is not closed or not doubled, or the row is {TOO_LONG}")
-            continue
-        if any(cell.strip() for cell in cells[len(header) :]):
-            yield place, Unusable(f"more cells than the header has: put quotes around text that holds {delimiter!r}")
-        elif any(cell.strip() for cell in cells) and cells != header:
-            named = zip(header, cells, strict=False)
-            yield place, {name.strip(' "'): cell or None for name, cell in named if name.strip()}
-
-
-def _header(top: list[str], keys: Collection[str]) -> tuple[int, str, list[str]]:
-    """Find the first line that names a known column. Returns its line number, its delimiter and its cells."""
-    readings = [
-        (number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
-        for number, line in enumerate(top, 1)
-        for delimiter in ",;\t|"
-        if line.strip()
-    ]
-    known = [reading for reading in readings if any(cell.strip(' "').lower() in keys for cell in reading[2])]
-    return max(known or readings or [(0, ",", [])], key=lambda reading: (-reading[0], len(reading[2])))
-
-
-def _txt(file: _Text, _: Collection[str]) -> Rows:
-    """A prompt on each line. Lines that hold JSON objects are rows, so JSONL that was saved as .txt is read too."""
+def _prompt_lines(file: TextIO, head: str, keys: Collection[str]) -> Rows:
+    """Yield the prompt or the JSON row on each line of a .txt file. A table or a log under that name is refused."""
+    top = head.strip().split("\n", 50)[:50]
+    has_header = any(cell.strip(' "') in keys for cell in re.split(r"[,;\t|]", top[0].lower())) and "?" not in top[0]
+    has_open_quote = any(line.startswith('"') and line.count('"') % 2 for line in top)
+    if has_header or has_open_quote or sum("\t" in line.strip() for line in top) > 1:
+        raise BrokenFile("it looks like a table. If it is one, rename it to .tsv. If not, convert it to JSONL.")
+    if sum(bool(_LOG_LINE.match(line)) for line in top) >= min(2, len(top)):
+        raise BrokenFile(f"it is a server's log, whose lines are not prompts. {_AS_JSONL}")
     for number, line in enumerate(_lines(file), 1):
         if line is None:
-            yield f"line {number}", limits.too_long()
+            yield f"line {number}", Unusable(TOO_LONG)
         elif text := line.removeprefix("\ufeff").strip():
-            _check_start(text)
             row = _parsed(text) if text.startswith("{") else None
             yield f"line {number}", row if isinstance(row, dict) else {"prompt": text}
-
-
-_TEXT: dict[str, Callable[[_Text, Collection[str]], Rows]] = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
-    **dict.fromkeys(TABLES, _csv),
-    ".txt": _txt,
-}
-_BINARY = {".parquet": columnar.parquet_rows, ".arrow": columnar.arrow_rows}
-READERS = {
-    **dict.fromkeys(_TEXT, "json"),
-    **dict.fromkeys(TABLES, "table"),
-    ".txt": "text",
-    **dict.fromkeys(_BINARY, "columnar"),
-}

@@ -3,20 +3,33 @@
 import glob
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError, suggest
 from pipeline.prompts import hub
+from pipeline.prompts.readers import READERS, suffix_of
 
-_COMPRESSED = r"(\.(gz|bz2|xz|zst|zip))?$"
-_DATA_FILE = re.compile(rf"\.(jsonl?|ndjson|csv|tsv|parquet|arrow){_COMPRESSED}", re.I)
-_TEXT_FILE = re.compile(rf"\.txt{_COMPRESSED}", re.I)
-_SPREADSHEET = re.compile(r"\.(xls[xm]?|ods)$", re.I)
+# Data that no reader takes. Such a file is listed all the same, so that it is refused by name and not passed over.
+_UNREADABLE = re.compile(
+    r"\.(xls[xmb]?|ods|numbers|feather|avro|orc|pkl|sqlite|tar|t?gz|zip|7z|rar|jsonl\.[-\w]+)$", re.I
+)
 _NOT_DATA = re.compile(r"state\.json|dataset_(info|infos|dict)\.json|cache-\w+\.arrow|(?i:readme|licen[cs]e)\.txt")
 _SPLIT_NAME = re.compile(r"(train|test|validation|valid|val|dev|eval)(_\w+)?")
 _ALL_FILES = ("**/*",)
+# A folder that has one of these files, with this text near its start, is an OUT, an export or a drafter.
+_OUR_FOLDERS = {
+    ".dataset": b"",
+    "settings.json": b'"identities"',
+    "export.json": b'"loss_tokens"',
+    "README.md": b"# EAGLE-3 training data for",
+    "config.json": b'"(architectures|speculators_config)"',
+}
+_MEASURED = b'"(accept_length|verify_passes)":'  # in what `measure` writes
 
 
 def excluded_source(dataset: Dataset, source: str) -> Dataset:
@@ -27,7 +40,7 @@ def excluded_source(dataset: Dataset, source: str) -> Dataset:
 
 def is_on_hub(dataset: Dataset) -> bool:
     looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", dataset.source)
-    looks_like_file = any(kind.search(dataset.source) for kind in (_DATA_FILE, _TEXT_FILE, _SPREADSHEET))
+    looks_like_file = suffix_of(dataset.source) in READERS or _UNREADABLE.search(dataset.source)
     return bool(looks_like_id) and not looks_like_file and not _path(dataset).exists()
 
 
@@ -39,6 +52,8 @@ def source_files(dataset: Dataset) -> dict[str, int]:
         except hub.HubError as error:
             raise hub.explained(error, dataset) from None
     if found := local_files(dataset):
+        if broken := next((path for path in found if not path.exists()), None):
+            raise UsageError(f"{dataset.name}: {broken} is a link that leads to no file. Mend it, or remove it.")
         return {str(path): path.stat().st_size for path in found}
     path = _path(dataset)
     problem = "holds no JSONL, JSON, CSV, Parquet, Arrow or text file" if path.is_dir() else "does not exist"
@@ -51,7 +66,10 @@ def local_files(dataset: Dataset) -> list[Path]:
     if path.exists() and not path.is_dir():
         return [path]
     matches = [path] if path.exists() else _glob(str(Path(dataset.source).expanduser()), dataset.base)
-    found = set(_data_among(match for match in matches if not match.is_dir()))
+    if not path.exists():
+        root = Path(*takewhile(lambda part: not re.search(r"[*?[]", part), Path(dataset.source).expanduser().parts))
+        matches = _not_ours(matches, dataset.base / root)
+    found = set(_data_among((match for match in matches if not match.is_dir()), dataset.data_files == _ALL_FILES))
     for folder in filter(Path.is_dir, matches):
         found.update(folder / name for name in _in_folder(folder, dataset))
     return sorted(found)
@@ -66,24 +84,45 @@ def _glob(pattern: str, folder: Path) -> list[Path]:
     return [folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True)]  # noqa: PTH207
 
 
-def _data_among(paths: Iterable[Path]) -> list[Path]:
-    """Text files beside data files are more likely notes than prompts. A spreadsheet is kept for its error message."""
-    paths = list(paths)
-    for kind in (_DATA_FILE, _TEXT_FILE, _SPREADSHEET):
-        if found := [path for path in paths if kind.search(path.name)]:
-            return found
-    return []
+def _not_ours(paths: Iterable[Path], root: Path) -> list[Path]:
+    """Leave out what this program wrote beneath `root`: an OUT, an export, a drafter, or the results of `measure`."""
+
+    @cache
+    def is_in_ours(path: Path) -> bool:
+        if root not in path.parents:
+            return False
+        return is_in_ours(path.parent) or any(_opens_with(path / name, text) for name, text in _OUR_FOLDERS.items())
+
+    kept = (path for path in paths if not is_in_ours(path))
+    return [path for path in kept if not (".json" in path.suffix and _opens_with(path, _MEASURED))]
+
+
+def _opens_with(path: Path, pattern: bytes) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return bool(re.search(pattern, file.read(1 << 14)))
+    return False
+
+
+def _data_among(paths: Iterable[Path], with_text: bool = False) -> list[Path]:
+    """Return the data files. Text files beside others are more likely notes than prompts, and count only on request."""
+    readers = {path: READERS.get(suffix_of(path.name)) for path in paths}
+    with_text = with_text or set(readers.values()) <= {"text", None}
+    data = [path for path, reader in readers.items() if reader and (with_text or reader != "text")]
+    converted = {path.with_suffix("") for path in data}  # a.xlsx is no loss beside a.csv
+    others = [path for path, reader in readers.items() if not reader and path.with_suffix("") not in converted]
+    return data + [path for path in others if _UNREADABLE.search(path.name)]
 
 
 def _in_folder(folder: Path, dataset: Dataset) -> list[Path]:
     """Relative to the folder. A copy of a Hub data set may hold other subsets and splits too."""
-    inside = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    inside = (path.relative_to(folder) for path in _not_ours(folder.rglob("*"), folder) if not path.is_dir())
     visible = [
         path
         for path in inside
-        if not _NOT_DATA.fullmatch(path.name) and not any(part.startswith((".", "__MACOSX")) for part in path.parts)
+        if not _NOT_DATA.fullmatch(path.name)
+        and not any(part.startswith((".", "__MACOSX", "~$")) for part in path.parts)
     ]
-    paths = _data_among(visible)
+    paths = _data_among(visible, dataset.data_files == _ALL_FILES)
     if dataset.data_files == _ALL_FILES or not paths:
         return paths
     where = f"{dataset.name}: {folder}"

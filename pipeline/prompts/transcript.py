@@ -1,8 +1,10 @@
 """A source's conversation in one shape, and the messages of every known API read into it."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 SourceRow = dict[str, Any]  # keys in lower case, nulls left out
@@ -12,8 +14,10 @@ SYSTEM_COLUMNS = (
     *("systeminstruction", "system_instruction"),  # Gemini's
 )
 TOOL_COLUMNS = ("tools", "functions", "function", "available_tools")
-MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
-COMMON_COLUMNS = (*SYSTEM_COLUMNS, *TOOL_COLUMNS, *MEDIA_COLUMNS, "history")
+COMMON_COLUMNS = (*SYSTEM_COLUMNS, *TOOL_COLUMNS, "history")
+_MEDIA = re.compile(
+    r"(\w+_)?(image|img|picture|photo|screenshot|audio|video|attachment)s?([_ ]?(ur[li]|path|file|id|base64|\d+)s?)?"
+)
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -26,7 +30,7 @@ _QUESTION_KEYS = ("user", "human", "question", "query", "input")
 _ANSWER_KEYS = ("assistant", "bot", "gpt", "answer", "response", "output")
 _NOT_OF_A_PAIR = ("role", "from", "content", "text", "prompt", "instruction", "context")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_REASONING_PARTS = ("reasoning", "thinking", "redacted_thinking")
+REASONING_PARTS = ("reasoning", "thinking", "redacted_thinking")
 _CALL_PARTS = ("tool_use", "tool_call")
 
 
@@ -54,6 +58,7 @@ class Transcript:
     turns: Sequence[Turn]
     tools: Sequence[Any] = ()
     columns: Sequence[str] = ()  # the columns that were read, besides the one that identified the format
+    is_text: bool = False  # whether the source has the prompt as text, and not as messages
 
 
 def lower_keys(value: dict[str, Any]) -> SourceRow:
@@ -103,12 +108,16 @@ def text_of(content: Any) -> str:
     return "".join(texts)
 
 
-def reasoning_of(message: Any) -> str:
-    """The text of the reasoning parts in a message's content."""
-    content = _fields(message).get("content")
-    parts = content if isinstance(content, list) else []
-    thoughts = (lower_keys(part) for part in parts if _kind(part) in _REASONING_PARTS)
-    return "".join(text_of(part.get("thinking", part.get("text", part.get("value")))) for part in thoughts)
+@lru_cache(maxsize=4096)
+def is_media(name: str) -> bool:
+    """Return whether a column or a message's field of this name holds media, or points at it."""
+    return bool(_MEDIA.fullmatch(name))
+
+
+def check_no_media(fields: SourceRow) -> None:
+    for name in filter(is_media, fields):
+        if fields[name] not in ("", "[]", [], {}, False):
+            raise Unusable(f"content is not text ({name:.30})")
 
 
 def result_text(content: Any) -> str:
@@ -148,20 +157,21 @@ def are_messages(value: Any) -> bool:
 
 def role_of(message: Any) -> str | None:
     """None for what is no message, or has an unknown role."""
-    return _ROLES.get(_written_role(_fields(message))) if isinstance(message, dict) else None
+    return _ROLES.get(_written_role(message_fields(message))) if isinstance(message, dict) else None
 
 
 def turn_of(message: Any) -> Turn:
     """One message, in OpenAI's spelling, ShareGPT's or Gemini's."""
-    return _turn(_fields(message))
+    return _turn(message_fields(message))
 
 
 def turns_of(messages: Iterable[Any]) -> list[Turn]:
     """A list of messages. It may also hold pairs of question and answer, Responses API items and tool results."""
     turns: list[Turn] = []
-    for fields in map(_fields, messages):
-        item = None if "role" in fields or "from" in fields else _kind(fields)
-        if item == "function_call":  # calls in a row belong to one assistant turn
+    for fields in map(message_fields, messages):
+        if "role" in fields or "from" in fields:
+            turns += _results_then_turn(fields)
+        elif (item := _kind(fields)) == "function_call":  # calls in a row belong to one assistant turn
             said = turns.pop() if turns and turns[-1].role == "assistant" else Turn("assistant", "")
             turns.append(replace(said, calls=(*said.calls, call_of(fields))))
         elif item == "function_call_output":
@@ -171,37 +181,36 @@ def turns_of(messages: Iterable[Any]) -> list[Turn]:
     return turns
 
 
-def transcript_of(row: SourceRow, turns: Sequence[Turn], columns: Sequence[str] = ()) -> Transcript:
-    """`turns`, which came from `columns`, with the system prompt and the tools in the row's other columns."""
-    for column in MEDIA_COLUMNS:
-        if row.get(column):
-            raise Unusable(f"content is not text ({column})")
+def transcript_of(
+    row: SourceRow, turns: Sequence[Turn], columns: Sequence[str] = (), is_text: bool = False
+) -> Transcript:
+    """Return `turns`, which came from `columns`, with the system prompt and the tools in the row's other columns."""
     read = list(columns)
-    for column in SYSTEM_COLUMNS:
-        if column in row and not any(turn.role == "system" for turn in turns):
+    for column in filter(row.__contains__, SYSTEM_COLUMNS):
+        if not any(turn.role == "system" for turn in turns):
             if (system := text_of(row[column])).strip():
                 turns = [Turn("system", system), *turns]
             read.append(column)
     tools: Any = []
-    for column in TOOL_COLUMNS:
-        if row.get(column) and not tools:
+    for column in filter(row.get, TOOL_COLUMNS):
+        if not tools:
             tools = decoded(row[column], "tools") or []
             read.append(column)
-    return Transcript(turns, tools if isinstance(tools, list) else [tools], read)
+    return Transcript(turns, tools if isinstance(tools, list) else [tools], read, is_text)
 
 
 def question_of(row: SourceRow, text: str, columns: Sequence[str] = ()) -> Transcript:
     """One user message, after the row's `history` if it has one: messages, or pairs of question and answer."""
     history = structured(row.get("history"))
-    if are_messages(history):
+    if history and are_messages(history):
         earlier = turns_of(history)
     elif isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         earlier = []
         for question, answer in history:
             earlier += [Turn("user", text_of(question)), Turn("assistant", text_of(answer))]
     else:
-        return transcript_of(row, [Turn("user", text)], columns)
-    return transcript_of(row, [*earlier, Turn("user", text)], [*columns, "history"])
+        return transcript_of(row, [Turn("user", text)], columns, is_text=True)
+    return transcript_of(row, [*earlier, Turn("user", text)], [*columns, "history"], is_text=True)
 
 
 def check_depth(value: Any) -> None:
@@ -220,19 +229,24 @@ def _kind(part: Any) -> str | None:
     return None if kind is None else str(kind).lower()
 
 
-def _fields(message: Any) -> SourceRow:
-    if not isinstance(message := decoded(message, "a message"), dict):
+def message_fields(message: Any) -> SourceRow:
+    if not isinstance(message, dict) and not isinstance(message := decoded(message, "a message"), dict):
         raise Unusable("a message is not an object")
     fields = lower_keys(message)
-    if isinstance(parts := fields.get("parts"), list) and "content" not in fields:  # Gemini's
+    if isinstance(parts := fields.get("parts"), list) and "content" not in fields:  # Gemini's and OpenTelemetry's
         return {"role": "user", **fields, "content": [_typed_part(part) for part in parts]}
     return fields
 
 
 def _typed_part(part: Any) -> Any:
-    """Gemini names a part's kind by its key. This gives it a `type`, as in Anthropic's API."""
-    if not isinstance(part, dict) or _kind(part):
+    """Return a part of Gemini's or OpenTelemetry's `parts` as Anthropic's API writes it."""
+    if not isinstance(part, dict):
         return part
+    if _kind(part) == "tool_call_response":
+        content = part.get("response", part.get("result"))
+        return {"type": "tool_result", "content": content, "tool_use_id": part.get("id")}
+    if _kind(part):
+        return {"text": part.get("content"), **part}
     fields = {key.replace("_", ""): value for key, value in lower_keys(part).items()}
     if isinstance(call := fields.get("functioncall"), dict):
         return {**call, "type": "tool_use", "input": lower_keys(call).get("args")}
@@ -268,13 +282,14 @@ def _turn(fields: SourceRow) -> Turn:
     if role == "tool":
         return _result(content, fields.get("tool_call_id", fields.get("name")))
     if role != "assistant":
+        check_no_media(fields)
         return Turn(role, text_of(content))
     declared = fields.get("tool_calls") or fields.get("function_call")
     calls = calls_of(declared) if declared else ()
     if isinstance(content, list):
         for part in (lower_keys(part) for part in content if _kind(part) in _CALL_PARTS):
             calls += calls_of(part.get("value", part))
-        content = [part for part in content if _kind(part) not in (*_CALL_PARTS, *_REASONING_PARTS)]
+        content = [part for part in content if _kind(part) not in (*_CALL_PARTS, *REASONING_PARTS)]
     return Turn(role, text_of(content), calls)
 
 

@@ -3,22 +3,25 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError
+from pipeline.prompts.loading import refusing_unread_columns
 from pipeline.prompts.markup import split_think_block
 from pipeline.prompts.parsing import NOT_OBJECT, Reading, RowParser
 from pipeline.prompts.readers import read_rows
 from pipeline.prompts.transcript import (
+    REASONING_PARTS,
     SourceRow,
     Turn,
     Unusable,
     listed,
     lower_keys,
-    reasoning_of,
+    message_fields,
     structured,
     text_of,
     turn_of,
@@ -102,6 +105,20 @@ class PromptReader:
         return prompt_text({"role": turn.role, "content": turn.text} for turn in turns)
 
 
+def check_columns(paths: Sequence[Path], dataset: Dataset) -> None:
+    """Raise UsageError if a row of these files has an unread column that may be part of its prompt, as `run` does."""
+    reader = PromptReader(dataset)
+
+    def readings(path: Path) -> Iterator[tuple[str, Reading]]:
+        for row in read_foreign(path, dataset.turns):
+            with suppress(Unusable):  # the audit reports such a row
+                yield row.place, reader.read(row)
+
+    for path in paths:
+        for _ in refusing_unread_columns(str(path), readings(path)):
+            pass
+
+
 def _foreign_row(place: str, raw: dict[str, Any], turns: str | None) -> ForeignRow:
     row = lower_keys(raw)
     source = {name: value for name, value in row.items() if name not in _NOT_OF_THE_PROMPT}
@@ -163,11 +180,18 @@ def _without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _reply(fields: SourceRow, turn: Turn, question: str | None) -> Reply:
-    separate = text_of(fields.get("reasoning_content") or fields.get("reasoning")) or reasoning_of(fields)
+    separate = text_of(fields.get("reasoning_content") or fields.get("reasoning")) or _reasoning_in_parts(fields)
     reasoning, content = split_think_block(turn.text)
     if separate.strip() not in ("", reasoning.strip()):  # some tools keep the reasoning in both places
         reasoning, content = separate, turn.text
     return Reply(reasoning, content, _tool_calls(fields, turn), _finish_reason(fields), question)
+
+
+def _reasoning_in_parts(message: SourceRow) -> str:
+    content = message_fields(message).get("content")
+    parts = [lower_keys(part) for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    thoughts = (part for part in parts if str(part.get("type")).lower() in REASONING_PARTS)
+    return "".join(text_of(part.get("thinking", part.get("text", part.get("value")))) for part in thoughts)
 
 
 def _finish_reason(fields: SourceRow) -> str:

@@ -19,17 +19,25 @@ def _parser() -> cli.Parser:
 
 def _convert(flags: Namespace) -> int:
     from pipeline.drafter.conversion import convert
+    from pipeline.drafter.serving import context_flags, default_context, dtype_flags
 
-    drafter = convert(flags.checkpoint, flags.to)
-    if drafter.folder == drafter.source:
-        cli.say(f"{one_line(drafter.source)} needs no conversion: SGLang loads it as it is. Nothing was written.")
+    converted = convert(flags.checkpoint, flags.to)
+    drafter, target = converted.drafter, converted.target
+    if drafter.folder == converted.source:
+        cli.say(f"{one_line(drafter.folder)} needs no conversion: SGLang loads it as it is. Nothing was written.")
     else:
-        cli.say(f"Converted {one_line(drafter.source)} to {one_line(drafter.folder)}.")
-    for warning in drafter.warnings:
-        cli.warn(f"warning: {warning}")
-    server = ["python", "-m", "sglang.launch_server", "--model-path", drafter.config.eagle3_pipeline.target or "MODEL"]
-    cli.say("\nServe it on SGLang 0.5.23 or later, adding the model's usual flags, such as its parsers:")
-    cli.say(f"  {shlex.join([*server, *drafter.launch_flags])}")
+        cli.say(f"Converted {one_line(converted.source)} to {one_line(drafter.folder)}.")
+    for note in drafter.serving_notes():
+        cli.warn(f"note: {note}")
+    server = ["python", "-m", "sglang.launch_server", "--model-path", target.path or "MODEL"]
+    server += [*drafter.speculative_flags(), *dtype_flags(drafter, target), *context_flags(drafter, target)]
+    serve = ["python", "-m", "pipeline.serve", "--model", target.path or "MODEL", "--drafter", str(drafter.folder)]
+    if drafter.context_length < default_context(target):
+        serve += ["--context-length", str(drafter.context_length)]
+    cli.say("\nServe it on SGLang 0.5.23 or later:")
+    cli.say(f"  {shlex.join(serve)}")
+    cli.say("Or start SGLang yourself, and add the model's usual flags, such as its parsers and --tp-size:")
+    cli.say(f"  {shlex.join(server)}")
     cli.say("Then measure it on the prompts from `export --holdout N`:")
     cli.say("  python -m pipeline.measure --base-url http://127.0.0.1:30000 --prompts EXPORT/holdout.jsonl")
     return 0

@@ -16,7 +16,7 @@ def _parser() -> cli.Parser:
     add = parser.add_argument_group("server (the API key comes from OPENAI_API_KEY)").add_argument
     add("--base-url", metavar="URL", help="SGLang with a drafter (default: the config's first)")
     add("--baseline", metavar="URL", help="the same model with no drafter, for the speed-up")
-    add("--drafter", type=cli.path, metavar="DIR", help="a copy of the served one (default: at the server's path)")
+    add("--drafter", type=cli.path, metavar="DIR", help="a copy of the served drafter (default: its path)")
     add("--model", metavar="NAME", help="default: ask the server")
     add("--concurrency", type=cli.whole(1), default=CONCURRENCY, metavar="N", help="requests in flight (default: 8)")
     add = parser.add_argument_group("prompts").add_argument
@@ -25,6 +25,7 @@ def _parser() -> cli.Parser:
     add("--limit", type=cli.whole(1), metavar="N", help="the first N prompts of each dataset")
     add("--column", metavar="NAME", help="as in `run`")
     add("--turns", choices=("all", "first", "last", "random"), help="as in `run`")
+    parser.add_ignore_column()
     add = parser.add_argument_group("sampling (default: as in holdout.jsonl, else as in the config)").add_argument
     add("--config", type=cli.path, metavar="FILE", help="default: ./datasets.yaml, else the packaged one")
     add("--max-tokens", type=cli.whole(2), metavar="N")
@@ -32,7 +33,7 @@ def _parser() -> cli.Parser:
     add("--reasoning", choices=("required", "none"))
     add = parser.add_argument_group("results").add_argument
     add("--against", type=cli.path, metavar="FILE", help="compare, prompt by prompt, with an earlier --json")
-    add("--no-split", action="store_true", help="skip the second round, which tells reasoning from answer")
+    add("--no-split", action="store_true", help="do not measure reasoning and answer separately")
     add("--write-replies", type=cli.path, metavar="FILE", help="each reply's counters and token ids, in a new file")
     add("--json", action="store_true", help="for scripts, --against and `report`")
     return parser
@@ -63,7 +64,8 @@ def _measure(flags: Namespace) -> int:
     config = load_config(flags.config, overrides)
     url = server_url(flags.base_url or config.server.base_url[0])
     baseline = flags.baseline and server_url(flags.baseline)
-    questions = load_questions(flags.prompts, config, overrides, _given(flags, "column", "turns"), flags.limit)
+    reading = {**_given(flags, "column", "turns"), "ignore_columns": tuple(flags.ignore_column)}
+    questions = load_questions(flags.prompts, config, overrides, reading, flags.limit)
     against = flags.against and read_results(flags.against, "--against")
     options = Options(url, baseline, flags.model, flags.concurrency, not flags.no_split, flags.drafter, against)
 
@@ -72,7 +74,7 @@ def _measure(flags: Namespace) -> int:
     results.against = compare(results, against) if against else None
     if flags.json:
         cli.print_json(results.model_dump(mode="json"))
-    # A measurement takes long, so one that is saved as JSON is shown as well.
+    # A measurement takes long, so the summary is shown even when the result is saved as JSON.
     (cli.warn if flags.json else cli.say)(describe(results, flags.concurrency))
     if replies:
         with files.replacing(replies) as file:

@@ -1,6 +1,7 @@
 """A tiny speculators checkpoint, made without torch. Its config is what speculators 0.9.0 writes, with small sizes."""
 
 import json
+import shlex
 
 import numpy as np
 
@@ -65,6 +66,30 @@ def write_served(folder, tensors=None, **keys):
     return folder
 
 
+def attention_of(head_dim):
+    """The attention weights for another size of head."""
+    shapes = {"q": (2 * head_dim, 16), "k": (head_dim, 16), "v": (head_dim, 16), "o": (8, 2 * head_dim)}
+    return {f"layers.0.self_attn.{name}_proj.weight": ones(*shape) for name, shape in shapes.items()}
+
+
+def write_mla(folder, tensors=None, **keys):
+    """A drafter whose layer has multi-head latent attention, as some of Kimi's public drafters do."""
+    sizes = {"q_lora_rank": 6, "kv_lora_rank": 5, "qk_nope_head_dim": 4, "qk_rope_head_dim": 2, "v_head_dim": 3}
+    shapes = {
+        **{"q_a_proj": (6, 16), "q_a_layernorm": (6,), "q_b_proj": (12, 6), "o_proj": (8, 6)},
+        **{"kv_a_proj_with_mqa": (7, 16), "kv_a_layernorm": (5,), "kv_b_proj": (14, 5)},
+    }
+    attention = {f"layers.0.self_attn.{name}.weight": ones(*shape) for name, shape in shapes.items()}
+    chosen = {**dict.fromkeys(attention_of(4)), **attention, **(tensors or {})}
+    return write_served(folder, chosen, architectures=["Eagle3DeepseekV2ForCausalLM"], **sizes, **keys)
+
+
+def trained_with(checkpoint, *flags):
+    """Leave the training command beside the weights, as speculators does."""
+    (checkpoint / "train_command.txt").write_text(shlex.join(["speculators", "train", *map(str, flags)]))
+    return checkpoint
+
+
 def map_of(tokens):
     tokens = np.array(tokens)
     return {"d2t": tokens - np.arange(len(tokens)), "t2d": np.isin(np.arange(VOCABULARY), tokens)}
@@ -85,6 +110,7 @@ def write_checkpoint(folder, layer=None, tensors=None, target="LlamaForCausalLM"
             **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4, "num_hidden_layers": 1},
             **{"hidden_act": "silu", "rope_parameters": {"rope_theta": 50000, "rope_type": "default"}},
             **{"layer_types": ["full_attention"], "sliding_window": 2048, "use_sliding_window": False},
+            "max_position_embeddings": 262144,
             **(layer or {}),
         },
         **{"draft_vocab_size": len(DRAFT_TOKENS), "eagle_aux_hidden_state_layer_ids": [2, 30, 58]},

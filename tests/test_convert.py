@@ -1,18 +1,28 @@
-"""`convert` and `launch_server.sh --drafter`, on tiny checkpoints. tests/test_proof.py serves a real one."""
+"""`convert`, on tiny checkpoints. tests/test_proof.py serves a real one."""
 
 import errno
 import json
-import os
 import shlex
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
-from checkpoints import DRAFT_TOKENS, map_of, ones, save_tensors, weights, write_checkpoint, write_served, write_target
+from checkpoints import (
+    DRAFT_TOKENS,
+    attention_of,
+    map_of,
+    ones,
+    save_tensors,
+    trained_with,
+    weights,
+    write_checkpoint,
+    write_mla,
+    write_served,
+    write_target,
+)
 from exporting import by_hand, export
 
-from support import ROOT, command, snapshot
+from support import command, snapshot
 
 KIMI = "KimiK25ForConditionalGeneration"
 WINDOWED = {"layer_types": ["sliding_attention"], "sliding_window": 512}
@@ -26,6 +36,12 @@ def to(tmp_path):
 @pytest.fixture
 def convert(tmp_path, to):
     return lambda **changes: command("convert", write_checkpoint(tmp_path / "checkpoint", **changes), "--to", to)
+
+
+def with_a_nan(*shape):
+    values = ones(*shape)
+    values[-1, -1] = 0x7FC0
+    return values
 
 
 def config_of(folder):
@@ -45,7 +61,8 @@ def assert_refused(result, to, code, *said):
 
 
 def test_the_config_becomes_sglangs_and_the_weights_stay(convert, tmp_path, to):
-    result = convert()
+    write_target(tmp_path / "model", dtype="bfloat16", max_position_embeddings=262144)
+    result = convert(path=tmp_path / "model", layer={"head_dim": 64}, tensors=attention_of(64))
     config = config_of(to)
     assert (config["model_type"], config["architectures"]) == ("llama", ["LlamaForCausalLMEagle3"])
     assert (config["norm_before_fc"], config["fc_norm"], config["norm_output"]) == (True, False, True)
@@ -54,7 +71,7 @@ def test_the_config_becomes_sglangs_and_the_weights_stay(convert, tmp_path, to):
     assert not config.keys() & {"layer_types", "sliding_window", "target_hidden_size"}
     assert (to / "model.safetensors").read_bytes() == (tmp_path / "checkpoint/model.safetensors").read_bytes()
     assert launch_flags(result) == {
-        **{"--model-path": "org/model", "--speculative-algorithm": "EAGLE3"},
+        **{"--model-path": str(tmp_path / "model"), "--speculative-algorithm": "EAGLE3"},
         **{"--speculative-draft-model-path": str(to), "--speculative-num-steps": "3"},
         **{"--speculative-eagle-topk": "1", "--speculative-num-draft-tokens": "4"},
     }
@@ -109,6 +126,7 @@ def test_what_sglang_cannot_express_is_refused_with_the_flag_to_train_with(conve
         ({"tensors": {"lm_head.weight": ones(6, 8)}}, "lm_head.weight has the shape [6, 8]"),
         ({"tensors": {"input_norm.weight": None}}, "input_norm.weight is missing"),
         ({"tensors": {"norm.weight": np.full(8, 0x7FC0, "<u2")}}, "diverged"),
+        ({"tensors": {"fc.weight": with_a_nan(8, 24)}}, "fc.weight holds NaN"),
         ({"tensors": {"fc.weight": np.ones((8, 24), np.int8)}}, "quantization"),
         ({"norm_before_fc": False}, "input_norm.weight has no place"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 30]}, "fc.weight has the shape [8, 24]"),
@@ -227,57 +245,108 @@ def test_a_trained_head_must_keep_the_map_of_the_drafter_that_it_came_from(tmp_p
     assert (result.code, "--from-drafter" in result.err, to.exists()) == (code, bool(code), not code)
 
 
-@pytest.mark.parametrize(("head_dim", "warns"), [(112, True), (128, False)])
-def test_a_head_size_that_flashinfer_lacks_is_warned_of(tmp_path, head_dim, warns):
-    result = command("convert", write_served(tmp_path / "drafter", head_dim=head_dim))
-    assert (result.code, "FlashInfer" in result.err, "positions" in result.err) == (0, warns, False)
+@pytest.mark.parametrize(("head_dim", "backend"), [(112, "triton"), (128, None)])
+def test_a_head_size_that_flashinfer_lacks_gets_a_backend_that_has_it(convert, head_dim, backend):
+    result = convert(layer={"head_dim": head_dim}, tensors=attention_of(head_dim))
+    assert launch_flags(result).get("--speculative-draft-attention-backend") == backend
+    assert ("FlashInfer" in result.err) == bool(backend)
 
 
-def test_2048_positions_are_warned_of(tmp_path):
-    result = command("convert", write_served(tmp_path / "drafter", max_position_embeddings=2048))
-    assert (result.code, "has 2,048 positions, and the job's rows can have 16,384" in result.err) == (0, True)
+@pytest.mark.parametrize(
+    ("model", "dtype"),
+    [
+        ({"dtype": "bfloat16"}, "bfloat16"),
+        ({"torch_dtype": "float16"}, "float16"),
+        ({"dtype": "float16", "text_config": {"dtype": None}}, "float16"),
+        ({"text_config": {"dtype": "bfloat16"}}, "bfloat16"),
+        ({}, "float32"),
+        (None, "bfloat16"),
+    ],
+)
+def test_a_converted_drafter_has_the_models_dtype_and_needs_no_dtype_flag(convert, tmp_path, to, model, dtype):
+    if model is not None:
+        write_target(tmp_path / "model", **model)
+    result = convert(path=tmp_path / "model", layer={"torch_dtype": "float32"}, dtype="float32")
+    assert (config_of(to)["dtype"], "torch_dtype" in config_of(to)) == (dtype, False)
+    assert "--dtype" not in launch_flags(result)
 
 
-@pytest.mark.parametrize(("positions", "warns"), [(5, True), (6, False)])
-def test_the_training_set_is_noted_and_its_uncut_rows_are_held_against_the_positions(tmp_path, to, positions, warns):
+@pytest.mark.parametrize(
+    ("keys", "flag"), [({}, "bfloat16"), ({"dtype": "float16"}, "bfloat16"), ({"dtype": "bfloat16"}, None)]
+)
+def test_a_drafter_that_sglang_would_load_in_another_dtype_than_the_model_gets_the_flag(tmp_path, keys, flag):
+    assert launch_flags(command("convert", write_served(tmp_path / "drafter", **keys))).get("--dtype") == flag
+
+
+@pytest.mark.parametrize(
+    ("positions", "rope", "flag"),
+    [
+        (2048, None, "2048"),
+        (8192, None, None),
+        (2048, {"factor": 4.0}, None),
+        (2048, {"factor": 4.0, "original_max_position_embeddings": 512}, "2048"),
+    ],
+)
+def test_the_printed_command_asks_for_no_longer_a_context_than_the_drafter_has(tmp_path, positions, rope, flag):
+    write_target(tmp_path / "model", max_position_embeddings=8192)
+    keys = {"max_position_embeddings": positions, "eagle3_pipeline": {"target": str(tmp_path / "model")}}
+    result = command("convert", write_served(tmp_path / "drafter", rope_scaling=rope, **keys))
+    assert launch_flags(result).get("--context-length") == flag
+
+
+def test_the_training_set_is_noted_and_a_drafter_with_too_few_positions_for_its_uncut_rows_is_refused(tmp_path, to):
     export(by_hand(tmp_path, "org/model"), "set", "--max-length", 4, "--holdout", 1)
-    checkpoint = write_checkpoint(tmp_path / "checkpoint", layer={"max_position_embeddings": positions})
-    (checkpoint / "train_command.txt").write_text(f"speculators train --data-path {tmp_path / 'set'}")
-    (checkpoint / "val_metrics.json").write_text('{"full_acc_0_epoch": 0.75}')
-    assert ("rows can have 6 tokens" in command("convert", checkpoint, "--to", to).err) == warns
+    for positions in (5, 6):
+        checkpoint = write_checkpoint(tmp_path / f"saved/{positions}", layer={"max_position_embeddings": positions})
+        trained_with(checkpoint, "--data-path", "set")  # relative to the folder in which the trainer ran
+        (checkpoint / "val_metrics.json").write_text('{"full_acc_0_epoch": 0.75}')
+    refused = command("convert", tmp_path / "saved/5", "--to", to)
+    assert (refused.code, "rows can have 6 tokens" in refused.err, to.exists()) == (2, True, False)
+    assert command("convert", tmp_path / "saved/6", "--to", to).code == 0
     training = config_of(to)["eagle3_pipeline"]["training"]
     assert (training["accuracy"], training["export"]["loss_tokens"], training["export"]["longest_row"]) == (0.75, 10, 4)
+
+
+@pytest.mark.parametrize("write", [write_served, write_mla])
+@pytest.mark.parametrize(
+    ("changes", "code", "said"),
+    [
+        ({"tensors": {"lm_head.weight": None}}, 1, "lm_head.weight is missing"),
+        ({"tensors": {"fc.weight": None}}, 1, "fc.weight is missing"),
+        ({"tensors": {"layers.0.mlp.up_proj.weight": with_a_nan(12, 8)}}, 1, "up_proj.weight holds NaN"),
+        ({"tensors": {"layers.0.self_attn.o_proj.weight": ones(8, 9)}}, 1, "o_proj.weight has the shape [8, 9]"),
+        ({"tensors": {"input_norm.weight": ones(24)}}, 1, "input_norm.weight has no place"),
+        ({"num_hidden_layers": 2}, 1, "layers.1.hidden_norm.weight is missing"),
+        ({"tie_word_embeddings": True}, 2, "tie_word_embeddings"),
+        ({"eagle_aux_hidden_state_layer_ids": [4, 12, 20]}, 2, "outside eagle_config"),
+    ],
+)
+def test_a_drafter_in_sglangs_layout_gets_the_same_checks(tmp_path, write, changes, code, said):
+    result = command("convert", write(tmp_path / "drafter", **changes))
+    assert (result.code, said in result.err, result.out) == (code, True, ""), result.text
+
+
+@pytest.mark.parametrize("write", [write_served, write_mla])
+def test_a_drafter_that_shares_the_models_head_passes(tmp_path, write):
+    drafter = write(tmp_path / "drafter", dict.fromkeys(("lm_head.weight", "d2t", "t2d")), draft_vocab_size=None)
+    assert command("convert", drafter).code == 0
+
+
+def test_pickled_weights_do_not_pass_unchecked(tmp_path):
+    drafter = write_served(tmp_path / "drafter")
+    (drafter / "model.safetensors").rename(drafter / "pytorch_model.bin")
+    result = command("convert", drafter)
+    assert (result.code, "save_file" in result.err) == (2, True)
+
+
+def test_a_drafter_that_does_not_fit_its_model_is_refused(convert, tmp_path, to):
+    write_target(tmp_path / "model", num_hidden_layers=40)
+    result = convert(path=tmp_path / "model")
+    assert (result.code, "reads layer 58" in result.err, to.exists()) == (2, True, False)
 
 
 def test_a_llama_drafter_gets_its_own_attention_backend_unless_the_target_is_known_to_have_no_mla(convert, tmp_path):
     flag = "--speculative-draft-attention-backend"
     assert launch_flags(convert(target=KIMI))[flag] == "triton"
     assert launch_flags(command("convert", write_served(tmp_path / "public")))[flag] == "triton"
-    mla = write_served(tmp_path / "mla", architectures=["Eagle3DeepseekV2ForCausalLM"])
-    assert flag not in launch_flags(command("convert", mla))
-
-
-def launch(tmp_path, *arguments):
-    """The script, with a program that prints its arguments in place of SGLang."""
-    fake = tmp_path / "sglang"
-    fake.write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
-    fake.chmod(0o755)
-    line = [ROOT / "scripts/launch_server.sh", "--foreground", *arguments]
-    env = {**os.environ, "SGLANG_PYTHON": str(fake), "MODEL": "org/model"}
-    return subprocess.run(line, env=env, capture_output=True, text=True, check=False)
-
-
-@pytest.mark.parametrize("changes", [{}, {"layer": WINDOWED}, {"target": KIMI}])
-def test_the_launch_script_serves_a_drafter_as_convert_says(convert, tmp_path, to, changes):
-    printed = launch_flags(convert(**changes))
-    words = launch(tmp_path, "--speculative-num-steps", "5", "--drafter", to).stdout.splitlines()
-    assert {flag: words[words.index(flag) + 1] for flag in printed} == printed
-    assert {word for word in words if word.startswith("--speculative")} <= printed.keys()
-    assert words[-2:] == ["--speculative-num-steps", "5"]
-
-
-def test_the_launch_script_refuses_a_wrong_drafter_before_it_starts_the_server(tmp_path):
-    unconverted = write_checkpoint(tmp_path / "checkpoint")
-    for arguments in (["--drafter"], ["--drafter", tmp_path], [f"--drafter={unconverted}"]):
-        result = launch(tmp_path, *arguments)
-        assert (result.returncode, result.stdout, "pipeline.convert" in result.stderr) == (2, "", True)
+    assert flag not in launch_flags(command("convert", write_mla(tmp_path / "mla")))

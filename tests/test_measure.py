@@ -1,15 +1,18 @@
 """`measure`, against a mock that answers with replies recorded from SGLang. tests/test_proof.py uses the real one."""
 
 import json
+import shutil
 import threading
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from random import Random
 
 import pytest
-from checkpoints import map_of, write_served
+from checkpoints import map_of, trained_with, write_checkpoint, write_served, write_target
+from exporting import by_hand, export
 
 from pipeline.drafter.acceptance import Tally, acceptance, difference
+from pipeline.exports import trained
 from support import ROOT, WEATHER, command, last_text, questions, write_jsonl
 
 CHAT = "/v1/chat/completions"
@@ -334,8 +337,9 @@ def test_unlike_things_are_not_compared_and_no_question_is_sent(serve, measure, 
     cases = [
         (drafting(), reworded, (), "the prompts differ"),
         (drafting(), rows, ("--temperature", 0), "the sampling differs"),
-        (drafting(speculative_num_steps=5), rows, (), "draft_tokens differs (6 and 4)"),
-        ({**drafting(), "/v1/models": {"data": [{"id": "other"}]}}, rows, (), "the models differ"),
+        (drafting(speculative_num_steps=5, speculative_num_draft_tokens=6), rows, (), "draft_tokens differs (6 and 4)"),
+        (drafting(model_path="/models/other"), rows, (), "the models differ"),
+        ({**drafting(model_path=None), "/v1/models": {"data": [{"id": "other"}]}}, rows, (), "the models differ"),
         (drafting(), rows, ("--against", tmp_path / "old.json"), "earlier version"),
     ]
     for paths, prompts, flags, said in cases:
@@ -395,3 +399,121 @@ def test_a_drafter_on_another_machine_is_read_from_a_copy(serve, measure, tmp_pa
     assert figures(measure(mock, questions(1), "--json", "--drafter", write_served(tmp_path / "d")))["drafter"][
         "digest"
     ]
+
+
+BLOCK_DRAFTER = {"speculative_algorithm": "DFLASH", "speculative_num_steps": 1, "speculative_num_draft_tokens": 16}
+
+
+def test_the_ceiling_is_the_number_of_draft_tokens_and_not_of_steps(serve, measure):
+    result = measure(serve(lambda _: chat(10, 50), **drafting(**BLOCK_DRAFTER)), questions(3))
+    assert "Acceptance length 6.00 of at most 16" in result.out
+
+
+def test_a_figure_past_the_ceiling_is_an_error_unless_the_depth_adapts(serve, measure):
+    result = measure(serve(lambda _: chat(10, 50), **drafting()), questions(3), "--json")
+    assert (result.code, "6.00" in result.err, "at most 4" in result.err, result.out) == (1, True, True, "")
+    adapting = serve(lambda _: chat(10, 50), **drafting(speculative_adaptive=True))
+    assert figures(measure(adapting, questions(3), "--json"))["accept_length"] == 6
+
+
+@pytest.mark.parametrize("tree", [{}, {"speculative_eagle_topk": 4, "speculative_num_draft_tokens": 16}])
+def test_a_result_of_the_previous_release_can_still_be_compared_with(serve, measure, tmp_path, tree):
+    """That release stored steps + 1 as draft_tokens, and had no draft_steps, model_path or data_path."""
+    mock = serve(**drafting(**tree))
+    old = {**figures(measure(mock, questions(3), "--json")), "draft_tokens": 4}
+    del old["draft_steps"], old["model_path"], old["drafter"]["training"]["data_path"]
+    (tmp_path / "old.json").write_text(json.dumps(old))
+    assert figures(measure(mock, questions(3), "--json", "--against", tmp_path / "old.json"))["against"]["prompts"] == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "flags", "code"),
+    [
+        ("other", None, (), 2),
+        ("other", None, ("--model", "tiny-think"), 2),
+        ("tiny-think", "/models/Kimi-K2.6", (), 2),
+        ("another-name", "moonshotai/Kimi-K2.5", (), 0),
+    ],
+)
+def test_a_baseline_with_another_model_is_exit_2(serve, measure, name, path, flags, code):
+    mock = serve(**drafting(model_path="/models/Kimi-K2.5"))
+    pages = {"/v1/models": {"data": [{"id": name}]}, "/get_server_info": {"model_path": path}}
+    result = measure(mock, questions(1), "--baseline", serve(usual="chat_spec_no_drafter", **pages).url, *flags)
+    assert (result.code, "Speed-up" in result.out, bool(mock.asked)) == (code, not code, not code), result.text
+
+
+@pytest.mark.parametrize(("kind", "name"), [("messages", ""), ("messages", "train.jsonl"), ("speculators", "")])
+def test_an_exports_training_rows_are_not_measured_on(serve, tmp_path, kind, name):
+    export(by_hand(tmp_path, "org/model"), "set", "--format", kind)
+    mock = serve()
+    result = command("measure", "--base-url", mock.url, "--prompts", tmp_path / "set" / name)
+    assert (result.code, "--holdout" in result.err, mock.asked) == (2, True, []), result.text
+
+
+def drafter_trained_on(data, *flags):
+    """Convert a checkpoint whose training command names this export."""
+    checkpoint = trained_with(write_checkpoint(data.with_name(f"{data.name}-saved")), "--data-path", data, *flags)
+    drafter = data.with_name(f"{data.name}-drafter")
+    assert command("convert", checkpoint, "--to", drafter).code == 0
+    return drafter
+
+
+def serving(serve, drafter):
+    return serve(**drafting(speculative_draft_model_path=str(drafter)))
+
+
+def test_prompts_that_the_drafter_was_trained_on_are_refused_even_after_its_export_is_gone(serve, measure, tmp_path):
+    export(by_hand(tmp_path, "org/model"), "set", "--holdout", 2)
+    mock = serving(serve, drafter_trained_on(tmp_path / "set"))
+    assert command("measure", "--base-url", mock.url, "--prompts", tmp_path / "set").code == 0
+    mock.asked.clear()
+    shutil.rmtree(tmp_path / "set")
+    result = measure(mock, [{"prompt": f"Question  {number}?"} for number in range(7)])
+    assert (result.code, "trained on 4 of these 7" in result.err, mock.asked) == (2, True, []), result.text
+    assert "Question" not in result.text
+
+
+def test_a_held_out_line_is_judged_by_its_stored_key_which_covers_its_later_turns(serve, measure, tmp_path):
+    export(by_hand(tmp_path, "org/model"), "set")
+    mock = serving(serve, drafter_trained_on(tmp_path / "set"))
+    (line,) = held_out("d", 1)
+    line.update(id="new", messages=[{"role": "user", "content": "Question 0"}])
+    assert measure(mock, [line]).code == 2
+    assert measure(mock, [{**line, "conversation_key": "of a longer conversation"}]).code == 0
+
+
+def test_a_fine_tuned_drafter_remembers_what_the_drafter_before_it_was_trained_on(serve, measure, tmp_path):
+    write_target(tmp_path / "model")
+    export(by_hand(tmp_path, tmp_path / "model"), "first")
+    (tmp_path / "later").mkdir()
+    later = by_hand(tmp_path / "later", tmp_path / "model", prompts=2)
+    export(later, tmp_path / "second", "--from-drafter", drafter_trained_on(tmp_path / "first"))
+    tuned = drafter_trained_on(tmp_path / "second", "--from-pretrained", tmp_path / "second/drafter")
+    assert "trained on 6 of these 7" in measure(serving(serve, tuned), questions(7)).err
+
+
+@pytest.mark.parametrize("converted_by", ["this release", "the previous release"])
+def test_an_export_of_the_previous_release_is_read_for_its_prompt_ids(serve, tmp_path, converted_by):
+    project = by_hand(tmp_path, "org/model")
+    export(project, "old")
+    (tmp_path / "old" / trained.FILE).unlink()
+    drafter = drafter_trained_on(tmp_path / "old")
+    if converted_by == "the previous release":
+        (drafter / trained.FILE).unlink()
+        (drafter / "config.json").write_text((drafter / "config.json").read_text().replace("data_path", "unknown"))
+    export(project, "new", "--holdout", 2)
+    result = command("measure", "--base-url", serving(serve, drafter).url, "--prompts", tmp_path / "new")
+    assert (result.code, "trained on 2 of these 2" in result.err) == (2, True), result.text
+
+
+def test_a_prompt_with_a_secret_is_not_sent(serve, measure):
+    mock, secret = serve(), {"prompt": "Question: why is ghp_" + "a8Kq2ZxT7mWv4Rb9LcY1sDf6Hj3Np5Ue0GiO" + " refused?"}
+    result = measure(mock, [*questions(2), secret])
+    assert (result.code, len(mock.asked), "skipped 1" in result.err, "ghp_" in result.text) == (0, 2, True, False)
+    assert (measure(mock, [secret]).code, len(mock.asked)) == (2, 2)
+
+
+def test_a_servers_message_that_quotes_the_prompt_is_not_logged(serve, measure):
+    mock = serve(lambda body: (500, {"error": f"Cannot handle {last_text(body)[9:]!r}"}))
+    result = measure(mock, [{"prompt": "Question about the biopsy of my neighbour"}])
+    assert (result.code, "HTTP 500" in result.err, "biopsy" in result.text) == (3, True, False)

@@ -3,12 +3,15 @@
 import contextlib
 import io
 import json
+import shutil
 
 import proof
 import pytest
 
-from lab.commands import export, train
-from support import command
+from lab import real
+from lab.commands import convert, export, train
+from lab.proof.stages import ON_A_CPU
+from support import Project, command
 
 pytestmark = pytest.mark.slow
 
@@ -76,3 +79,21 @@ def test_from_pretrained_added_to_the_command_of_a_plain_export_is_refused_by_co
 def test_a_real_server_with_no_drafter_is_exit_3_with_the_flags(work, ran, sglang):
     refused = command("measure", "--base-url", sglang, "--prompts", work / "traffic/all")
     assert (refused.code, "--speculative-algorithm EAGLE3" in refused.err) == (3, True)
+
+
+def test_a_newly_trained_drafter_is_served_beside_a_bfloat16_model_with_the_printed_flags(tmp_path):
+    model = shutil.copytree(real.toy_model(), tmp_path / "toy-bfloat16")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps({**config, "dtype": "bfloat16"}))
+    with real.sglang(*real.PARSERS, model=model, dtype=None) as url:
+        project = Project(tmp_path, url).configure(temperature=0, max_tokens=64)
+        project.prompts([{"prompt": f"What is {a} plus {b}?"} for a in range(6) for b in range(6)]).run()
+    printed = export(tmp_path / "set", "--out", project.out, "--holdout", 4, "--draft-vocab-size", 256)
+    train(printed, tmp_path / "saved", *ON_A_CPU, "--lr", "3e-3", "--epochs", 2)
+    flags = convert(tmp_path / "saved", tmp_path / "drafter")
+    assert "--dtype" not in flags
+    with real.sglang(*real.PARSERS, *flags, model=model, dtype=None) as url:
+        measured = command("measure", "--base-url", url, "--prompts", tmp_path / "set", "--json")
+        on_its_own_prompts = command("measure", "--base-url", url, "--prompts", project.source)
+    assert (measured.code, json.loads(measured.out)["replies"]) == (0, 4), measured.text
+    assert (on_its_own_prompts.code, "trained on 32 of these 36" in on_its_own_prompts.err) == (2, True)

@@ -107,6 +107,7 @@ def test_a_full_vocabulary_has_no_map_and_keeps_the_head_that_sglang_serves(warm
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 9, 70]}}, {}, 2, "has 61 layers"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 30, 58]}, {}, 2, "Move it into eagle_config"),
         ({"num_hidden_layers": 2}, {}, 2, "several layers"),
+        ({"tie_word_embeddings": True}, {}, 2, "tie_word_embeddings"),
         ({"tensors": {"d2t": DRAFT_TOKENS}}, {}, 1, "offsets, not ids"),
         ({"tensors": {"fc.weight": None}}, {}, 1, "fc.weight is missing"),
     ],
@@ -114,6 +115,24 @@ def test_a_full_vocabulary_has_no_map_and_keeps_the_head_that_sglang_serves(warm
 def test_a_drafter_that_does_not_fit_is_refused_with_the_reason(warm, tmp_path, keys, target, code, said):
     assert said in warm(write_served(tmp_path / "public", **keys), code=code, target=target).err
     assert not (tmp_path / "set").exists()
+
+
+@pytest.mark.parametrize(("rope", "positions"), [(None, 8192), ({"type": "dynamic", "factor": 2.0}, 2048)])
+def test_the_positions_rise_to_the_models_where_that_changes_no_draft(warm, tmp_path, rope, positions):
+    public = write_served(tmp_path / "public", max_position_embeddings=2048, rope_scaling=rope)
+    warm(public, target={"max_position_embeddings": 8192})
+    assert config_of(tmp_path / "set/drafter")["transformer_layer_config"]["max_position_embeddings"] == positions
+
+
+def test_tensors_that_are_larger_than_a_block_are_checked_copied_and_hashed_whole(warm, tmp_path, monkeypatch):
+    rising = ones(8, 24) + np.arange(8 * 24, dtype="<u2").reshape(8, 24)
+    public = write_served(tmp_path / "public", {"fc.weight": rising})
+    before, digest = values(public), open_checkpoint(public).digest
+    monkeypatch.setattr("pipeline.drafter.weights.BLOCK", 72)  # three rows, so the last block is shorter
+    warm(public)
+    assert (values(tmp_path / "set/drafter"), open_checkpoint(public).digest) == (before, digest)
+    rising[-1, -1] = 0x7FC0
+    assert "holds NaN" in command("convert", write_served(tmp_path / "diverged", {"fc.weight": rising})).err
 
 
 def test_what_cannot_go_with_a_warm_start_is_named(warm, stored, tmp_path):

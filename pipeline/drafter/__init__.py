@@ -1,1 +1,4 @@
-"""After training: convert a drafter for SGLang, and measure how many of its drafts are accepted."""
+"""Drafters: check one, convert it for SGLang, prepare it for fine-tuning, and measure it on a server.
+
+interface.py says what every kind of drafter provides, and eagle3/ is the first kind.
+"""

@@ -1,7 +1,8 @@
-"""Acceptance length, with its 95% confidence interval: 1 + accepted drafts / verify passes, summed over all prompts.
+"""The acceptance length and its 95% confidence interval.
 
-The interval is a jackknife with Student's t: it follows from how far the figure moves when one prompt is left out.
-The unit is the prompt, since the passes of one conversation are far from independent.
+The acceptance length is 1 + accepted drafts / verify passes, with both counts summed over all prompts. The interval is
+a jackknife with Student's t: it follows from how far the figure moves when one prompt is left out. Whole prompts are
+left out, and not single passes, because the passes of one conversation are far from independent.
 """
 
 from collections import defaultdict
@@ -11,6 +12,8 @@ from math import inf, sqrt
 from statistics import pvariance
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from pipeline.core.errors import PipelineError
 
 _T_QUANTILES = (12.706, 4.303, 3.182, 2.776, 2.571)  # at 97.5%, for 1 to 5 degrees of freedom
 
@@ -34,11 +37,11 @@ class Acceptance(BaseModel):
 
 
 class Difference(BaseModel):
-    """Between two drafters' acceptance lengths on the same prompts."""
+    """The difference between two drafters' acceptance lengths on the same prompts."""
 
     difference: float
     interval: tuple[float, float] | None
-    relative: float  # as a share of the second's
+    relative: float  # the difference as a share of the second drafter's acceptance length
     prompts: int
 
     def __str__(self) -> str:
@@ -47,28 +50,41 @@ class Difference(BaseModel):
 
 
 def acceptance(tallies: Sequence[Tally], most: int | None = None) -> Acceptance:
-    """`most` is the tokens that one pass verifies."""
-    length, interval = _estimate(1 + _rate(tallies), list(_shifts(tallies).values()), 1, most or inf)
+    """Return the acceptance length of these replies. `most` is the most tokens that one verify pass can yield.
+
+    The interval is kept between 1 and `most`. The figure itself is never adjusted: one outside that range is an error.
+    """
+    length, ceiling = 1 + _rate(tallies), most or inf
+    if not 1 <= length <= ceiling:
+        raise PipelineError(
+            f"The server's counters give an acceptance length of {length:.2f}, but a verify pass yields at least 1 "
+            f"token{f' and, by the settings that the server reports, at most {most}' if most else ''}. The figure "
+            "cannot be trusted. Point --base-url at one SGLang server of version 0.5.23 or later, with no router."
+        )
+    return _within(length, tallies, ceiling)
+
+
+def estimated_acceptance(tallies: Sequence[Tally], most: int | None) -> Acceptance:
+    """Like `acceptance`, for counts that are estimates. An estimate that is impossible becomes the nearest bound."""
+    ceiling = most or inf
+    return _within(min(max(1 + _rate(tallies), 1), ceiling), tallies, ceiling)
+
+
+def _within(length: float, tallies: Sequence[Tally], ceiling: float) -> Acceptance:
+    margin = _margin(list(_shifts(tallies).values()))
+    interval = None if margin is None else (max(length - margin, 1), min(length + margin, ceiling))
     passes = round(sum(tally.verify_passes for tally in tallies))
     return Acceptance(accept_length=length, interval=interval, replies=len(tallies), verify_passes=passes)
 
 
-def difference(pairs: Sequence[tuple[Tally, Tally]], most: int | None = None) -> Difference:
-    """The first drafter's less the second's. Each pair is of one prompt."""
+def difference(pairs: Sequence[tuple[Tally, Tally]]) -> Difference:
+    """Return the first drafter's acceptance length minus the second's. Each pair holds their counts for one prompt."""
     first, second = zip(*pairs, strict=True)
     of_first, of_second = _shifts(first), _shifts(second)
     shifts = [of_first[prompt] - of_second[prompt] for prompt in of_first]
-    widest = (most or inf) - 1
-    gap, interval = _estimate(_rate(first) - _rate(second), shifts, -widest, widest)
+    gap, margin = _rate(first) - _rate(second), _margin(shifts)
+    interval = None if margin is None else (gap - margin, gap + margin)
     return Difference(difference=gap, interval=interval, relative=gap / (1 + _rate(second)), prompts=len(pairs))
-
-
-def _estimate(
-    value: float, shifts: Sequence[float], least: float, most: float
-) -> tuple[float, tuple[float, float] | None]:
-    """A figure and its interval, both within what is possible. The counts of a reply's part are estimates too."""
-    value, margin = min(max(value, least), most), _margin(shifts)
-    return value, None if margin is None else (max(value - margin, least), min(value + margin, most))
 
 
 def _rate(tallies: Sequence[Tally]) -> float:
@@ -76,7 +92,7 @@ def _rate(tallies: Sequence[Tally]) -> float:
 
 
 def _shifts(tallies: Sequence[Tally]) -> dict[Hashable, float]:
-    """How far the rate moves when each prompt is left out."""
+    """Return, for each prompt, how far the acceptance length moves when that prompt is left out."""
     passes: dict[Hashable, float] = defaultdict(float)
     accepted: dict[Hashable, float] = defaultdict(float)
     for tally in tallies:

@@ -1,19 +1,18 @@
-"""A measurement as figures: acceptance overall and by group, the speed-up, and what holds the drafter back."""
+"""Turn a measurement into figures: acceptance overall and by group, the speed-up, and what holds the drafter back."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
 
 from pipeline.core.errors import PipelineError
-from pipeline.drafter.acceptance import Acceptance, Tally, acceptance
-from pipeline.drafter.checkpoint import Checkpoint
-from pipeline.drafter.checks import vocabulary_problems
-from pipeline.drafter.configs import SglangConfig
+from pipeline.drafter.acceptance import Acceptance, Tally, acceptance, estimated_acceptance
+from pipeline.drafter.interface import Checkpoint
 from pipeline.drafter.measurement import Measurement, Trial
 from pipeline.drafter.results import Position, Results
+from pipeline.drafter.target_model import read_target_model
 from pipeline.server.speculation import CountedCompletion, Counters
 
 LENGTHS = {
@@ -26,7 +25,8 @@ LENGTHS = {
 NEAR_ONE = 1.1  # an untrained drafter scores between 1.00 and this
 MOST_WEAKEST = 3
 LOW_COVERAGE = 0.95  # a vocabulary of 32,000 usually covers 98% or more
-# Of the trainer's accuracy. A sound drafter can be below it too, since most passes begin at a token that it had missed.
+# A first draft token that is accepted less often than this share of the trainer's accuracy points to a fault. A sound
+# drafter also scores below the trainer's accuracy, because most passes begin at a token that the drafter has missed.
 FAR_BELOW = 0.6
 Replies = Sequence[tuple[Trial, CountedCompletion]]
 
@@ -46,8 +46,8 @@ def summarise(measurement: Measurement) -> Results:
         datasets=datasets,
         prompt_lengths=_by_length(replies, 0, most),
         contexts=_by_length(replies, 0.5, most),
-        parts=_grouped((part for trial, reply in replies for part in _parts(trial, reply)), most),
-        positions=_positions(replies, most),
+        parts=_grouped((part for trial, reply in replies for part in _parts(trial, reply)), most, estimated_acceptance),
+        positions=_positions(replies, measurement.setup.depth),
         left_out=Counter(str(trial.left_out) for trial in measurement.trials if trial.left_out),
         tokens_per_second=speed,
         baseline_tokens_per_second=without,
@@ -59,12 +59,12 @@ def summarise(measurement: Measurement) -> Results:
     if checkpoint := measurement.checkpoint:
         tokens = np.concatenate([reply.output_ids for _, reply in replies])
         results.vocabulary_coverage = float(np.isin(tokens, checkpoint.vocabulary).mean()) if len(tokens) else None
-        results.causes = dict(_causes(results, replies, checkpoint, measurement.target))
+        results.causes = dict(_causes(results, replies, checkpoint))
     return results
 
 
 def reply_records(trials: Sequence[Trial]) -> Iterator[dict[str, Any]]:
-    """The lines of --write-replies."""
+    """Yield the lines of --write-replies."""
     for trial in trials:
         reply = trial.reply
         yield {
@@ -90,20 +90,24 @@ def _acceptance(replies: Replies, most: int | None) -> Acceptance:
     return acceptance([_tally(trial, reply.counters) for trial, reply in replies], most)
 
 
-def _grouped(named: Iterable[tuple[str, Tally]], most: int | None) -> dict[str, Acceptance]:
+def _grouped(
+    named: Iterable[tuple[str, Tally]],
+    most: int | None,
+    figure: Callable[[Sequence[Tally], int | None], Acceptance] = acceptance,
+) -> dict[str, Acceptance]:
     groups: dict[str, list[Tally]] = defaultdict(list)
     for name, tally in named:
         groups[name].append(tally)
-    return {name: acceptance(tallies, most) for name, tallies in groups.items()}
+    return {name: figure(tallies, most) for name, tallies in groups.items()}
 
 
 def _context(reply: CountedCompletion, share: float) -> float:
-    """The tokens in the context once this share of the reply is there."""
+    """Return the length of the context after this share of the reply has been generated."""
     return reply.prompt_tokens + share * reply.completion_tokens
 
 
 def _by_length(replies: Replies, share: float, most: int | None) -> dict[str, Acceptance]:
-    """SGLang counts whole replies, so a reply is placed by one of its points."""
+    """Group the replies by the length of their context at one point, since SGLang counts only whole replies."""
     named = (
         (next(name for limit, name in LENGTHS.items() if _context(reply, share) < limit), _tally(trial, reply.counters))
         for trial, reply in sorted(replies, key=lambda pair: _context(pair[1], share))
@@ -112,7 +116,10 @@ def _by_length(replies: Replies, share: float, most: int | None) -> dict[str, Ac
 
 
 def _parts(trial: Trial, reply: CountedCompletion) -> Iterator[tuple[str, Tally]]:
-    """A sampled answer may end sooner the second time, so its counts are scaled to the first answer's length."""
+    """Yield the counts of the reply's reasoning and of its answer.
+
+    A sampled answer may end sooner the second time, so its counts are scaled to the length of the first answer.
+    """
     if not trial.answer:
         return
     whole, answer = _tally(trial, reply.counters), _tally(trial, trial.answer)
@@ -144,18 +151,18 @@ def _by_prompt(replies: Replies) -> dict[str, dict[str, tuple[int, int]]]:
 
 
 def _speed(trials: Sequence[Trial]) -> float:
-    """Summed over requests, so that the few long replies at the end of a round do not decide it."""
+    """Return the tokens per second of one request.
+
+    The requests' own times are summed. With wall time, the few long replies at the end would decide the figure.
+    """
     replies = [reply for _, reply in _kept(trials)]
     return sum(reply.completion_tokens for reply in replies) / sum(reply.seconds for reply in replies)
 
 
-def _causes(
-    results: Results, replies: Replies, checkpoint: Checkpoint, target: str | None
-) -> Iterator[tuple[str, str]]:
-    """What the drafter's files and its replies show to hold it back: a name, and what was seen with its cure."""
+def _causes(results: Results, replies: Replies, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    """Yield a name and an explanation for each cause of low acceptance that the files or the replies show."""
     training, coverage = results.drafter.training, results.vocabulary_coverage
-    if problem := next(vocabulary_problems(checkpoint, target), None):
-        yield "vocabulary_map", problem
+    yield from checkpoint.faults(read_target_model(results.model_path))
     if coverage is not None and coverage < LOW_COVERAGE:
         yield (
             "vocabulary_coverage",
@@ -172,7 +179,8 @@ def _causes(
             f"{modes.pop()}`. Generate data in the mode that you serve.",
         )
     first = results.positions[0].accepted if results.positions else None
-    # The trainer's accuracy takes the target's best token among those that the drafter has.
+    # The trainer counts a draft as right if it is the model's best token within the drafter's vocabulary, so its
+    # accuracy is scaled by the coverage.
     if first is not None and training.accuracy and first < FAR_BELOW * training.accuracy * (coverage or 1):
         yield (
             "below_validation",
@@ -183,10 +191,9 @@ def _causes(
 
 
 def _long_contexts(results: Results, replies: Replies, checkpoint: Checkpoint) -> str | None:
-    """Where replies go past the drafter's longest training row, or else its positions, and fare worse there."""
-    assert isinstance(checkpoint.config, SglangConfig), "no other is taken for the served drafter"
+    """Return an explanation if replies that are longer than the drafter's training rows have a lower acceptance."""
     export, most = results.drafter.training.export, results.draft_tokens
-    limit = export.longest_row if export else checkpoint.config.max_position_embeddings
+    limit = export.longest_row if export else checkpoint.context_length
     beyond = [pair for pair in replies if _context(pair[1], 0.5) > limit]
     within = [pair for pair in replies if _context(pair[1], 0.5) <= limit]
     if not beyond:

@@ -1,7 +1,8 @@
 """Send the questions to a server, and keep each reply's counters.
 
-SGLang counts for a whole reply. To tell reasoning from answer, a second, untimed round generates each answer again
-after the reply's own reasoning. The reasoning's counts are then the reply's, less the answer's.
+SGLang reports counts only for a whole reply. To get separate figures for reasoning and answer, a second round, which is
+not timed, generates each answer again after the reply's own reasoning. The reasoning's counts are then the reply's
+counts minus the answer's.
 """
 
 import asyncio
@@ -23,10 +24,11 @@ from pipeline.core.config import Generation
 from pipeline.core.errors import NoServerError, PipelineError, UsageError
 from pipeline.core.records import Completion, Failure, Reason
 from pipeline.core.text import counted
-from pipeline.drafter.checkpoint import Checkpoint, open_checkpoint
-from pipeline.drafter.configs import SglangConfig
+from pipeline.drafter.checkpoint import open_checkpoint
+from pipeline.drafter.history import hashes_seen_by
+from pipeline.drafter.interface import Checkpoint
 from pipeline.drafter.questions import Question
-from pipeline.drafter.results import Drafter, Prompts, Setup, require_alike
+from pipeline.drafter.results import Drafter, Prompts, Setup, is_same_model, require_alike
 from pipeline.exports.target import local_folder
 from pipeline.generate.conversation import Conversation
 from pipeline.rules import checks
@@ -39,7 +41,8 @@ from pipeline.server.speculation import Answer, CountedCompletion, CountingRoute
 
 PROBES = ("What is 2 plus 3?", "Write a long story about a river.")
 PROBE_TOKENS = 6
-HOPELESS_AFTER = 20  # replies, all of them left out
+HOPELESS_AFTER = 20  # the measurement stops if this many first replies are all left out
+QUOTE = 20  # a message that shares this many bytes in a row with a prompt counts as quoting it
 _OF_THE_PROMPT = (Reason.PROMPT_TOO_LONG, Reason.BAD_REQUEST)
 _PASSING = (Reason.UNREACHABLE, Reason.BUSY, Reason.SERVER_ERROR, Reason.TIMEOUT)
 Item = TypeVar("Item")
@@ -48,7 +51,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Trial:
-    """One turn of one question. It has no reply if the server refused the prompt."""
+    """One turn of one question. `reply` is None if the server refused the prompt."""
 
     question: Question
     turn: int
@@ -64,8 +67,8 @@ class Options:
     baseline_url: str | None
     model: str | None
     concurrency: int
-    split: bool  # into reasoning and answer
-    drafter: Path | None  # a copy of the served one
+    split: bool  # whether to measure reasoning and answer separately
+    drafter: Path | None  # a copy of the served drafter
     against: Setup | None
 
 
@@ -73,24 +76,27 @@ class Options:
 class Measurement:
     setup: Setup
     checkpoint: Checkpoint | None  # the served drafter, where it is on this machine
-    target: str | None  # the model's path
     trials: list[Trial]
     baseline: list[Trial] | None
 
 
 async def measure(questions: Sequence[Question], options: Options) -> Measurement:
-    """Both servers and the comparison are checked first. The servers take turns, since they may share a machine."""
+    """Check the servers, the prompts and the comparison, and then send the questions.
+
+    The server with the drafter and the baseline are measured one after the other, because they may share a machine.
+    """
     generation, at_once = questions[0].generation, options.concurrency
     async with AsyncExitStack() as stack:
         route, drafting = await stack.enter_async_context(_connect(options.url, options.model, generation, True))
         baseline = None
         if options.baseline_url:
-            baseline, _ = await stack.enter_async_context(
+            baseline, plain = await stack.enter_async_context(
                 _connect(options.baseline_url, options.model, generation, False)
             )
-            if baseline.model != route.model:
-                log.warning("The baseline serves %s, not %s.", baseline.model, route.model)
+            await _require_same_model((route, baseline), (drafting.target, plain.target))
         checkpoint = _served_checkpoint(drafting, options.drafter)
+        if checkpoint:
+            _require_unseen(questions, checkpoint)
         setup = _setup(questions, route.model, drafting, checkpoint)
         if options.against:
             require_alike(setup, options.against, "This measurement and that of --against")
@@ -98,19 +104,51 @@ async def measure(questions: Sequence[Question], options: Options) -> Measuremen
         if options.split:
             await _answer_all_again(route, trials, at_once)
         without = await _ask_all(baseline, questions, at_once, "baseline") if baseline else None
-    return Measurement(setup, checkpoint, drafting.target, trials, without)
+    return Measurement(setup, checkpoint, trials, without)
+
+
+async def _require_same_model(routes: Sequence[CountingRoute], paths: Sequence[str | None]) -> None:
+    """Raise an error unless the baseline, which is the second server, has the model of the first."""
+    names = []
+    for route in routes:  # each server is asked, because SGLang answers to any name that --model gives
+        try:
+            listed = await list_models(route.connection, route.model)
+        except Failure as failure:
+            raise _unfit(route.connection.url, failure) from None
+        names.append(route.model if route.model in listed else next(iter(listed)))
+    if not is_same_model(names, paths):
+        ours, theirs = paths if all(paths) else names
+        raise UsageError(
+            f"The baseline {routes[1].connection.url} serves {theirs}, and the server with the drafter serves {ours}. "
+            "A speed-up over another model means nothing. Start the baseline with the same model, or leave out "
+            "--baseline."
+        )
+
+
+def _require_unseen(questions: Sequence[Question], drafter: Checkpoint) -> None:
+    """Raise an error if the drafter was trained on any of the questions."""
+    exports = {question.export for question in questions if question.export}
+    neighbours = (folder for parent in {export.parent for export in exports} for folder in parent.iterdir())
+    seen = hashes_seen_by(drafter, neighbours)
+    if ids := [question.prompt.id for question in questions if {question.prompt.id, question.key} & seen]:
+        raise UsageError(
+            f"The drafter {drafter.folder} was trained on {len(ids):,} of these {len(questions):,} prompts, such as "
+            f"the prompt with the id {ids[0]}. Its acceptance length on them would be too high.\n"
+            "Measure on the holdout.jsonl of the export that it was trained on, or on other prompts that it has not "
+            "seen. No question was sent."
+        )
 
 
 def _served_checkpoint(drafting: Drafting, copy: Path | None) -> Checkpoint | None:
-    """The server's own path is only tried, since it may be of another machine."""
+    """Open the served drafter, or return None if its path is on another machine and no copy was named."""
     if copy:
         return _readable(copy)
     with suppress(PipelineError, OSError):
         if folder := local_folder(drafting.path):
             return _readable(folder)
     log.warning(
-        "The drafter %s cannot be read here, so the result will not have its training or the causes of a low figure. "
-        "Name a copy with --drafter DIR.",
+        "The drafter %s cannot be read here, so the prompts cannot be checked against its training set, and the result "
+        "will not name the causes of a low figure. Name a copy with --drafter DIR.",
         drafting.path or "of this server",
     )
     return None
@@ -118,22 +156,23 @@ def _served_checkpoint(drafting: Drafting, copy: Path | None) -> Checkpoint | No
 
 def _readable(path: Path) -> Checkpoint:
     checkpoint = open_checkpoint(path)
-    if not isinstance(checkpoint.config, SglangConfig) or not checkpoint.tensors:
+    if checkpoint.needs_converting or not checkpoint.tensors:
         raise UsageError(f"--drafter {path} is not what SGLang serves. Name the folder that `convert` wrote.")
     return checkpoint
 
 
 def _setup(questions: Sequence[Question], model: str, drafting: Drafting, checkpoint: Checkpoint | None) -> Setup:
     drafter = Drafter(path=drafting.path)
-    if checkpoint and isinstance(checkpoint.config, SglangConfig):
-        drafter.digest, drafter.training = checkpoint.digest, checkpoint.config.eagle3_pipeline.training
-        if fc := checkpoint.tensors.get("fc.weight"):  # from the target layers' states to one more, in bfloat16
-            drafter.hidden_state_bytes = 2 * sum(fc.shape)
+    if checkpoint:
+        drafter.digest, drafter.training = checkpoint.digest, checkpoint.notes.training
+        drafter.hidden_state_bytes = checkpoint.hidden_state_bytes
     asked = sorted(orjson.dumps((question.dataset, question.prompt)) for question in questions)
     samplings = sorted({(question.generation.sampling, question.generation.reasoning) for question in questions})
     return Setup(
         model=model,
-        draft_tokens=drafting.steps + 1 if drafting.steps else None,
+        model_path=drafting.target,
+        draft_tokens=drafting.ceiling,
+        draft_steps=None if drafting.adaptive else drafting.steps,
         eagle_topk=drafting.topk,
         prompts=Prompts(count=len(asked), digest=xxhash.xxh3_64_hexdigest(b"".join(asked))),
         sampling=[{**json.loads(sampling), "reasoning": reasoning} for sampling, reasoning in samplings],
@@ -163,7 +202,7 @@ async def _connect(
 
 
 def _is_passing(error: BaseException) -> bool:
-    """Whether the same request may succeed a moment later."""
+    """Say whether the same request may succeed a moment later."""
     return isinstance(error, Failure) and error.reason in _PASSING and error.status not in range(400, 429)
 
 
@@ -175,7 +214,10 @@ async def _complete(route: CountingRoute, request: Request) -> CountedCompletion
 
 
 async def _gives_counters(route: CountingRoute, generation: Generation) -> bool:
-    """This also warms the server up. A reply of one token has no counters on any server, so it decides nothing."""
+    """Say whether the server's replies have counters. The requests also warm the server up.
+
+    A reply of one token has no counters on any server, so the next question is tried after such a reply.
+    """
     for text in PROBES:
         reply = await _complete(route, Request([{"role": "user", "content": text}], None, generation, PROBE_TOKENS))
         if reply.completion_tokens > 1:
@@ -202,7 +244,7 @@ def _why_no_counters(url: str, drafting: Drafting) -> str:
 
 
 async def _for_each(items: Sequence[Item], work: Callable[[Item], Awaitable[None]], at_once: int, label: str) -> None:
-    """The first error stops the others, and is raised as it is."""
+    """Run `work` on every item, `at_once` at a time. The first error cancels the rest and is raised."""
     pending = iter(items)
 
     async def worker() -> None:
@@ -240,7 +282,7 @@ async def _ask_all(route: CountingRoute, questions: Sequence[Question], at_once:
 
 
 async def _converse(route: CountingRoute, question: Question) -> AsyncGenerator[Trial, None]:
-    """Each turn is asked once: asking again after a bad reply would hide how often that happens."""
+    """Yield each turn of the conversation. A bad reply is not retried, since that would hide how often it happens."""
     generation = question.generation
     conversation = Conversation(question.prompt, generation.max_turns)
     while True:
@@ -249,7 +291,7 @@ async def _converse(route: CountingRoute, question: Question) -> AsyncGenerator[
             reply = await _complete(route, request)
         except Failure as failure:
             if failure.reason not in _OF_THE_PROMPT:
-                raise
+                raise _without_prompt_text(failure, request) from None
             yield Trial(question, conversation.turn, request, None, failure.reason)
             return
         broken = _broken_rule(reply, checks.prompt_text(request.messages))
@@ -258,8 +300,18 @@ async def _converse(route: CountingRoute, question: Question) -> AsyncGenerator[
             return
 
 
+def _without_prompt_text(failure: Failure, request: Request) -> Failure:
+    """Return the failure without the server's message if that message quotes the prompt, since it may be logged."""
+    said = failure.detail.encode()
+    texts = (message["content"].encode() for message in request.messages if message.get("content"))
+    if any(text[at : at + QUOTE] in said for text in texts for at in range(max(len(text) - QUOTE, 0) + 1)):
+        detail = f"HTTP {failure.status}, with a message that quotes the prompt and is not shown"
+        return Failure(failure.reason, detail, status=failure.status)
+    return failure
+
+
 def _broken_rule(completion: Completion, prompt: str) -> Reason | None:
-    """Measuring needs no token ids, so a reply without them is held to the rules for text."""
+    """Return the rule that the reply breaks. A reply without token ids is checked by the rules for text alone."""
     if len(completion.prompt_ids) and len(completion.output_ids):
         return checks.check(completion, prompt)
     return checks.check_finish(completion.finish_reason) or checks.check_text(
@@ -286,7 +338,7 @@ def _require_a_good_reply(url: str, trials: Sequence[Trial]) -> None:
 
 
 async def _answer_all_again(route: CountingRoute, trials: Sequence[Trial], at_once: int) -> None:
-    """A failure here costs only the split into reasoning and answer."""
+    """Run the second round. If it fails, only the separate figures for reasoning and answer are lost."""
 
     async def answer(trial: Trial) -> None:
         assert trial.reply
@@ -297,7 +349,7 @@ async def _answer_all_again(route: CountingRoute, trials: Sequence[Trial], at_on
     try:
         await _for_each([trial for trial in trials if _has_both_parts(trial)], answer, at_once, "answers")
     except Failure as failure:
-        log.warning("Reasoning is not told from answer, since /generate failed: %s", failure.detail)
+        log.warning("Reasoning and answer are not measured separately, since /generate failed (%s).", failure.reason)
         for trial in trials:
             trial.answer = None
 

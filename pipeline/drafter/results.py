@@ -1,8 +1,8 @@
-"""The result of `measure`, as --json writes it and as --against and `report` read it. And two results, compared."""
+"""The result of `measure`, which --json writes and --against and `report` read, and the comparison of two results."""
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,18 +11,18 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pipeline.core.errors import UsageError
 from pipeline.core.identity import names_match
 from pipeline.drafter.acceptance import Acceptance, Difference, Tally, difference
-from pipeline.drafter.configs import Training
+from pipeline.drafter.notes import Training
 
 MAX_MEGABYTES = 32  # a prompt takes about 120 bytes
 Count = Annotated[int, Field(ge=0, le=2**53)]
 
 
 class Drafter(BaseModel):
-    """All but `path` come from the drafter's folder, and are empty where that could not be read."""
+    """The measured drafter. Every field but `path` comes from its folder, and is empty if that could not be read."""
 
     path: str | None = None
     digest: str | None = None
-    hidden_state_bytes: Count | None = None  # for each token, when it is trained offline
+    hidden_state_bytes: Count | None = None  # the disk space for each token in offline training
     training: Training = Training()
 
 
@@ -35,23 +35,43 @@ class Setup(BaseModel):
     """What was measured. Two results can be compared if they differ only in the drafter."""
 
     model: str = ""
+    model_path: str | None = None  # None if the server does not say, and in a result of an earlier version
     draft_tokens: Count | None = None  # the most that an acceptance length can be
+    draft_steps: Count | None = None  # None in a result of an earlier version
     eagle_topk: int | None = None
     prompts: Prompts | None = None  # None in a result of an earlier version
     sampling: list[dict[str, Any]] = []
     drafter: Drafter = Drafter()
+
+    @property
+    def depth(self) -> int | None:
+        """Return the length of the longest chain of tokens that one verify pass checks.
+
+        For a tree of drafts that is less than `draft_tokens`. An earlier version stored the depth as `draft_tokens`.
+        """
+        return self.draft_steps + 1 if self.draft_steps and (self.eagle_topk or 1) > 1 else self.draft_tokens
+
+
+def is_same_model(names: Sequence[str], paths: Sequence[str | None]) -> bool:
+    """Say whether two servers have the same model, given the name and the path that each reports.
+
+    The paths decide if both are known, because --served-model-name can give any name to any model.
+    """
+    first, second = paths if all(paths) else names
+    assert first is not None and second is not None
+    return names_match(first, second) or names_match(second, first)
 
 
 class Position(BaseModel):
     """One place in the chain of drafts."""
 
     accepted: float  # the share of the verify passes that accepted it
-    when_reached: float | None  # the same, of those that accepted the one before it
+    when_reached: float | None  # the same share, among the passes that accepted the draft token before it
 
 
 class Comparison(Difference):
     datasets: dict[str, Difference]
-    drafter: Drafter  # the other one
+    drafter: Drafter  # the drafter that this result is compared with
 
 
 class Results(Setup, Acceptance):
@@ -95,7 +115,7 @@ def read_results(path: Path, flag: str) -> Results:
 
 
 def require_alike(ours: Setup, theirs: Setup, what: str) -> None:
-    """`what` names the two, for the message."""
+    """Raise an error unless the two measurements differ only in the drafter. `what` names them in the message."""
     if found := list(_differences(ours, theirs)):
         raise UsageError(
             f"{what} cannot be compared: {'; '.join(found)}.\nMeasure both with the same --prompts, sampling and "
@@ -111,15 +131,16 @@ def _differences(ours: Setup, theirs: Setup) -> Iterator[str]:
         yield f"the prompts differ ({ours.prompts.count:,} and {theirs.prompts.count:,})"
     if ours.sampling != theirs.sampling:
         yield f"the sampling differs ({json.dumps(ours.sampling):.300} and {json.dumps(theirs.sampling):.300})"
-    if not names_match(ours.model, theirs.model) and not names_match(theirs.model, ours.model):
-        yield f"the models differ ({ours.model} and {theirs.model})"
-    for key in ("draft_tokens", "eagle_topk"):
+    if not is_same_model((ours.model, theirs.model), (ours.model_path, theirs.model_path)):
+        yield f"the models differ ({ours.model_path or ours.model} and {theirs.model_path or theirs.model})"
+    both_know_their_steps = ours.draft_steps and theirs.draft_steps
+    for key in ("draft_tokens", "draft_steps", "eagle_topk") if both_know_their_steps else ("depth", "eagle_topk"):
         if getattr(ours, key) != getattr(theirs, key):
             yield f"{key} differs ({getattr(ours, key)} and {getattr(theirs, key)})"
 
 
 def compare(ours: Results, theirs: Results) -> Comparison:
-    """On the prompts that both have a good reply to."""
+    """Compare two results on the prompts to which both have a good reply."""
     pairs: dict[str, list[tuple[Tally, Tally]]] = defaultdict(list)
     for dataset, of_ours in ours.by_prompt.items():
         for prompt, counts in of_ours.items():
@@ -127,6 +148,6 @@ def compare(ours: Results, theirs: Results) -> Comparison:
                 pairs[dataset].append((Tally((dataset, prompt), *counts), Tally((dataset, prompt), *other)))
     if not pairs:
         raise UsageError("The two results have no prompt with a good reply in common. Measure more prompts.")
-    overall = difference([pair for of_dataset in pairs.values() for pair in of_dataset], ours.draft_tokens)
-    datasets = {name: difference(of_dataset, ours.draft_tokens) for name, of_dataset in pairs.items()}
+    overall = difference([pair for of_dataset in pairs.values() for pair in of_dataset])
+    datasets = {name: difference(of_dataset) for name, of_dataset in pairs.items()}
     return Comparison(**dict(overall), datasets=datasets, drafter=theirs.drafter)

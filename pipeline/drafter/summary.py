@@ -1,4 +1,4 @@
-"""What `measure` prints."""
+"""The text that `measure` prints."""
 
 from collections.abc import Mapping
 
@@ -28,7 +28,7 @@ def describe(results: Results, concurrency: int) -> str:
 
 
 def _diagnosis(results: Results) -> str:
-    """Empty where nothing shows a fault."""
+    """Return the causes of a low result, or an empty string if none was found."""
     causes = "".join(f"\n  - {cause}" for cause in results.causes.values())
     paragraphs = [causes and f"What holds this drafter back:{causes}", NEAR_ONE if results.near_one else ""]
     return "\n\n".join(filter(None, paragraphs))
@@ -82,7 +82,7 @@ def _table(title: str, group: Mapping[str, Acceptance]) -> str:
 
 
 def _weakest(results: Results) -> str:
-    if results.causes or results.near_one:  # they are what to act on
+    if results.causes or results.near_one:  # more data would not help until those faults are fixed
         return ""
     if not results.weakest:
         return "No dataset is weaker than the rest." if len(results.datasets) > 1 else ""

@@ -1,47 +1,49 @@
-"""`export --from-drafter`: any trainer's EAGLE-3 drafter as a speculators checkpoint that computes the same drafts."""
+"""`export --from-drafter`: turn any trainer's drafter into a speculators checkpoint that computes the same drafts."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pipeline.core import files
 from pipeline.core.errors import UsageError
-from pipeline.drafter import checks, configs
-from pipeline.drafter.checkpoint import CONFIG, Checkpoint, open_checkpoint
-from pipeline.drafter.configs import SglangConfig, SpeculatorsConfig, Verifier
-from pipeline.drafter.weights import INDEX, SINGLE, write_tensors
+from pipeline.drafter import history
+from pipeline.drafter.checkpoint import open_checkpoint
+from pipeline.drafter.interface import CONFIG, Checkpoint, Trainable
+from pipeline.drafter.target_model import TargetModel
+from pipeline.drafter.weights import INDEX, SINGLE, Weights, write_tensors
+from pipeline.exports import trained
 from pipeline.exports.target import Target
 from pipeline.exports.training_set import WarmStart
 
-NAN_IN_BFLOAT16 = np.uint16(0x7FC0)
-
 
 def load_warm_start(name: str, target: Target) -> WarmStart:
-    """`name` is a folder or a Hub id. The config is judged before the weights are fetched."""
+    """Check the drafter in the folder or Hub repository `name`, and prepare it for fine-tuning.
+
+    The config is checked before the weights are downloaded.
+    """
     if not target.config:
         raise UsageError(
             f"No config.json of {target.path} can be read, so the drafter cannot be checked against the model. "
             "Export where that folder or the Hub can be reached."
         )
+    model = TargetModel(target.path, target.architectures, target.config)
     path = Path(name).expanduser()
     is_local = path.exists()
     checkpoint = open_checkpoint(path if is_local else _download(name, [CONFIG]))
-    config = _trainable_config(name, checkpoint, target)
+    trainable = checkpoint.trainable(name, model)
     if not is_local:
-        _download(name, ["model*.safetensors", INDEX])
-    weights = _trainable_weights(name, checkpoint, config, target)
+        _download(name, ["model*.safetensors", INDEX, trained.FILE])
+    weights = checkpoint.trainable_weights(model)
     return WarmStart(
-        name=name if not is_local else path.resolve().name,  # without its folder, since the card may be published
+        name=name if not is_local else path.resolve().name,  # no path of this machine, as the card may be published
         vocabulary=checkpoint.vocabulary,
         is_reduced="d2t" in weights,
-        layer_ids=config.layer_ids,
-        steps=config.steps,
-        write=partial(_write, config, weights),
-        warnings=partial(checks.serving_warnings, config.transformer_layer_config),
+        layer_ids=trainable.layer_ids,
+        steps=trainable.steps,
+        write=partial(_write, trainable, weights, _trained_on(checkpoint, path if is_local else None)),
+        warnings=partial(_warnings, checkpoint, trainable),
     )
 
 
@@ -58,77 +60,30 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
         ) from None
 
 
-def _trainable_config(name: str, checkpoint: Checkpoint, target: Target) -> SpeculatorsConfig:
-    verifier = Verifier(name_or_path=target.path, architectures=target.architectures)
-    config = checkpoint.config
-    if isinstance(config, SglangConfig):
-        _refuse(name, list(_untranslatable(config)))
-        config = configs.from_sglang(config, verifier)
-    # The trainer reads the model from this path, whatever its command says.
-    config.speculators_config = config.speculators_config.model_copy(update={"verifier": verifier})
-    _refuse(name, [*_misfits(config, target), *(reason for reason, _ in configs.inexpressible(config))])
-    return config
+def _trained_on(checkpoint: Checkpoint, path: Path | None) -> set[str]:
+    """Return the hashes of the prompts that the drafter has seen, which the fine-tuned drafter inherits."""
+    if checkpoint.needs_converting:
+        return history.read_training(checkpoint)[1]
+    return history.hashes_seen_by(checkpoint, path.absolute().parent.iterdir() if path else ())
 
 
-def _untranslatable(config: SglangConfig) -> Iterator[str]:
-    if config.has_mla:
-        yield "Its layer has MLA, and speculators trains only Llama and Qwen3 layers."
-    has_own_ids = config.eagle_config and config.eagle_config.eagle_aux_hidden_state_layer_ids
-    if (config.model_extra or {}).get(configs.LAYER_IDS) and not has_own_ids:
+def _warnings(checkpoint: Checkpoint, trainable: Trainable, longest_row: int) -> Iterator[str]:
+    yield from checkpoint.serving_notes()
+    if trainable.context_length < longest_row:
         yield (
-            f"Its {configs.LAYER_IDS} is outside eagle_config, where vLLM reads it and SGLang does not, and the two "
-            "count layers differently. Move it into eagle_config, with each id as the layer whose output is taken."
+            f"The drafter has {trainable.context_length:,} positions, and the job's rows can have {longest_row:,} "
+            "tokens. `convert` will refuse the fine-tuned drafter until max_position_embeddings is raised in its "
+            f"{CONFIG}."
         )
 
 
-def _misfits(config: SpeculatorsConfig, target: Target) -> Iterator[str]:
-    layer = config.transformer_layer_config
-    for key, size in (("hidden_size", layer.hidden_size), ("vocab_size", layer.vocab_size)):
-        if target.config.get(key, size) != size:
-            yield f"Its {key} is {size:,}, and that of {target.path} is {target.config[key]:,}."
-    if target.layers and max(config.layer_ids, default=0) > target.layers:
-        yield f"It reads layer {max(config.layer_ids)}, and {target.path} has {target.layers} layers."
-
-
-def _refuse(name: str, reasons: Sequence[str]) -> None:
-    if reasons:
-        shown = "".join(f"\n  {reason}" for reason in reasons)
-        raise UsageError(
-            f"{name} cannot be fine-tuned for this model and served by SGLang:{shown}\n"
-            "Name another drafter, or leave out --from-drafter to train a new one. Nothing was written."
-        )
-
-
-def _trainable_weights(
-    name: str, checkpoint: Checkpoint, config: SpeculatorsConfig, target: Target
-) -> dict[str, NDArray[Any]]:
-    """What SGLang takes from the target is NaN here, which makes the trainer take it from there too.
-
-    It cannot just be left out: the trainer then trains on whatever its memory held, and says nothing.
-    """
-    if not any(checkpoint.folder.glob("*.safetensors")):
-        raise UsageError(
-            f"{name} has no {SINGLE}, and pickled weights need torch. In a copy of its folder, run:\n  python -c "
-            f"\"import torch, safetensors.torch as s; s.save_file(torch.load('pytorch_model.bin', 'cpu'), '{SINGLE}')\""
-        )
-    shared = (checks.EMBEDDING, checks.HEAD) if checkpoint.config.draft_vocab_size is None else (checks.EMBEDDING,)
-    checks.refuse(checkpoint, checks.vocabulary_problems(checkpoint, target.path))
-    checks.refuse(
-        checkpoint, (p for p in checks.weight_problems(checkpoint.tensors, config) if not p.startswith(shared))
-    )
-    not_its_own = (*checks.TARGET_COPIES, "d2t", "t2d")
-    weights = {key: tensor.stored for key, tensor in checkpoint.tensors.items() if key not in not_its_own}
-    layer, ids = config.transformer_layer_config, checkpoint.vocabulary
-    weights.update(dict.fromkeys(shared, np.broadcast_to(NAN_IN_BFLOAT16, (layer.vocab_size, layer.hidden_size))))
-    if len(ids) < layer.vocab_size:
-        weights.update(d2t=ids - np.arange(len(ids)), t2d=np.isin(np.arange(layer.vocab_size), ids))
-    return weights
-
-
-def _write(config: SpeculatorsConfig, weights: dict[str, NDArray[Any]], folder: Path) -> None:
-    """A reduced vocabulary's map is also written as the two files that the trainer's flags name."""
+def _write(trainable: Trainable, weights: Weights, trained_on: set[str], folder: Path) -> None:
+    """Write the checkpoint. A reduced vocabulary's map is also written as the two files that the trainer asks for."""
     folder.mkdir()
     write_tensors(folder / SINGLE, weights)
-    files.write_json(folder / CONFIG, configs.speculators_json(config))
-    for name in weights.keys() & {"d2t", "t2d"}:
-        np.save(folder / f"{name}.npy", weights[name])
+    files.write_json(folder / CONFIG, trainable.config)
+    for name in ("d2t", "t2d"):
+        if isinstance(values := weights.get(name), np.ndarray):
+            np.save(folder / f"{name}.npy", values)
+    if trained_on:
+        trained.write_trained(folder, trained_on)

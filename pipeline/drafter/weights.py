@@ -1,111 +1,139 @@
-"""Safetensors files, read and written without torch.
+"""Read and write safetensors files without torch, a block of rows at a time, so that memory stays flat."""
 
-A file is the length of its header in 8 bytes, the header as JSON, and then the tensors' bytes. The safetensors package
-cannot give bfloat16 to numpy.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import orjson
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
 from pipeline.core import files
 from pipeline.core.errors import PipelineError
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-LONGEST_HEADER = 100_000_000  # bytes; the format's own limit
-DTYPES = {"BOOL": "?", "I32": "<i4", "I64": "<i8", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
-_PART = 1 << 26  # bytes that are written at once
-_MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# The dtypes of weights that are not quantized, by their names in a safetensors file.
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": BFLOAT16,
+    **{name: np.dtype(code) for name, code in {"F16": "<f2", "F32": "<f4", "F64": "<f8"}.items()},
+    **{name: np.dtype(code) for name, code in {"BOOL": "?", "I32": "<i4", "I64": "<i8"}.items()},
+}
+BLOCK = 1 << 22  # how many values are in memory at a time
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor in a file. Its values are read only on request."""
+
     path: Path
-    dtype: str  # one that is not in DTYPES is quantized, and cannot be read
+    name: str
+    dtype: str
     shape: tuple[int, ...]
-    offset: int
 
     @property
-    def stored(self) -> NDArray[Any]:
-        """Mapped from the file, with bfloat16 as its bits."""
-        return np.memmap(self.path, DTYPES[self.dtype], "r", self.offset, self.shape)
+    def is_quantized(self) -> bool:
+        return self.dtype not in DTYPES
 
-    def read(self, index: Any = ...) -> NDArray[Any]:
-        values = np.array(self.stored[index])
-        return (values.astype("<u4") << 16).view("<f4") if self.dtype == "BF16" else values  # half a float32
+    @property
+    def is_finite(self) -> bool:
+        """Say whether the tensor has no NaN and no infinity."""
+        return all(np.isfinite(_computable(block)).all() for block in self.blocks())
+
+    def blocks(self) -> Iterator[NDArray[Any]]:
+        """Yield the values in their stored dtype, a block of rows at a time."""
+        for rows in _row_blocks(self.shape):
+            # The file is opened for each block, because what is read from an open file stays mapped into memory.
+            with _opened(self.path) as file:
+                block = file.get_slice(self.name)[rows] if rows else file.get_tensor(self.name)
+            yield block
+
+    def read(self, columns: int | None = None) -> NDArray[Any]:
+        """Return all the values, or a matrix's first `columns` columns. bfloat16 is returned as float32."""
+        parts = [_computable(block[:, :columns].copy() if columns else block) for block in self.blocks()]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+Weights = Mapping[str, Tensor | NDArray[Any]]
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The one file, or the index and the files that it names. Empty where there are no safetensors."""
+    """Return the folder's one file of weights, or its index and the files that the index names, or an empty list."""
     if (folder / SINGLE).exists():
         return [folder / SINGLE]
     if not (folder / INDEX).exists():
         return []
     try:
         names = set(orjson.loads((folder / INDEX).read_bytes())["weight_map"].values())
-        shards = sorted(path for path in folder.glob("*.safetensors") if path.name in names)
-    except _MALFORMED:
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise _damaged(folder / INDEX, "it is not an index of weights") from None
+    shards = sorted(path for path in folder.glob("*.safetensors") if path.name in names)
     if len(shards) < len(names):
         raise _damaged(folder / INDEX, "a file that it names is not in the folder")
     return [folder / INDEX, *shards]
 
 
 def read_tensors(paths: list[Path]) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for path in paths:
-        if path.name != INDEX:
-            try:
-                tensors.update(_read_header(path))
-            except _MALFORMED:
-                raise _damaged(path, "it is not a safetensors file, and may be a Git LFS pointer") from None
+    """Return the tensors in the files that `weight_files` found, by name."""
+    tensors = {}
+    for path in (path for path in paths if path.name != INDEX):
+        with _opened(path) as file:
+            for name in file.offset_keys():
+                found = file.get_slice(name)
+                tensors[name] = Tensor(path, name, found.get_dtype(), tuple(found.get_shape()))
     return tensors
 
 
-def write_tensors(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
-    """The arrays are as `Tensor.stored` gives them."""
-    names = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
-    widest_first = sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # so that each is aligned
+def write_tensors(path: Path, weights: Weights) -> None:
+    """Write a safetensors file: the header's length in 8 bytes, the header as JSON, and then the tensors' bytes.
+
+    The safetensors package is not used here, because it needs every tensor in memory at once.
+    """
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    dtypes = {name: each.dtype if isinstance(each, Tensor) else names[each.dtype] for name, each in weights.items()}
+    widest_first = sorted(weights, key=lambda name: -DTYPES[dtypes[name]].itemsize)  # this keeps each tensor aligned
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for name, values in widest_first:
-        header[name] = {"dtype": names[values.dtype], "shape": values.shape, "data_offsets": (end, end + values.nbytes)}
-        end += values.nbytes
+    for name in widest_first:
+        start, end = end, end + prod(weights[name].shape) * DTYPES[dtypes[name]].itemsize
+        header[name] = {"dtype": dtypes[name], "shape": weights[name].shape, "data_offsets": (start, end)}
     encoded = orjson.dumps(header)
     encoded += b" " * (-len(encoded) % 8)
     with files.replacing(path) as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for _, values in widest_first:
-            file.writelines(part.tobytes() for part in np.array_split(values, values.nbytes // _PART + 1))
+        for values in map(weights.__getitem__, widest_first):
+            if isinstance(values, Tensor):
+                file.writelines(block.tobytes() for block in values.blocks())
+            else:
+                file.writelines(values[rows].tobytes() for rows in _row_blocks(values.shape))
 
 
-def _read_header(path: Path) -> dict[str, Tensor]:
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length > LONGEST_HEADER:
-            raise ValueError
-        header = orjson.loads(file.read(length))
-    header.pop("__metadata__", None)
-    tensors = {}
-    size = 8 + length
-    for name, entry in header.items():
-        start, end = entry["data_offsets"]
-        tensor = Tensor(path, entry["dtype"], tuple(entry["shape"]), 8 + length + start)
-        dtype = DTYPES.get(tensor.dtype)
-        if start < 0 or (dtype and end - start != prod(tensor.shape) * np.dtype(dtype).itemsize):
-            raise ValueError
-        tensors[name] = tensor
-        size = max(size, 8 + length + end)
-    if path.stat().st_size != size:
-        raise _damaged(path, f"it has {path.stat().st_size:,} bytes, and its header says {size:,}")
-    return tensors
+def _row_blocks(shape: tuple[int, ...]) -> list[slice | None]:
+    """Return the ranges of rows that split a tensor into blocks. A small tensor is one block, which None stands for."""
+    if prod(shape) <= BLOCK:
+        return [None]
+    step = max(1, BLOCK // prod(shape[1:]))
+    return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
+
+
+def _computable(values: NDArray[Any]) -> NDArray[Any]:
+    return values.astype(np.float32) if values.dtype == BFLOAT16 else values
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file
+    except SafetensorError as error:
+        how = f"it is not a safetensors file, or is not as long as its header says ({error!s:.120})"
+        raise _damaged(path, f"{how}. It may be a Git LFS pointer") from None
 
 
 def _damaged(path: Path, how: str) -> PipelineError:

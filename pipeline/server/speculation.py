@@ -12,9 +12,9 @@ from pipeline.server.client import LEAST_DEADLINE, SLOWEST
 from pipeline.server.connection import Connection, parse
 from pipeline.server.request import Progress, Request
 
-DRAFT_STEPS = 3  # speculators trains for this many unless told
-# A drafter takes the target's attention backend unless told. For MLA on Blackwell that is trtllm_mla, which cannot run
-# a Llama layer. This one runs on every GPU.
+DRAFT_STEPS = 3  # speculators trains a drafter for this many steps by default
+# By default a drafter inherits the model's attention backend. For a model with MLA on Blackwell GPUs that backend is
+# trtllm_mla, which cannot run a Llama layer. The triton backend runs every drafter on every GPU.
 PORTABLE_BACKEND = "triton"
 _SAMPLING = ("frequency_penalty", "min_p", "presence_penalty", "repetition_penalty", "top_k")
 
@@ -22,7 +22,7 @@ _SAMPLING = ("frequency_penalty", "min_p", "presence_penalty", "repetition_penal
 def drafter_flags(
     path: str, steps: int = DRAFT_STEPS, window: int | None = None, backend: str | None = None
 ) -> list[str]:
-    """A chain of `steps` drafts, which each pass verifies together with the token before them."""
+    """Return SGLang's flags for an EAGLE-3 drafter that proposes a chain of `steps` tokens for each verify pass."""
     return [
         *("--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", path),
         *("--speculative-num-steps", str(steps), "--speculative-eagle-topk", "1"),
@@ -33,31 +33,42 @@ def drafter_flags(
 
 
 class Drafting(BaseModel):
-    """How a server drafts. Each is None where it has no drafter, or does not say."""
+    """A server's settings for drafting. A field is None if the server has no drafter or does not report the field."""
 
     algorithm: str | None = Field(default=None, alias="speculative_algorithm")
     path: str | None = Field(default=None, alias="speculative_draft_model_path")
     steps: int | None = Field(default=None, alias="speculative_num_steps")
     topk: int | None = Field(default=None, alias="speculative_eagle_topk")
+    draft_tokens: int | None = Field(default=None, alias="speculative_num_draft_tokens")
+    adaptive: bool | None = Field(default=None, alias="speculative_adaptive")
     target: str | None = Field(default=None, alias="model_path")
+
+    @property
+    def ceiling(self) -> int | None:
+        """Return the most tokens that one verify pass can yield, or None if the server does not say.
+
+        The number of steps is no guide, because SGLang sets it to 1 for drafters that propose a whole block at once.
+        With --speculative-adaptive, the number of draft tokens changes while the server runs.
+        """
+        return None if self.adaptive else self.draft_tokens
 
 
 async def read_drafting(connection: Connection) -> Drafting:
-    with suppress(Failure):  # a router need not pass this endpoint on
+    with suppress(Failure):  # a router may not forward this endpoint
         return parse(Drafting, await connection.get("/get_server_info"), "the server's settings")
     return Drafting()
 
 
 class Counters(BaseModel):
-    """Each verify pass of the target gives the drafts that it accepts, and one token of its own.
+    """SGLang's counts for one reply. Each verify pass yields the draft tokens that it accepts, and one more token.
 
-    They are zero with no drafter, and for a reply of one token, which the prefill gives. SGLang's own
-    spec_accept_length is not used: it counts the prefill's token as if a verify pass had given it.
+    The counts are zero if the server has no drafter. They are also zero for a reply of one token, because the prefill
+    yields that token. SGLang's spec_accept_length is not used, since it credits the prefill's token to a verify pass.
     """
 
     verify_passes: int = Field(default=0, validation_alias="spec_verify_ct")
     accepted_drafts: int = Field(default=0, validation_alias="spec_num_correct_drafts")
-    # How many passes accepted 0, 1, 2... drafts. SGLang leaves off the zeros at the end.
+    # How many passes accepted 0, 1, 2... drafts. SGLang omits the zeros at the end of the list.
     histogram: list[int] = Field(default=[], validation_alias="spec_correct_drafts_histogram")
 
 
@@ -68,7 +79,7 @@ class CountedCompletion(Completion):
 
 
 class Answer(Counters):
-    """What /generate says of an answer that was generated again."""
+    """The counts that /generate returns for an answer that was generated a second time."""
 
     completion_tokens: int
 
@@ -92,7 +103,7 @@ class _Generated(BaseModel):
 
 
 class CountingRoute(ChatRoute):
-    """Whole chat replies, with their counters."""
+    """Sends chat requests without streaming, and returns each reply with its counters."""
 
     async def send(self, request: Request, progress: Progress) -> CountedCompletion:
         started = time.monotonic()
@@ -106,7 +117,7 @@ class CountingRoute(ChatRoute):
         return CountedCompletion(**values, counters=counters, seconds=seconds)
 
     async def answer_again(self, request: Request, completion: Completion) -> tuple[str, Answer]:
-        """Generate only the answer, after the reply's own reasoning, and no longer than it was."""
+        """Generate the answer again after the reply's own reasoning, with at most as many tokens as the first time."""
         reasoning_ids = completion.output_ids[: completion.reasoning_tokens].tolist()
         room = completion.completion_tokens - len(reasoning_ids)
         generation = request.generation

@@ -30,7 +30,7 @@ def kimi_shaped() -> Path:
 
 
 def _made(folder: Path, recipe: str, module: str, *inputs: Path) -> Path:
-    """A model that `module` writes, in SGLang's environment, on first use."""
+    """Return the folder of a model that `module` writes. The module runs in SGLang's environment, on first use."""
     env = {
         **os.environ,
         "PYTHONPATH": f"{HERE / 'shim'}:{SCRIPTS}",
@@ -42,7 +42,7 @@ def _made(folder: Path, recipe: str, module: str, *inputs: Path) -> Path:
 
 
 def hub_model(repo: str = SMOLLM2) -> Path:
-    """A folder with this model from the Hub, downloaded on first use."""
+    """Return the folder of a model from the Hub, which is downloaded on first use."""
     folder = environments.LAB / repo.rpartition("/")[2]
 
     def download() -> None:
@@ -57,7 +57,7 @@ def hub_model(repo: str = SMOLLM2) -> Path:
 
 
 def cpu_environment(scratch: str, fast: bool) -> dict[str, str]:
-    """The variables with which SGLang runs on a CPU. Each start needs a `scratch` folder of its own."""
+    """Return the variables with which SGLang runs on a CPU. Each start needs a `scratch` folder of its own."""
     return {
         "PYTHONPATH": str(HERE / "shim"),
         "PYTHONDONTWRITEBYTECODE": "",  # compiling torch anew would double every start
@@ -76,11 +76,17 @@ def cpu_environment(scratch: str, fast: bool) -> dict[str, str]:
 
 @contextmanager
 def sglang(
-    *flags: str, version: str = "0.5.23", port: int | None = None, model: Path | None = None, fast: bool = False
+    *flags: str,
+    version: str = "0.5.23",
+    port: int | None = None,
+    model: Path | None = None,
+    fast: bool = False,
+    dtype: str | None = "float32",
 ) -> Iterator[str]:
-    """Yields the server's URL. It serves the toy model, or the folder `model` under that folder's name.
+    """Run SGLang and yield its URL. It serves the toy model, or the folder `model` under that folder's name.
 
-    With `fast`, or with a drafter, shim/cpu_drafting.py supplies a faster attention, and stands in for MLA.
+    With `fast`, or with a drafter, shim/cpu_drafting.py supplies a faster attention, and stands in for MLA. float32
+    is the fastest dtype on most CPUs. With `dtype=None`, SGLang takes the dtype from the configs, as it does for users.
     """
     model = model or toy_model()
     port = port or free_port()
@@ -88,13 +94,13 @@ def sglang(
     command = [
         *(environments.sglang(version), "-m", "sglang.launch_server", "--model-path", model),
         *("--served-model-name", model.name, "--host", "127.0.0.1", "--port", port),
-        *("--device", "cpu", "--dtype", "float32"),
+        *("--device", "cpu", *(("--dtype", dtype) if dtype else ())),
         *("--attention-backend", "torch_native", "--context-length", 4096, "--max-total-tokens", 65536),
         *("--sleep-on-idle", *flags),
     ]
     with tempfile.TemporaryDirectory() as scratch:
         env = cpu_environment(scratch, fast or "--speculative-algorithm" in flags)
-        if "--speculative-draft-attention-backend" in flags:  # the printed one is for GPUs
+        if "--speculative-draft-attention-backend" in flags:  # the backend that `convert` prints needs a GPU
             command += ["--speculative-draft-attention-backend", "torch_native"]
         with running(command, f"{url}/health", env):
             yield url

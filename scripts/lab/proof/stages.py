@@ -27,7 +27,7 @@ ON_A_CPU = (
     *("--num-workers", "0", "--optimizer", "adamw"),
     *("--hidden-states-dtype", "float32"),  # bfloat16 is five times as slow on a CPU that lacks instructions for it
 )
-# SGLang adds to its own total only when it logs, so it logs every pass.
+# SGLang updates its own average acceptance only when it writes a log line, so it is told to log every pass.
 MEASURED_SERVER = ("--skip-server-warmup", "--decode-log-interval", "1")
 FAULTS = ("layer_ids", "norm_before_fc", "norm_output", "vocabulary")
 IN_FLIGHT = 128
@@ -79,7 +79,7 @@ class Proof:
                 pipeline("run", *flags, *job.flags, "--base-url", url, "--concurrency", IN_FLIGHT)
 
     def _holdout(self, job: str) -> tuple[object, ...]:
-        """Chooses the job's holdout. Returns the flags with which an export of the job keeps it."""
+        """Choose the job's holdout, and return the flags with which an export of the job keeps it."""
         out, first, count = self.work / job / "out", self.work / job / "all", self.experiment.jobs[job].holdout
         if count:
             self._once(f"holdout {job}", lambda: export(first, "--out", out, "--holdout", count))
@@ -93,7 +93,7 @@ class Proof:
         return {"printed": printed, **self._once(f"measure {name}", lambda: self._measure(name, launch))}
 
     def _train(self, folder: Path, printed: list[str]) -> None:
-        """speculators resumes from its last epoch by itself. The traffic's sets share their hidden states."""
+        """Train one drafter. speculators resumes by itself. The traffic's exports share their hidden states."""
         states = self.work / ("general" if folder.name == "general" else "traffic") / "hidden_states"
         flags = [*ON_A_CPU, "--hidden-states-path", str(states)]
         if self.experiment.is_toy:
@@ -104,20 +104,20 @@ class Proof:
         (folder / "training.log").write_text(log)
 
     def _measure(self, name: str, launch: list[str]) -> dict[str, Any]:
-        """On the traffic. The general drafter and the last fine-tuned one are measured on general prompts too."""
+        """Measure a drafter on the traffic. `general` and `tuned-100` are also measured on general prompts."""
         experiment, replies = self.experiment, self.work / "drafters" / name / "replies.jsonl"
         replies.unlink(missing_ok=True)
         with real.sglang(*experiment.server_flags, *launch, *MEASURED_SERVER, model=experiment.model) as url:
             found = {"traffic": self._measure_on("traffic", name, url, "--no-split", "--write-replies", replies)}
             (state,) = get_json(f"{url}/get_server_info")["internal_states"]
-            if experiment.is_toy:  # last, since it adds to the server's total
+            if experiment.is_toy:  # last, because its second round changes the server's average
                 found["parts"] = self._measure_on("traffic", name, url)["parts"]
             elif name in ("general", "tuned-100"):
                 found["general"] = self._measure_on("general", name, url)
         return {**found, "server_accept_length": state["avg_spec_accept_length"]}
 
     def _measure_on(self, job: str, name: str, url: str, *flags: object) -> dict[str, Any]:
-        """Greedily, since SGLang verifies so on a CPU. The result is kept as JOB/NAME.json."""
+        """Measure at temperature 0, since SGLang verifies greedily on a CPU, and keep the result as JOB/NAME.json."""
         folder = self.work / job
         against = () if name == "general" else ("--against", folder / "general.json")
         where = ("--base-url", url, "--prompts", folder / "all", "--config", folder / "datasets.yaml")

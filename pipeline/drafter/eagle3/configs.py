@@ -1,6 +1,6 @@
-"""A drafter's config.json as speculators 0.9.0 writes it and as SGLang 0.5.23 reads it, and each made from the other.
+"""An EAGLE-3 drafter's config.json in its two layouts, and the translation from each layout to the other.
 
-SpecForge and TorchSpec write SGLang's form.
+speculators 0.9.0 writes one layout, and SGLang 0.5.23 reads the other. SpecForge and TorchSpec write SGLang's layout.
 """
 
 from collections.abc import Iterator, Sequence
@@ -8,15 +8,15 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
-from pipeline.exports.manifest import Sizes
+from pipeline.core.families import runs_on_deepseek_v2_code
+from pipeline.drafter.notes import Notes, Training
+from pipeline.drafter.target_model import TargetModel
 from pipeline.server.speculation import DRAFT_STEPS, PORTABLE_BACKEND
 
 LLAMA = "LlamaForCausalLMEagle3"
-SGLANG_ARCHITECTURES = (LLAMA, "Eagle3DeepseekV2ForCausalLM")
-# The targets that SGLang runs with its DeepSeek-V2 code, by the start of their architecture's name. They have MLA.
-DEEPSEEK_LIKE = ("DeepseekV2", "DeepseekV3", "KimiK2", "Glm4MoeLite", "GlmMoeDsa", "MistralLarge3")
+MLA = "Eagle3DeepseekV2ForCausalLM"
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
-_OF_WINDOW = {"layer_types", "sliding_window", "use_sliding_window"}  # SGLang takes the window as a flag
+_WINDOW_KEYS = {"layer_types", "sliding_window", "use_sliding_window"}  # SGLang takes the window as a flag instead
 
 
 class Layer(BaseModel):
@@ -36,6 +36,8 @@ class Layer(BaseModel):
     max_position_embeddings: PositiveInt = 2048
     layer_types: list[str] | None = None
     sliding_window: PositiveInt | None = None
+    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None  # the name of rope_parameters before transformers 5
 
     @property
     def head_size(self) -> int:
@@ -43,12 +45,14 @@ class Layer(BaseModel):
 
 
 class Verifier(BaseModel):
+    """The target model, under the name that speculators uses for it."""
+
     name_or_path: str | None = None
     architectures: list[str] = []
 
     @property
     def is_deepseek_like(self) -> bool:
-        return any(name.startswith(DEEPSEEK_LIKE) for name in self.architectures)
+        return runs_on_deepseek_v2_code(self.architectures)
 
 
 class Proposal(BaseModel):
@@ -64,7 +68,7 @@ class Speculation(BaseModel):
 
 
 class SpeculatorsConfig(BaseModel):
-    """The defaults are those of speculators' config class, which are not those of its command line."""
+    """speculators' layout. The defaults are those of its config class, which differ from its command line's."""
 
     transformer_layer_config: Layer
     speculators_config: Speculation = Speculation()
@@ -79,7 +83,7 @@ class SpeculatorsConfig(BaseModel):
 
     @property
     def layer_ids(self) -> list[int]:
-        """Empty means the default layers, on which speculators and SGLang agree."""
+        """Return the target layers. An empty list means the default layers, on which speculators and SGLang agree."""
         return self.eagle_aux_hidden_state_layer_ids or []
 
     @property
@@ -91,32 +95,13 @@ class SpeculatorsConfig(BaseModel):
         return self.speculators_config.proposal_methods[0].speculative_tokens
 
 
-class Training(BaseModel):
-    """What is known of a drafter's last training."""
-
-    from_drafter: str | None = None  # the digest of the drafter that it began from, or else its name
-    accuracy: float | None = None  # of the first draft, in the trainer's validation
-    export: Sizes | None = None
-    holdout: str | None = None  # the checksum of the export's holdout.jsonl
-
-
-class Notes(BaseModel):
-    """What the launch command, `measure` and `report` need. It is kept in the config, where SGLang ignores it."""
-
-    target: str | None = None
-    steps: PositiveInt = DRAFT_STEPS
-    window: PositiveInt | None = None
-    attention_backend: str | None = PORTABLE_BACKEND  # None where the target's own is known to serve a Llama layer
-    training: Training = Training()
-
-
 class EagleConfig(BaseModel):
     eagle_aux_hidden_state_layer_ids: list[NonNegativeInt | Literal[-1]] | None = None  # -1: the embedding
     norm_before_fc: bool | None = None
 
 
 class SglangConfig(Layer):
-    """The layer's keys stand at the top, beside these."""
+    """SGLang's layout, in which the layer's keys stand at the top level beside the keys below."""
 
     architectures: list[str]
     draft_vocab_size: PositiveInt | None = None
@@ -126,15 +111,33 @@ class SglangConfig(Layer):
     fc_norm: bool | None = None
     use_aux_norm: bool = False  # an older name of fc_norm
     norm_output: bool = False
+    tie_word_embeddings: bool = False
     eagle3_pipeline: Notes = Notes()
 
     @property
+    def extra(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    @property
+    def layer_ids(self) -> list[int]:
+        return [*((self.eagle_config or EagleConfig()).eagle_aux_hidden_state_layer_ids or ())]
+
+    @property
+    def has_input_norm(self) -> bool:
+        nested = (self.eagle_config or EagleConfig()).norm_before_fc
+        return self.norm_before_fc if nested is None else nested
+
+    @property
+    def has_fc_norm(self) -> bool:
+        return self.fc_norm or self.use_aux_norm
+
+    @property
     def has_mla(self) -> bool:
-        return "kv_lora_rank" in (self.model_extra or {}) or self.architectures == [SGLANG_ARCHITECTURES[1]]
+        return "kv_lora_rank" in self.extra or self.architectures == [MLA]
 
 
 def inexpressible(config: SpeculatorsConfig) -> Iterator[tuple[str, str]]:
-    """What SGLang's drafter would compute differently, and the flag of `speculators train` that avoids it."""
+    """Yield each thing that SGLang would compute differently, with the training flag that avoids it."""
     layer = config.transformer_layer_config
     if config.norm_before_residual:
         yield "It takes the residual after the norm, and SGLang takes it before.", "--no-norm-before-residual"
@@ -155,16 +158,41 @@ def inexpressible(config: SpeculatorsConfig) -> Iterator[tuple[str, str]]:
         yield "For this target, SGLang cannot capture layer 1 first.", "the default --target-layer-ids"
 
 
-def _captured(sglang_ids: Sequence[int], target: Verifier) -> list[int]:
-    """speculators' ids for the layers that SGLang captures. speculators' n is the input of layer n.
+def misread(config: SglangConfig) -> Iterator[str]:
+    """Yield each key that makes SGLang serve something other than the trained drafter, with the cure."""
+    if config.tie_word_embeddings:
+        yield ("Its tie_word_embeddings is true, so SGLang would use the embedding as the head. Set that key to false.")
+    if config.extra.get(LAYER_IDS) and not config.layer_ids:
+        yield (
+            f"Its {LAYER_IDS} is outside eagle_config, where vLLM reads it and SGLang does not, and the two "
+            "count layers differently. Move it into eagle_config, with each id as the layer whose output is taken."
+        )
 
-    SGLang's n is the output of layer n, so it adds 1. Its DeepSeek-V2 code does that only if the first id is 1.
+
+def misfits(config: SglangConfig, target: TargetModel) -> Iterator[str]:
+    """Yield each sign that the drafter was made for another model."""
+    sizes = {"hidden_size": config.target_hidden_size or config.hidden_size, "vocab_size": config.vocab_size}
+    for key, size in sizes.items():
+        if target.config.get(key, size) != size:
+            yield f"Its {key} is {size:,}, and that of {target.path} is {target.config[key]:,}."
+    if config.layer_ids and (layers := target.config.get("num_hidden_layers")):
+        deepest = max(_captured(config.layer_ids, Verifier(architectures=target.architectures)))
+        if deepest > layers:
+            yield f"It reads layer {deepest}, and {target.path} has {layers} layers."
+
+
+def _captured(sglang_ids: Sequence[int], target: Verifier) -> list[int]:
+    """Return speculators' ids for the layers that SGLang captures when its config has `sglang_ids`.
+
+    To speculators, the id n means the input of layer n. To SGLang it means the output of layer n, so SGLang adds 1.
+    SGLang's DeepSeek-V2 code is an exception: it adds 1 only if the first id is 1.
     """
     shift = 0 if target.is_deepseek_like and sglang_ids[0] != 1 else 1
     return [layer_id + shift for layer_id in sglang_ids]
 
 
-def to_sglang(config: SpeculatorsConfig, training: Training) -> dict[str, Any]:
+def to_sglang(config: SpeculatorsConfig, dtype: str, training: Training) -> dict[str, Any]:
+    """Return the config in SGLang's layout. `dtype` must be the model's, or SGLang fails at its first request."""
     layer = config.transformer_layer_config
     notes = Notes(
         target=config.verifier.name_or_path,
@@ -174,10 +202,11 @@ def to_sglang(config: SpeculatorsConfig, training: Training) -> dict[str, Any]:
         training=training,
     )
     converted = {
-        **layer.model_dump(exclude=_OF_WINDOW, exclude_unset=True),
+        **layer.model_dump(exclude={*_WINDOW_KEYS, "torch_dtype", "target_hidden_size"}, exclude_unset=True),
         **config.model_dump(include={"draft_vocab_size", "norm_before_fc", "fc_norm", "norm_output"}),
         "architectures": [LLAMA],
         "tie_word_embeddings": False,
+        "dtype": dtype,
         "eagle3_pipeline": notes.model_dump(),
     }
     if ids := config.layer_ids:
@@ -187,31 +216,32 @@ def to_sglang(config: SpeculatorsConfig, training: Training) -> dict[str, Any]:
 
 
 def from_sglang(config: SglangConfig, target: Verifier) -> SpeculatorsConfig:
-    """The drafter that SGLang would serve for this target."""
-    eagle, notes = config.eagle_config or EagleConfig(), config.eagle3_pipeline
+    """Return speculators' config for the drafter that SGLang would serve with this target."""
+    notes = config.eagle3_pipeline
     beside_layer = SglangConfig.model_fields.keys() - Layer.model_fields.keys()
-    layer = config.model_dump(exclude={*beside_layer, *_OF_WINDOW, LAYER_IDS, "auto_map"}, exclude_unset=True)
+    layer = config.model_dump(exclude={*beside_layer, *_WINDOW_KEYS, LAYER_IDS, "auto_map"}, exclude_unset=True)
     if notes.window:
         layer.update(layer_types=["sliding_attention"], sliding_window=notes.window, use_sliding_window=True)
-    ids = eagle.eagle_aux_hidden_state_layer_ids
+    ids = config.layer_ids
     return SpeculatorsConfig(
         transformer_layer_config=Layer(**layer),
         speculators_config=Speculation(proposal_methods=[Proposal(speculative_tokens=notes.steps)], verifier=target),
         draft_vocab_size=config.draft_vocab_size or config.vocab_size,
         target_hidden_size=config.target_hidden_size,
         eagle_aux_hidden_state_layer_ids=_captured(ids, target) if ids else None,
-        norm_before_fc=config.norm_before_fc if eagle.norm_before_fc is None else eagle.norm_before_fc,
-        fc_norm=config.fc_norm or config.use_aux_norm,
+        norm_before_fc=config.has_input_norm,
+        fc_norm=config.has_fc_norm,
         norm_output=config.norm_output,
     )
 
 
 def speculators_json(config: SpeculatorsConfig) -> dict[str, Any]:
+    """Return the config.json of a checkpoint that speculators can fine-tune."""
     return {
         **config.model_dump(),
         "transformer_layer_config": config.transformer_layer_config.model_dump(exclude_unset=True),
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",
-        # The trainer keeps the weights in the type that this names. bfloat16 would round a fine-tuning step away.
+        # The trainer keeps the weights in this dtype. In bfloat16, a small fine-tuning step would be rounded away.
         "dtype": "float32",
     }

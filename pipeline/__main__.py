@@ -1,4 +1,4 @@
-"""Every command under one name."""
+"""The `eagle3-pipeline COMMAND` entry point, which runs the same code as `python -m pipeline.COMMAND`."""
 
 import sys
 from collections.abc import Sequence
@@ -7,7 +7,22 @@ from importlib import import_module
 from pipeline import __version__, cli
 from pipeline.core.errors import UsageError, suggest
 
-COMMANDS = ("run", "validate", "doctor", "status", "show", "remove", "export", "report", "convert", "measure", "ingest")
+COMMANDS = (
+    "run",
+    "validate",
+    "doctor",
+    "status",
+    "show",
+    "remove",
+    "export",
+    "report",
+    "convert",
+    "measure",
+    "ingest",
+    "serve",
+    "tune",
+    "alerts",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,5 +1,6 @@
 """The server settings to try."""
 
+import os
 import shlex
 from argparse import Namespace
 from dataclasses import dataclass, field, replace
@@ -8,9 +9,18 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from pipeline import serve
 from pipeline.core.errors import UsageError
+from pipeline.serve.launch import Launch, plan_launch
+from pipeline.serve.shown import shown_command
 
 ROOMY = ("--mem-fraction-static", "0.92")
+SERVE = ("python", "-m", "pipeline.serve")
+# The launch script of an earlier release read these variables. In a candidate they would now silently do nothing.
+_NOW_FLAGS = {
+    **{"MODEL": "--model", "TP": "--tp-size", "CONTEXT": "--context-length"},
+    **{"REASONING_PARSER": "--reasoning-parser", "TOOL_PARSER": "--tool-call-parser"},
+}
 
 
 @dataclass(frozen=True)
@@ -21,16 +31,20 @@ class Candidate:
 
     @property
     def launch_line(self) -> str:
-        variables = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
-        return " ".join([*variables, "scripts/launch_server.sh", *map(shlex.quote, self.flags)])
+        """Return the command that starts this candidate's server, without its keys. Results are stored under it."""
+        return shown_command(self.env, [*SERVE, *self.flags])
+
+    def launch(self) -> Launch:
+        return plan_launch(serve.parser().parse_args(self.flags), {**os.environ, **self.env})
 
 
-# None of these changes the model's arithmetic.
+# None of these changes the model's arithmetic. NCCL's third protocol, LL128, is never forced: NCCL enables it only over
+# NVLink, because it can corrupt data on other links.
 DEFAULTS = (
     Candidate("as launched"),
     Candidate("memory 0.92", ROOMY),
     Candidate("memory 0.94", ("--mem-fraction-static", "0.94")),
-    Candidate("memory 0.92, all NCCL protocols", ROOMY, {"NCCL_PROTO": "LL,LL128,Simple"}),
+    Candidate("memory 0.92, NCCL protocols LL and Simple", ROOMY, {"NCCL_PROTO": "LL,Simple"}),
 )
 
 
@@ -41,6 +55,7 @@ class _Entry(BaseModel):
 
 
 def chosen(flags: Namespace) -> list[Candidate]:
+    """Return the candidates that the flags ask for, each with the flags of --launch in front of its own."""
     found = _read(flags.candidates) if flags.candidates else list(DEFAULTS)
     if flags.drafter:
         found.append(Candidate("with the drafter", (*ROOMY, "--drafter", str(flags.drafter))))
@@ -60,9 +75,13 @@ def _read(path: Path) -> list[Candidate]:
         first = error.errors()[0]
         raise UsageError(f"{path}: {'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}. {shape}") from None
     except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not YAML ({' '.join(str(error).split())}). {shape}") from None
+        mark = getattr(error, "problem_mark", None)  # the error's own text quotes the line, which may hold a key
+        raise UsageError(f"{path} is not YAML{f' (line {mark.line + 1})' if mark else ''}. {shape}") from None
     if not entries:
         raise UsageError(f"{path} has no candidates. {shape}")
+    for name, entry in entries.items():
+        for variable in entry.env.keys() & _NOW_FLAGS.keys():
+            raise UsageError(f"{path}: {name}: {variable} is no longer read. Put {_NOW_FLAGS[variable]} in its flags.")
     return [Candidate(name, _words(entry.flags), entry.env) for name, entry in entries.items()]
 
 
@@ -71,4 +90,4 @@ def _words(flags: str | list[str]) -> tuple[str, ...]:
     try:
         return tuple(word for text in texts for word in shlex.split(text.replace("\N{NO-BREAK SPACE}", " ")))
     except ValueError as error:
-        raise UsageError(f"{flags!r} is not a list of flags: {error}.") from None
+        raise UsageError(f"The flags of --launch or of a candidate cannot be split into words: {error}.") from None

@@ -1,0 +1,3 @@
+from pipeline.serve import main
+
+raise SystemExit(main())

@@ -1,0 +1,3 @@
+from pipeline.tune import main
+
+raise SystemExit(main())

@@ -66,6 +66,7 @@ FILES = {
     "array.txt": json.dumps(ROWS).encode(),
     "lines.txt": JSONL,
     "title that is a key.csv": "\n".join(["Prompt,", "id,prompt", *(f"1,{cell}" for cell in CELLS)]).encode(),
+    "fenced.csv": "\n".join(["```csv", "prompt", *CELLS, "```"]).encode(),
     "dated.csv": "\n".join(["Exported by,Ann", "", "id,prompt", *(f"1,{cell}" for cell in CELLS)]).encode(),
     "plain.jsonl": JSONL,
     "windows.JSONL": b"\xef\xbb\xbf" + b"\r\n\r\n".join(line.encode() for line in LINES) + b"\r\n",
@@ -217,6 +218,9 @@ def test_a_symlink_loop_is_named(project, source):
 def test_a_folder_or_a_glob_leaves_out_what_the_pipeline_wrote_there(project):
     data = project.folder / "data"
     project.out = data / "out"
+    (data / "planned/d").mkdir(parents=True)  # an OUT that no server has written to yet
+    (data / "planned/d/.dataset").touch()
+    (data / "planned/exclusions.json").write_text('{"sets": []}')
     project.prompts(questions(6)).run()
     assert project("export", "--to", data / "train", "--holdout", 2).code == 0
     assert project("export", "--to", data / "chats", "--format", "messages", "--force").code == 0

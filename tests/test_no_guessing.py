@@ -132,6 +132,11 @@ def test_two_possible_headers_are_named_and_either_cure_settles_it(tmp_path):
     assert "could be the header" in refusal(path)
 
 
+def test_a_short_prompt_beside_a_label_that_is_a_known_column_is_no_header(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,category\nName a colour.,chat\n")
+    assert outlines(planned(tmp_path / "a.csv")) == users("Name a colour.")
+
+
 def test_a_line_inside_a_cell_is_never_the_header(tmp_path):
     (tmp_path / "a.csv").write_text('id,text\n1,"Add two numbers.\nInput\n1 2"\n')
     assert "Its columns are: 'id', 'text'." in refusal(tmp_path / "a.csv")
@@ -172,6 +177,7 @@ def test_a_question_gets_its_context_and_its_choices(saved, others, prompt):
         ({"背景": "雾"}, "雾"),
         ({"the user's note": "Fog"}, "Fog"),
         ({"task": "Translate into French"}, "Translate into French"),
+        ({"docker_image": "debian"}, "debian"),
         ({"target_language": "French"}, "French"),
     ],
 )
@@ -226,7 +232,14 @@ def test_no_shipped_source_needs_a_flag(saved, name):
 def test_answers_metadata_and_copies_need_no_flag(saved):
     held_out = {"id": "x", "dataset": "d", "messages": HI, "tools": [], "generation": {}, "conversation_key": "k"}
     exported = {"id": "x", "dataset": "d", "messages": HI, "generated": [1], "tools": []}
-    labelled = {"prompt": "Hi", "question": "Hi", "gold_answers": ["a"], "task": "chat", "weight": "0.5", "notes": ""}
+    labelled = {
+        "prompt": "Hi",
+        "question": "Hi",
+        "gold_answers": ["a"],
+        "task": "chat",
+        "weight": "0.5",
+        "image": "nan",
+    }
     assert planned(saved(held_out, exported, labelled))[1].lines() == []
 
 
@@ -280,13 +293,19 @@ def test_json_that_a_user_asks_about_stays_text(saved):
         ({"input": json.dumps(REQUEST)[:70]}, "messages that are cut off"),
         ({"prompt": "[{'role': 'user', 'content': 'A'}\n {'role': 'user', 'content': 'B'}]"}, "are not JSON"),
         ({"messages": HI, "tools": [{"name": "f", "description": CUT}]}, "a logger has cut"),
-        ({"messages": HI, "system": CUT}, "a logger has cut"),
+        ({"messages": HI, "system": [{"type": "text", "text": text} for text in ("S", CUT)]}, "a logger has cut"),
     ],
 )
 def test_a_row_that_is_not_a_whole_chat_request_is_skipped_and_counted(saved, row, reason):
     found = planned(saved({"prompt": "Good"}, row))
     assert outlines(found) == users("Good")
     assert [reason in said for said in found[1].skipped] == [True]
+
+
+def test_a_call_whose_arguments_were_cut_is_not_sent_as_history(saved):
+    call = {"id": "c", "function": {"name": "f", "arguments": f'{{"a":"{CUT[6:-2]}"}}'}}
+    messages = [*HI, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Done."}]
+    assert "a logger has cut" in refusal(saved({"messages": messages}), turns="last")
 
 
 def test_an_evaluation_set_loses_no_question(saved):

@@ -214,9 +214,10 @@ def test_a_reply_beside_a_history_is_generated_again_on_that_history(project, se
 
 
 @pytest.mark.parametrize("reasoning", ["required", "none"])
-def test_exported_text_is_ingested_as_the_rows_that_it_was(tmp_path, project, server, tokenizer, reasoning):
+def test_exported_text_is_ingested_as_the_rows_that_it_was(tmp_path, project, monkeypatch, tokenizer, reasoning):
     project.configure(reasoning=reasoning).prompts([*questions(2), {"turns": ["One", "Two é中"]}]).run()
-    server.mean_tokens += 40  # so that the second samples are no copies, which an export would leave out
+    # The second samples get another reply, since an export leaves copies out.
+    monkeypatch.setattr(language, "reply_to", lambda *_: language.Said("Okay. I think again.", "It is a dog."))
     project.run("--samples", 2)
     assert project("export", "--format", "messages", "--to", tmp_path / "text").code == 0
     (tmp_path / "again").mkdir()

@@ -20,14 +20,10 @@ class Census:
     notes: dict[str, int] = field(default_factory=dict)
     places: dict[str, list[str]] = field(default_factory=dict)
     collapsed: int = 0
-    secrets: int = 0
-    read: list[str] = field(default_factory=list)  # this and the next two are column names
+    read: list[str] = field(default_factory=list)  # this and the next are column names
     ignored: list[str] = field(default_factory=list)
-    overlooked: list[str] = field(default_factory=list)
     excluded: dict[str, int] = field(default_factory=dict)  # this and the next are by the file of `exclude`
     examples: dict[str, list[str]] = field(default_factory=dict)
-    excluded_stored: int = 0
-    remarks: list[str] = field(default_factory=list)
     readers: dict[str, int] = field(default_factory=dict)  # the version of each reader that was used
 
     @classmethod

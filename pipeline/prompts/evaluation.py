@@ -22,9 +22,8 @@ _MEDIA_PART = re.compile(r"(input_)?(image|audio|video|file|document|inline_?dat
 
 def evaluation_texts(source: str) -> Iterator[tuple[str, list[str]]]:
     """Yield each row's place and its user messages. `source` is the absolute path of a file or a folder, or a glob."""
-    dataset = excluded_source(
-        Dataset(name="--exclude", base=Path.cwd(), source=source, generation=Generation()), source
-    )
+    named = Dataset(name="--exclude", base=Path.cwd(), source=source, generation=Generation())
+    dataset = excluded_source(named, source)
     parser, census = RowParser(dataset), Census()
     for place, raw in parser.with_trees_joined(source_rows(dataset, parser, census, source_files(dataset))):
         try:

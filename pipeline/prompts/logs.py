@@ -1,6 +1,5 @@
 """The records of traffic logs: where each logger keeps the request, and which records cannot give a prompt."""
 
-import json
 import re
 from typing import Any
 
@@ -15,10 +14,9 @@ _LANGFUSE_FIELDS = ("traceid", "htmlpath", "bookmarked")
 MARKERS = {"type", "url", "endpoint", "call_type", "parent_id", "prompt_id", *HISTORY_ELSEWHERE, *_LANGFUSE_FIELDS}
 _LANGFUSE_STEPS = ("SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
 _LITELLM_CHAT = re.compile(r"a?(completion|responses|generate_content\w*)|anthropic_messages")
-_OTHER_CALL = re.compile(
-    r"embedding|moderation|rerank|tokenize|images?[_/]|audio/|transcription|speech|mcp|[^t]/compl|t_compl"
-)
+_OTHER_CALL = re.compile(r"embedding|moderation|rerank|tokenize|image|audio|transcription|speech|(v1/|text_)completion")
 _OTEL_MESSAGES = "gen_ai.input.messages"
+_OTEL_COLUMNS = ("attributes", _OTEL_MESSAGES, f"attributes.{_OTEL_MESSAGES}")
 _OTEL_FIELDS = {_OTEL_MESSAGES: "messages", "gen_ai.tool.definitions": "tools", "gen_ai.system_instructions": "system"}
 _LOSS_MARKS = ("(litellm_truncated ", "redacted-by-litellm", "<truncated due to size exceeding", "@@@langfuseMedia:")
 
@@ -39,7 +37,7 @@ def check_not_one_message(row: SourceRow) -> None:
 def as_request(row: SourceRow) -> SourceRow | None:
     """Return a record of LiteLLM, Langfuse or OpenTelemetry with its request in the usual columns, or else None."""
     address = str(row.get("url", row.get("endpoint", "")))
-    call = str(row.get("call_type", address if "/v1/" in address else ""))
+    call = str(row.get("call_type", address if address.startswith("/") or "/v1/" in address else ""))
     if (call and _OTHER_CALL.search(call)) or (row.get("type") in _LANGFUSE_STEPS and "input" in row):
         raise Unusable(NOT_A_CHAT)
     if call and _LITELLM_CHAT.fullmatch(call):
@@ -51,23 +49,26 @@ def as_request(row: SourceRow) -> SourceRow | None:
         if isinstance(value, str) and value.startswith('"'):  # an export encodes even text as JSON
             value = next(iter(listed), value) if isinstance(listed := structured(f"[{value}]"), list) else value
         return row | {"input": [structured(value)] if role_of(structured(value)) else value}
-    if "attributes" in row or _OTEL_MESSAGES in row or f"attributes.{_OTEL_MESSAGES}" in row:
-        span = {name.removeprefix("attributes."): value for name, value in row.items()} | fields_of(
-            row.get("attributes")
-        )
-        if _OTEL_MESSAGES in span:
-            request = {column: structured(span[name]) for name, column in _OTEL_FIELDS.items() if name in span}
-            if isinstance(parts := request.get("system"), list):
-                request["system"] = [fields_of(part).get("content", part) for part in parts]
-            return row | request | {f"attributes.{_OTEL_MESSAGES}": request["messages"]}  # `column` may name that
-    return None
+    return _span_as_request(row) if any(map(row.get, _OTEL_COLUMNS)) else None
+
+
+def _span_as_request(row: SourceRow) -> SourceRow | None:
+    """Return an OpenTelemetry span with its request in the usual columns. Its attributes may be nested or flat."""
+    attributes = structured(row.get("attributes"))
+    if isinstance(attributes, list):  # OTLP lists keys and typed values
+        pairs = map(fields_of, attributes)
+        attributes = {str(pair.get("key")): fields_of(pair.get("value")).get("stringvalue") for pair in pairs}
+    span = {name.removeprefix("attributes."): value for name, value in row.items()} | fields_of(attributes)
+    request = {column: structured(span[name]) for name, column in _OTEL_FIELDS.items() if name in span}
+    if isinstance(parts := request.get("system"), list):
+        request["system"] = [fields_of(part).get("content", part) for part in parts]
+    # `column` may name the attribute, so the messages stay under that name too.
+    return row | request | {_OTEL_COLUMNS[-1]: request["messages"]} if "messages" in request else None
 
 
 def fields_of(value: Any) -> SourceRow:
-    """Return the fields of an object, which may be JSON text, or OTLP's list of keys and typed values."""
-    if isinstance(value := structured(value), list):
-        return {str(item.get("key")): fields_of(item.get("value")).get("stringvalue") for item in map(fields_of, value)}
-    return lower_keys(value) if isinstance(value, dict) else {}
+    """Return the fields of an object, which may be JSON text. Anything else has none."""
+    return lower_keys(value) if isinstance(value := structured(value), dict) else {}
 
 
 def check_is_chat(row: SourceRow, key: str, is_logged: bool) -> None:
@@ -78,13 +79,24 @@ def check_is_chat(row: SourceRow, key: str, is_logged: bool) -> None:
         raise Unusable(NOT_A_CHAT)
 
 
-def check_whole(prompt: Prompt) -> None:
+def check_whole(prompt: Prompt, row: SourceRow) -> None:
     """Raise Unusable if a logger has cut or redacted a text that would be sent."""
-    texts = [message["content"] for exchange in prompt.exchanges for message in exchange.messages]
-    texts += [result.content for exchange in prompt.exchanges for result in exchange.results]
-    if prompt.tools and "..." in prompt.tools:
-        texts += map(json.loads, re.findall(r'"(?:[^"\\]|\\.)*+"', prompt.tools))
-    for text in texts:
-        is_cut_by_sglang = len(text) == 2051 and text[1024:1027] == "..."  # it keeps 1,024 characters at each end
-        if is_cut_by_sglang or any(map(text.__contains__, _LOSS_MARKS)):
-            raise Unusable("a logger has cut or redacted its text")
+    texts = [prompt.tools or ""]
+    for exchange in prompt.exchanges:
+        for message in exchange.messages:
+            texts += message["content"], str(message.get("tool_calls", ""))
+        texts += [result.content for result in exchange.results]
+    sent = "\n".join(texts)
+    if any(map(sent.__contains__, _LOSS_MARKS)) or (len(sent) > 2000 and "..." in sent and _is_cut_by_sglang(row)):
+        raise Unusable("a logger has cut or redacted its text")
+
+
+def _is_cut_by_sglang(row: SourceRow) -> bool:
+    """Return whether some text of the row is 1,024 characters, three dots and 1,024 more."""
+    values = [*map(structured, row.values())]
+    while values:
+        if isinstance(value := values.pop(), dict | list):
+            values += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, str) and len(value) == 2051 and value[1024:1027] == "...":
+            return True
+    return False

@@ -82,7 +82,7 @@ class RowParser:
         notes: set[str] = set()
         transcript = without_template(transcript, notes)
         prompt, left_out = build_prompt(transcript, turns, dataset.seed, dataset.drop_system)
-        logs.check_whole(prompt)
+        logs.check_whole(prompt, row)
         read = [*(self.sought if self._template else [key]), *(name for name in transcript.columns if name in row)]
         unread = [name for name in row if name not in read and not (self._template and name.rstrip("?") in self.keys)]
         dropped = SYSTEM_COLUMNS if dataset.drop_system else ()

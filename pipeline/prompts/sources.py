@@ -16,14 +16,14 @@ from pipeline.prompts.readers import READERS, suffix_of
 
 # Data that no reader takes. Such a file is listed all the same, so that it is refused by name and not passed over.
 _UNREADABLE = re.compile(
-    r"\.(xls[xmb]?|ods|numbers|feather|avro|orc|pkl|sqlite|tar|t?gz|zip|7z|rar|jsonl\.[-\w]+)$", re.I
+    r"\.(xls[xmb]?|ods|numbers|feather|avro|orc|pkl|sqlite|tar|t?gz|zip|7z|rar|jsonl\.\d[-\w]*)$", re.I
 )
 _NOT_DATA = re.compile(r"state\.json|dataset_(info|infos|dict)\.json|cache-\w+\.arrow|(?i:readme|licen[cs]e)\.txt")
 _SPLIT_NAME = re.compile(r"(train|test|validation|valid|val|dev|eval)(_\w+)?")
 _ALL_FILES = ("**/*",)
 # A folder that has one of these files, with this text near its start, is an OUT, an export or a drafter.
 _OUR_FOLDERS = {
-    ".dataset": b"",
+    "*/.dataset": b"",
     "settings.json": b'"identities"',
     "export.json": b'"loss_tokens"',
     "README.md": b"# EAGLE-3 training data for",
@@ -65,10 +65,9 @@ def local_files(dataset: Dataset) -> list[Path]:
     path = _path(dataset)
     if path.exists() and not path.is_dir():
         return [path]
-    matches = [path] if path.exists() else _glob(str(Path(dataset.source).expanduser()), dataset.base)
-    if not path.exists():
-        root = Path(*takewhile(lambda part: not re.search(r"[*?[]", part), Path(dataset.source).expanduser().parts))
-        matches = _not_ours(matches, dataset.base / root)
+    pattern = Path(dataset.source).expanduser()
+    root = dataset.base.joinpath(*takewhile(lambda part: not re.search(r"[*?[]", part), pattern.parts))
+    matches = [path] if path.exists() else _not_ours(_glob(str(pattern), dataset.base), root)
     found = set(_data_among((match for match in matches if not match.is_dir()), dataset.data_files == _ALL_FILES))
     for folder in filter(Path.is_dir, matches):
         found.update(folder / name for name in _in_folder(folder, dataset))
@@ -89,9 +88,8 @@ def _not_ours(paths: Iterable[Path], root: Path) -> list[Path]:
 
     @cache
     def is_in_ours(path: Path) -> bool:
-        if root not in path.parents:
-            return False
-        return is_in_ours(path.parent) or any(_opens_with(path / name, text) for name, text in _OUR_FOLDERS.items())
+        marks = (_opens_with(file, text) for name, text in _OUR_FOLDERS.items() for file in path.glob(name))
+        return root in path.parents and (is_in_ours(path.parent) or (path.is_dir() and any(marks)))
 
     kept = (path for path in paths if not is_in_ours(path))
     return [path for path in kept if not (".json" in path.suffix and _opens_with(path, _MEASURED))]

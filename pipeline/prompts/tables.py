@@ -11,7 +11,7 @@ from pipeline.prompts import limits
 from pipeline.prompts.limits import BrokenFile
 from pipeline.prompts.transcript import Unusable
 
-_SENTENCE = re.compile(r"(?:\S+ ){4}|[?？。]")  # marks a cell as data, and not as the name of a column
+_SENTENCE = re.compile(r"(?:\S+ ){4}|[?？。]| \w+[.!]$")  # marks a cell as data, and not as the name of a column
 _TOP_ROWS = 20  # the header is among these
 
 
@@ -52,7 +52,7 @@ def table_rows(lines: Iterator[str | None], head: str, keys: Collection[str]) ->
                 f"line {start}",
                 Unusable(f"more cells than the header has: put quotes around text with {delimiter!r}"),
             )
-        elif any(cell.strip() for cell in cells) and cells != header:
+        elif any(cell.strip() for cell in cells) and cells not in (header, ["```"]):  # the end of a Markdown code block
             yield f"line {start}", {name: cell or None for name, cell in zip(names, cells, strict=False)}
 
 

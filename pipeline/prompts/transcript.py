@@ -16,7 +16,7 @@ SYSTEM_COLUMNS = (
 TOOL_COLUMNS = ("tools", "functions", "function", "available_tools")
 COMMON_COLUMNS = (*SYSTEM_COLUMNS, *TOOL_COLUMNS, "history")
 _MEDIA = re.compile(
-    r"(\w+_)?(image|img|picture|photo|screenshot|audio|video|attachment)s?([_ ]?(ur[li]|path|file|id|base64|\d+)s?)?"
+    r"(input_)?(image|img|picture|photo|screenshot|audio|video|attachment)s?([_ ]?(ur[li]|path|file|id|base64|\d+)s?)?"
 )
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -116,7 +116,7 @@ def is_media(name: str) -> bool:
 
 def check_no_media(fields: SourceRow) -> None:
     for name in filter(is_media, fields):
-        if fields[name] not in ("", "[]", [], {}, False):
+        if str(fields[name]).lower() not in ("", "[]", "{}", "0", "false", "nan", "none"):
             raise Unusable(f"content is not text ({name:.30})")
 
 

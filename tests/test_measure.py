@@ -517,3 +517,11 @@ def test_a_servers_message_that_quotes_the_prompt_is_not_logged(serve, measure):
     mock = serve(lambda body: (500, {"error": f"Cannot handle {last_text(body)[9:]!r}"}))
     result = measure(mock, [{"prompt": "Question about the biopsy of my neighbour"}])
     assert (result.code, "HTTP 500" in result.err, "biopsy" in result.text) == (3, True, False)
+
+
+def test_a_column_that_may_be_part_of_the_prompt_is_refused_unless_it_is_ignored(serve, measure):
+    mock, rows = serve(), [{"prompt": "Question 0", "passage": "Rye dough needs a long rest before it is baked."}]
+    refused = measure(mock, rows)
+    assert (refused.code, "--ignore-column" in refused.err, mock.asked) == (2, True, [])
+    assert measure(mock, rows, "--ignore-column", "passage").code == 0
+    assert [last_text(body) for body in mock.asked] == ["Question 0"]

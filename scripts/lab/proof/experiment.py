@@ -15,7 +15,7 @@ class Job:
     """One `run`."""
 
     prompts: dict[str, list[prompts.Row]]  # by dataset
-    holdout: int  # of each dataset
+    holdout: int  # how many prompts of each dataset are held out
     flags: tuple[object, ...] = ()
 
 
@@ -26,8 +26,8 @@ class Experiment:
     generation: dict[str, Any]
     jobs: dict[str, Job]  # `general` makes the drafter that the user has, and `traffic` is the user's own
     draft_vocab_size: int
-    shares: tuple[float, ...]  # of the traffic: one drafter is fine-tuned on each
-    is_toy: bool  # it generates greedily, so its drafts can be checked exactly
+    shares: tuple[float, ...]  # one drafter is fine-tuned on each of these shares of the traffic
+    is_toy: bool  # the toy model generates greedily, so its drafts can be checked exactly
 
 
 def toy() -> Experiment:

@@ -40,7 +40,7 @@ def load_drafter(checkpoint: str, target: Any, fault: str) -> Any:
 
 
 def run_target(target: Any, ids: list[int], steps: int) -> tuple[list[int], Any]:
-    """The ids with `steps` more, since the last pass also counts drafts past the reply's end, and the hidden states."""
+    """Return the ids and their hidden states. `steps` tokens are added, as the last pass drafts past the end."""
     output = target(torch.tensor([ids]), logits_to_keep=1, output_hidden_states=True)
     pieces = [output.hidden_states]
     for _ in range(steps):
@@ -51,7 +51,7 @@ def run_target(target: Any, ids: list[int], steps: int) -> tuple[list[int], Any]
 
 
 def histogram(drafter: Any, ids: list[int], states: Any, prompt_tokens: int, steps: int) -> list[int]:
-    """How many verify passes accept 0, 1, 2... drafts."""
+    """Return how many verify passes accept 0, 1, 2... drafts."""
     tokens = torch.tensor([ids[1:]])
     features = torch.cat([states[layer][:, :-1] for layer in drafter.target_layer_ids], dim=-1)
     drafted = drafter(features, tokens, torch.zeros_like(tokens), ttt_steps=steps)

@@ -15,7 +15,7 @@ Row = dict[str, Any]
 
 
 def questions_of(path: Path) -> list[Row]:
-    """Every short user message of conversations in OpenAI or ShareGPT form, as a prompt of its own."""
+    """Return each short user message of a file in OpenAI's or ShareGPT's form as a prompt of its own."""
     if not path.is_file():
         raise SystemExit(f"{path} is not a file. Check --conversations.")
     questions: list[str] = []
@@ -35,7 +35,7 @@ def _user_messages(row: Row) -> Iterator[str]:
 
 
 def coding_tasks(count: int) -> list[Row]:
-    """Write a function of this Python's standard library, given its signature and the start of its docstring."""
+    """Return requests to write a function of Python's standard library from its signature and its docstring."""
     tasks = {}
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         for node in ast.parse(path.read_bytes()).body:
@@ -47,7 +47,7 @@ def coding_tasks(count: int) -> list[Row]:
 
 
 def toy_prompts(count: int) -> tuple[list[Row], list[Row]]:
-    """Single turns of the toy's own language: those that it has an exact answer to, and those that get a vague one."""
+    """Return two lists of prompts: those that the toy model answers exactly, and those that it answers vaguely."""
     random = Random(1)
     exact: list[Row] = []
     vague: list[Row] = []

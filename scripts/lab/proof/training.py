@@ -20,7 +20,7 @@ from speculators.train import checkpointer, trainer
 
 
 def store_hidden_states(model: str, data: Path, folder: Path, layers: list[int], dtype: Any) -> None:
-    """Layer id n is the input of layer n. Rows that have their file are skipped, so a second call is a resume."""
+    """Store each row's hidden states, unless its file exists already. Layer id n means the input of layer n."""
     folder.mkdir(exist_ok=True)
     target = transformers.AutoModel.from_pretrained(model, dtype=dtype)
     target.norm = torch.nn.Identity()  # speculators applies the final norm itself
@@ -37,7 +37,7 @@ def store_hidden_states(model: str, data: Path, folder: Path, layers: list[int],
 
 
 def speculators_train(flags: list[str]) -> None:
-    """The real command, with its three assumptions of an accelerator patched."""
+    """Run the real command, after patching the three places in which it assumes a GPU."""
     trainer.get_local_rank = lambda: "cpu"  # the trainer uses the rank as a device
     checkpointer.get_current_device = lambda: "cpu"
     torch.accelerator.synchronize = lambda *_: None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from test_rescue import STAND_IN_TEMPLATE, ingest, save_tokenizer
 from test_rules import STOP, call_with, cut_point, prose, reply
 
 from lab.standin import language
@@ -221,3 +222,13 @@ def test_a_deterministic_server_gets_another_seed_for_each_sample(project, serve
     server.faults = {"deterministic"}
     project.prompts(questions(1)).run("--samples", 3)
     assert {body.get("seed") for body in server.bodies if number_of(body) == 0} == {None, 43, 44}
+
+
+@pytest.mark.slow
+def test_ingest_leaves_out_each_kind_of_bad_row(project, tmp_path):
+    names = ("runs_past_its_turn", "one_reply_for_many_prompts", "kimi_k3_raw_call")
+    rows = [json.loads(line) for name in names for line in (REPLIES / f"{name}.jsonl").read_text().splitlines()]
+    del rows[1]  # the stand-in's tokenizer would turn the marker that this row quotes into its stop token
+    said = ingest(project, rows, save_tokenizer(tmp_path / "stand-in", STAND_IN_TEMPLATE)).out
+    assert all(found in said for found in ("runs_past_turn 1", "copied_reply 3", "unparsed_tool_call 1"))
+    assert len(project.rows()) == 1

@@ -15,7 +15,7 @@ from pipeline.core.records import Reason
 from pipeline.generate import samples
 from pipeline.rules.copies import CopiedReplies
 from pipeline.rules.markup import Markup, check_markup
-from support import WEATHER, command, last_text, number_of, on_prompts, questions, weather, write_jsonl
+from support import WEATHER, Project, command, last_text, number_of, on_prompts, questions, weather, write_jsonl
 
 REPLIES = Path(__file__).with_name("inputs") / "replies"
 LONG_REASONING, LONG_ANSWER = prose(500), prose(1500, seed=1)
@@ -184,6 +184,27 @@ def test_a_reply_whose_text_quotes_the_next_turn_may_have_its_ids():
     quoting = reply(np.array([5, 6, 7, 8, STOP]), content="It is `<|im_end|><|im_start|>`.")
     assert check_markup(quoting, Markup(next_turn=(6, 7)), None, "") is None
     assert check_markup(replace(quoting, content="Five."), Markup(next_turn=(6, 7)), None, "") == Reason.RUNS_PAST_TURN
+
+
+@pytest.mark.parametrize(
+    ("ids", "answer", "reason"),
+    [
+        ((5, 6, 7, 7, 8, STOP), "Five. More", Reason.RUNS_PAST_TURN),
+        ((5, 6, 7, 7, 8, STOP), "Five.<|im_end|> More", Reason.RUNS_PAST_TURN),
+        ((5, 6, 7, 7, 8, STOP), "It is `<|im_end|>`, you see.", None),
+        ((5, 6, STOP), "Five.", None),
+    ],
+)
+def test_the_ids_may_not_go_on_after_the_end_of_the_turn_unless_it_is_quoted(ids, answer, reason):
+    assert check_markup(reply(ids, content=answer), Markup(turn_end=6), None, "") == reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["generate", "chat"])
+def test_nothing_is_stored_from_a_real_server_that_does_not_stop_at_the_end_of_a_turn(tmp_path, sglang, route):
+    project = Project(tmp_path, sglang).configure(temperature=0, max_tokens=64, extra_body={"ignore_eos": True})
+    assert "runs_past_turn" in project.prompts(questions(2)).run("--ids-from", route, code=1).err
+    assert project.rows() == []
 
 
 @pytest.mark.simulated

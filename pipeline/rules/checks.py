@@ -45,7 +45,7 @@ MEANINGS = {
     Reason.DROPPED_TOOL_CALL: "the token ids show a tool call that the server's parser dropped, since it is malformed",
     Reason.BAD_TOOL_ARGUMENTS: "the arguments of a tool call are not a JSON object",
     Reason.LOST_TOOL_ARGUMENTS: "the token ids hold a tool call's arguments, but the server's parser returned none",
-    Reason.RUNS_PAST_TURN: "the model ended its turn and wrote further turns: the server missed the stop token",
+    Reason.RUNS_PAST_TURN: "the model ended its turn and went on writing: the server missed the stop token",
     Reason.COPIED_REPLY: "a different prompt got the same long reply: the server or a cache mixes up requests",
     Reason.LOOP: "the model repeats itself",
     Reason.GIBBERISH: "the text is a jumble of unrelated tokens: the temperature is too high, or the server is broken",

@@ -12,6 +12,7 @@ from pipeline.core.records import Completion, Reason, TokenIds
 from pipeline.rules import calls, turns
 
 EMPTY_ARGUMENT_TOKENS = 4  # "{}" with white space around it. {"a":1} takes five tokens.
+CLOSING_TOKENS = 3  # the end of the turn may be followed by a line break and by the end of the text
 SPARE_TOKENS = 8  # for each call: its number, white space and the stop token
 
 
@@ -20,6 +21,7 @@ class Markup:
     """How a model's tokenizer and chat template mark turns and tool calls. Empty or None means not known."""
 
     next_turn: tuple[int, ...] = ()  # the ids from the end of a user's message to the start of the reply
+    turn_end: int | None = None
     arguments_begin: int | None = None  # Kimi has one token before a call's arguments, and `call_end` after them
     call_end: int | None = None
     call_tokens: int | None = None  # the length of a call that has no name and no arguments
@@ -27,12 +29,19 @@ class Markup:
 
 def check_markup(completion: Completion, markup: Markup, calls_begin: int | None, prompt: str) -> Reason | None:
     """Judge a finished reply that has passed `checks.check`. `calls_begin` is the id that opens its tool calls."""
-    if _contains(completion.output_ids, markup.next_turn):
-        # Where the text shows the markers, the rule on text has already found that they are only quoted.
-        texts = (prompt, completion.reasoning, completion.content, completion.tool_calls or "")
-        if not any(map(turns.has_turn_marker, texts)):
-            return Reason.RUNS_PAST_TURN
+    if _runs_past_turn(completion, markup, prompt):
+        return Reason.RUNS_PAST_TURN
     return Reason.LOST_TOOL_ARGUMENTS if _has_lost_arguments(completion, markup, calls_begin) else None
+
+
+def _runs_past_turn(completion: Completion, markup: Markup, prompt: str) -> bool:
+    """Say whether the ids go on after the end of the turn, or open another turn, and the text does not quote them."""
+    ids = completion.output_ids
+    goes_on = markup.turn_end is not None and markup.turn_end in ids[:-CLOSING_TOKENS]
+    if not goes_on and not _contains(ids, markup.next_turn):
+        return False
+    texts = (completion.reasoning, completion.content, completion.tool_calls or "")
+    return not any(map(turns.has_turn_marker, (prompt, *texts))) and not any(map(turns.quotes_turn_end, texts))
 
 
 def _contains(ids: TokenIds, part: tuple[int, ...]) -> bool:

@@ -25,15 +25,23 @@ _MENTION = re.compile(r"""(?:[ \t]|\s["'“(])\Z""")  # what stands before a mar
 def runs_past_turn(text: str, prompt: str) -> bool:
     """Say whether `text`, which is the reasoning or the answer, closes the reply's own turn and opens another."""
     found = _ENDS_TURN_AND_GOES_ON.search(text)
-    if not found or has_turn_marker(prompt):
-        return False
-    before = text[: found.start()]
-    return not (has_turn_marker(before) or _ends_inside_code(before) or _MENTION.search(before[-2:]))
+    return found is not None and not has_turn_marker(prompt) and not _is_quoted(text[: found.start()])
+
+
+def quotes_turn_end(text: str) -> bool:
+    """Say whether `text` has a marker that ends a turn, and only quotes the first such marker."""
+    found = re.search(_TURN_END, text)
+    return found is not None and _is_quoted(text[: found.start()])
 
 
 def has_turn_marker(text: str) -> bool:
     """Say whether `text` spells out a marker that opens a turn."""
     return bool(_STARTS_TURN.search(text))
+
+
+def _is_quoted(text_before_marker: str) -> bool:
+    before = text_before_marker
+    return has_turn_marker(before) or _ends_inside_code(before) or bool(_MENTION.search(before[-2:]))
 
 
 def _ends_inside_code(text: str) -> bool:

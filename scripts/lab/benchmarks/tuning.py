@@ -1,15 +1,15 @@
-"""Whether scripts/tune_server.py finds the better KV pool on real SGLang, and whether the pipeline names the worse."""
+"""Whether `tune` finds the better KV pool on real SGLang, and whether the pipeline names the worse."""
 
 import json
 import re
-import sys
+import shlex
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from lab import environments, real, toy_language
-from lab.commands import finished, pipeline
-from lab.processes import SCRIPTS, free_port
+from lab.commands import pipeline
+from lab.processes import free_port
 from pipeline.progress.counts import tokens_kept
 from pipeline.store.layout import Folder
 from pipeline.store.rejects import read_discarded
@@ -44,12 +44,11 @@ def _search(folder: Path, out: Path) -> str:
         for name, entry in CANDIDATES.items()
     }
     (folder / "candidates.yaml").write_text(json.dumps(candidates))
-    env = {"MODEL": str(real.hub_model()), "TP": "1", "CONTEXT": "2048", "PORT": str(free_port())}
-    flags = ("--candidates", folder / "candidates.yaml", "--minutes", MINUTES, f"--launch={ON_THE_CPU}")
+    server = ["--model", real.hub_model(), "--sglang-python", environments.sglang(), "--port", free_port()]
+    launch = f"{shlex.join(map(str, server))} --tp-size 1 --context-length 2048 {ON_THE_CPU}"
+    flags = ("--candidates", folder / "candidates.yaml", "--minutes", MINUTES, f"--launch={launch}")
     job = ("--config", folder / "config.yaml", "--out", out, "--results", f"{out}.json")
-    said = finished(
-        sys.executable, SCRIPTS / "tune_server.py", *flags, *job, SGLANG_PYTHON=str(environments.sglang()), **env
-    )
+    said = pipeline("tune", *flags, *job)
     pipeline("validate", "--out", out)
     figures = re.findall(r"^(ample|starved) +([\d,]+) +([\d,]+)", said, re.M)
     speeds = ", ".join(f"{name} {speed} +/- {margin} tokens/s" for name, speed, margin in figures)

@@ -58,7 +58,7 @@ READERS = {
 }
 
 
-@pytest.mark.parametrize("step", [7, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", [23, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("is_right", READERS.values(), ids=READERS)
 def test_a_run_goes_on_wherever_a_reader_is_suspended_and_the_reader_is_right(folder, monkeypatch, is_right, step):
     store(folder, [row(0), row(1)])

@@ -11,7 +11,9 @@ from pipeline.core.records import Failure, Reason
 from pipeline.server.connection import Connection
 
 RESERVE = 4096  # tokens of the KV pool that SGLang may hold back for each running reply
-MORE_KV = "Raise --mem-fraction-static, and --max-total-tokens if it is set. scripts/tune_server.py tries that for you."
+MORE_KV = (
+    "Raise --mem-fraction-static, and --max-total-tokens if it is set. `python -m pipeline.tune` tries that for you."
+)
 
 Result = TypeVar("Result")
 

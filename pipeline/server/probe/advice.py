@@ -184,5 +184,6 @@ def describe(url: str, findings: Sequence[Finding], facts: Facts) -> str:
         lines.append(f"Restart {facts.engine} with: {flags}")
         if not facts.family or facts.engine != "SGLang":
             whose = "SGLang's names" if facts.family else "for Kimi-K2.5"
-            lines.append(f"(Those are {whose}. docs/servers.md has the parsers of other models.)")
+            others = "`python -m pipeline.serve --dry-run --model NAME` prints the parsers of other models"
+            lines.append(f"(Those are {whose}. {others}.)")
     return "\n".join(lines)

@@ -15,8 +15,9 @@
 set -euo pipefail
 
 # A port of its own also gives each task its own server log.
-export PORT=$((${FIRST_PORT:-30000} + SLURM_ARRAY_TASK_ID))
-scripts/launch_server.sh
+PORT=$((${FIRST_PORT:-30000} + SLURM_ARRAY_TASK_ID))
+# SERVE_FLAGS holds more flags of `serve`, such as "--model Qwen/Qwen3-32B --tp-size 2". The shell splits it into words.
+"${PYTHON:-python}" -m pipeline.serve --port "$PORT" ${SERVE_FLAGS:-}
 
 # `exec`, so that Slurm's warning reaches the run five minutes before the limit. Slurm ends the server with the job.
 exec "${PYTHON:-python}" -m pipeline.run --base-url "http://127.0.0.1:$PORT" --grace 240 \

@@ -1,6 +1,7 @@
 """What the commands share. This module imports nothing heavy, so that --help is instant."""
 
 import argparse
+import errno
 import io
 import json
 import logging
@@ -101,7 +102,16 @@ def sampling_flags(flags: argparse.Namespace) -> dict[str, object]:
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser()
+    try:
+        named = Path(text).expanduser()
+    except RuntimeError:
+        raise argparse.ArgumentTypeError(f"{text!r} begins with the home folder of an unknown user") from None
+    try:
+        named.stat()
+    except OSError as error:  # the command itself says what a missing path means
+        if error.errno == errno.ELOOP:
+            raise argparse.ArgumentTypeError(f"{text!r} is a symbolic link that leads back to itself") from None
+    return named
 
 
 def absolute(text: str) -> str:

@@ -59,10 +59,12 @@ def _ingest(flags: Namespace) -> int:
 
     from pipeline.rescue.audit import Auditor
     from pipeline.rescue.intake import Intake, Target
+    from pipeline.rescue.rows import check_columns
     from pipeline.server.rendering import SGLANG_0_5_23, NoExactIds, Renderer
 
     dataset = _dataset(flags)
     auditor = Auditor(flags.files, dataset, flags.write_bad)
+    check_columns(flags.files, dataset)
     try:
         renderer = Renderer(flags.tokenizer, flags.trust_remote_code)
     except NoExactIds as error:
@@ -94,6 +96,7 @@ def _summarise(flags: Namespace, dataset: "Dataset", auditor: "Auditor", taken: 
         for name in ("config", "column", "template", "reasoning"):
             if value := getattr(flags, name):
                 run_flags += [f"--{name}", str(value)]
+        run_flags += ["--ignore-column", *flags.ignore_column] * bool(flags.ignore_column)
         cli.say("\n".join(findings.next_steps(auditor.bad_prompts, run_flags)))
 
 

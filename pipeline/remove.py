@@ -39,8 +39,15 @@ def _remove(flags: Namespace) -> int:
     if not choice.conditions:
         raise UsageError("Say what to erase: an ID, --matching TEXT, --model NAME or --superseded.")
     removal = remove(chosen_folders(flags.out, flags.dataset), choice, erase=flags.yes)
+    if removal.stranded_replies:
+        cli.say(
+            f"{removal.stranded_replies:,} prompts that have left the plan still have an unfinished reply, which is "
+            "stored as token ids and cannot be searched. "
+            + ("Those replies are erased." if flags.yes else "With --yes, those replies are erased.")
+        )
     if not any(removal.places.values()):
-        cli.say(f"There is nothing to erase: no such conversation is in {flags.out}, or it has been erased already.")
+        if not removal.stranded_replies:
+            cli.say(f"There is nothing to erase: {flags.out} has no such conversation, or it was erased already.")
     elif flags.yes:
         cli.say(f"Erased {_total(removal):,} prompts, with all their conversations:\n{_places(removal)}")
         cli.say("They will not be planned again.")

@@ -3,7 +3,8 @@
 import pytest
 
 from pipeline.generate import runner
-from support import command, questions
+from pipeline.store.settings import read_settings
+from support import command, questions, write_jsonl
 
 
 def before_the_run_ends(monkeypatch, action):
@@ -32,3 +33,10 @@ def test_a_plan_that_another_rank_draws_again_is_noticed(project, monkeypatch, c
 
     before_the_run_ends(monkeypatch, start_the_other_rank)
     assert said in project.prompts(questions(4)).run("--rank", 0, "--world-size", 2, code=1).err
+
+
+def test_a_run_of_another_dataset_does_not_make_out_forget_an_unmounted_one(project):
+    project.prompts(questions(2)).run()
+    (project.out / "d").rename(project.folder / "disk")
+    project.run("--input", write_jsonl(project.folder / "e.jsonl", questions(1)), "--plan-only")
+    assert "d" in read_settings(project.out).datasets

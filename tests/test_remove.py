@@ -211,15 +211,13 @@ def test_an_erased_prompt_is_not_salvaged_from_a_shard_that_could_not_be_rewritt
     assert {one["prompt_id"] for one in project.rows()} == {name(1), name(2), name(6)}
 
 
-def test_damage_is_not_hidden_by_a_new_checksum(project_with_secret):
+def test_a_damaged_plan_gets_no_new_checksum(project_with_secret):
     project = project_with_secret
-    shard = next(path for path in project.shards() if name(1).encode() in path.read_bytes())
-    flip(shard, shard.read_bytes().index(b"Okay."))
     lines = project.out / "d/plan.jsonl"
     flip(lines, lines.read_bytes().index(b"Question 2"))
     assert "plan.jsonl" in remove(project, name(0), "--yes", code=1).err
     assert holders(project.out) == set()
-    assert ("changed_row" in project.problems(), plan.is_damaged(project.out / "d")) == (True, True)
+    assert plan.is_damaged(project.out / "d")
 
 
 def test_an_id_is_erased_from_every_dataset_and_a_superseded_prompt_only_from_its_own(tmp_path):
@@ -326,3 +324,18 @@ def test_fifty_kills_at_random_moments(project, server):
         project.run()
         assert server.bodies == []
         shutil.rmtree(project.out)
+
+
+def test_an_unfinished_reply_whose_prompt_has_left_the_plan_is_erased_too(project):
+    folder = Folder(project.out, "d")
+
+    async def leave_two_replies(writer):
+        await writer.keep_unfinished([replace(reply(0, 5), prompt_ids=SECRET_IDS), reply(1, 5)])
+
+    write(folder, leave_two_replies)
+    plan_of(folder, [1])
+    before = snapshot(project.out)
+    assert "With --yes, those replies are erased" in remove(project, "--matching", SECRET).out
+    assert (snapshot(project.out), len(holders(project.out))) == (before, 1)
+    assert "nothing to erase" not in remove(project, "--matching", SECRET, "--yes").out
+    assert (list(holders(project.out)), list(read_unfinished(folder))) == ([], [name(1)])

@@ -152,7 +152,6 @@ def test_a_reply_is_ingested_alike_wherever_its_row_keeps_the_reasoning(tmp_path
     assert [output(row) for row in project.rows()] == ["I add.</think>Five.<|im_end|>"] * 4
 
 
-@pytest.mark.xfail(strict=True, reason="ingest does not call check_columns yet")
 def test_ingest_refuses_an_unread_column_before_it_stores_any_row(project, tokenizer):
     rows = answered(70, empty=(69,))
     rows[-1]["hint"] = "Think of tides."

@@ -113,3 +113,13 @@ def test_the_shipped_config_has_88000_prompts_from_eight_licensed_sources():
     datasets = load_config(PACKAGED).datasets.values()
     assert (len(datasets), sum(dataset.count for dataset in datasets)) == (8, 88_000)
     assert "not stated" not in {dataset.licence for dataset in datasets}
+
+
+@pytest.mark.parametrize(
+    "words", [("run", "--input"), ("run", "--exclude"), ("run", "--out"), ("export", "--out"), ("export", "--to")]
+)
+def test_a_symlink_loop_is_refused_by_name(tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loop.jsonl").symlink_to("loop.jsonl")
+    result = command(*words, "loop.jsonl")
+    assert (result.code, "loop.jsonl" in result.err, "link" in result.err) == (2, True, True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Sequence, Sized
 from pathlib import Path
@@ -172,7 +173,8 @@ class Dataset(Section):
 
     def licence_of(self, file: Path) -> str:
         """Return the licence of a file that a command reads under this dataset's name. Only its own source has one."""
-        return self.licence if file.resolve() == (self.base / Path(self.source).expanduser()).resolve() else NO_LICENCE
+        own_source = self.base / Path(self.source).expanduser()
+        return self.licence if os.path.realpath(file) == os.path.realpath(own_source) else NO_LICENCE
 
     def generation_for(self, prompt_id: str) -> Generation:
         """The choice depends on the id alone, so a resume makes the same one."""
@@ -215,7 +217,7 @@ class Config(Section):
         """A file, folder or glob as a dataset, named after its stem."""
         path = Path(source).expanduser().absolute()
         named = path if path.exists() else next(p for p in (path, *path.parents) if not re.search(r"[*?[]", p.name))
-        stem = Path(re.sub(r"\.(gz|bz2|xz|zst|zip)$", "", named.resolve().name, flags=re.I)).stem
+        stem = Path(re.sub(r"\.(gz|bz2|xz|zst|zip)$", "", Path(os.path.realpath(named)).name, flags=re.I)).stem
         name = re.sub(r"[^\w.-]+", "_", stem).lstrip(".-")[:100] or "input"
         inherited = {key: getattr(self, key) for key in ("generation", "variants", "samples", "keep_secrets")}
         return Dataset(

@@ -78,5 +78,3 @@ def _damage(path: Path, checksum: Checksum) -> Damage | None:
         return None if path.is_file() and sha256_of(path) == checksum.sha256 else Damage.CHANGED_BYTES
     except FileNotFoundError:
         return Damage.MISSING_FILE
-    except OSError:
-        return Damage.UNREADABLE

@@ -35,7 +35,7 @@ def next_step(options: Options, contents: Contents) -> tuple[str, str]:
     command += [f"data.max_length={options.max_length or contents.longest_row}"]
     advice = (
         "Next, train with the command below, where run.yaml is an online run with draft_vocab_size "
-        f"{options.draft_vocab_size} (docs/export.md). Then `specforge export --to sglang` writes the drafter, and "
+        f"{options.draft_vocab_size}. Then `specforge export --to sglang` writes the drafter, and "
         "`python -m pipeline.convert CHECKPOINT --to DIR` checks it for SGLang."
     )
     return advice, shlex.join(command)

@@ -58,7 +58,7 @@ def next_step(options: Options, contents: Contents) -> tuple[str, str]:
             states += f" (offline, {size} on disk)"
     advice = (
         f"Next, train with the command below, beside a vLLM server that gives {states}. Then "
-        "`python -m pipeline.convert CHECKPOINT --to DIR` makes the drafter that SGLang loads (docs/training.md)."
+        "`python -m pipeline.convert CHECKPOINT --to DIR` makes the drafter that SGLang loads."
     )
     return advice, shlex.join(command)
 

@@ -29,8 +29,5 @@ def next_step(options: Options, contents: Contents) -> tuple[str, str]:
     # that is longer than max_seq_length.
     command += [f"dataset.train_data_path={options.to / DATA}", "dataset.defer_tokenization=false"]
     command += [f"training.max_seq_length={options.max_length or contents.longest_row}"]
-    advice = (
-        "Next, train with the command below, where run.yaml is TorchSpec's config for your model and GPUs "
-        "(docs/export.md)."
-    )
+    advice = "Next, train with the command below, where run.yaml is TorchSpec's config for your model and GPUs."
     return advice, shlex.join(command)

@@ -18,6 +18,6 @@ def read_trained(folder: Path) -> set[str] | None:
     """Return the recorded hashes, or None if the folder has no such file, as in an export of an earlier release."""
     if body := files.read_checked(folder / FILE):
         return set(body["hashes"])
-    if (folder / FILE).exists():
+    if files.exists(folder / FILE):
         raise PipelineError(f"{folder / FILE} is damaged, so it is not known what was trained on. Copy it again.")
     return None

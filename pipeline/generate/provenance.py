@@ -20,7 +20,7 @@ from pipeline.server.probe.diagnosis import Diagnosis
 from pipeline.server.probe.identity import differences_at
 from pipeline.store.attribution import Source, note_source
 from pipeline.store.inventory import sealed_tallies
-from pipeline.store.layout import Folder, all_folders, write_lock
+from pipeline.store.layout import Folder, all_folders, missing_folders, write_lock
 from pipeline.store.settings import SETTINGS, Settings, read_settings, write_settings
 
 CURE = "That data must not mix: use another --out. If it is the same model all the same, pass --accept-changes."
@@ -31,7 +31,7 @@ def check_modes(out: Path, datasets: Sequence[Dataset], accept_changes: bool) ->
     """Call this before claiming any dataset. An OUT that holds nothing, and that nobody is using, starts afresh."""
     with write_lock(out):
         settings, folders = read_settings(out), all_folders(out)
-        if not any(folder.has_rows() or folder.live_writers() for folder in folders):
+        if not missing_folders(out) and not any(folder.has_rows() or folder.live_writers() for folder in folders):
             (out / SETTINGS).unlink(missing_ok=True)
             return
     if not settings or accept_changes:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import xxhash
 
+from pipeline.core import files
 from pipeline.core.text import one_line
 from pipeline.prompts.census import storable
 from pipeline.prompts.evaluation import evaluation_texts
@@ -57,7 +58,7 @@ def remember(out: Path, change: ExclusionChange, sorted_shards: Container[Path] 
     """
     with write_lock(out):
         exclusions = change.applied_to(out)
-        before = read_gate(out).digests if (out / EXCLUSIONS).exists() and not change.forget_others else None
+        before = read_gate(out).digests if files.exists(out / EXCLUSIONS) and not change.forget_others else None
         if [one.digest for one in exclusions] != before and (exclusions or change.forget_others):
             upgrade(out)
             write_exclusions(out, exclusions)

@@ -137,7 +137,7 @@ def read_lines(folder: Path, count: int | None) -> Iterator[bytes]:
 
 
 def _every_line(folder: Path) -> Iterator[bytes]:
-    if (folder / LINES).exists():
+    if files.exists(folder / LINES):
         with (folder / LINES).open("rb", 1 << 20) as file:
             yield from file
 
@@ -359,11 +359,11 @@ def _stamps(dataset: Dataset) -> Stamps:
 def is_damaged(folder: Path) -> bool:
     """A dataset with no plan at all, as `ingest` makes, is not."""
     plan = read_plan(folder)
-    return not _is_intact(folder, plan) if plan else (folder / HEADER).exists() or (folder / LINES).exists()
+    return not _is_intact(folder, plan) if plan else files.exists(folder / HEADER) or files.exists(folder / LINES)
 
 
 def _is_intact(folder: Path, plan: Plan) -> bool:
-    if not (folder / LINES).exists():
+    if not files.exists(folder / LINES):
         return False
     digest = xxhash.xxh3_64()
     with (folder / LINES).open("rb") as file:

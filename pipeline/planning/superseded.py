@@ -4,6 +4,7 @@ A prompt that left the plan only because it is excluded or holds a secret is not
 of `ingest`, which were never in a plan.
 """
 
+from pipeline.core import files
 from pipeline.core.records import Origin
 from pipeline.planning.plan import HEADER, LINES, damaged, is_damaged, prompt_ids, read_plan
 from pipeline.store.inventory import Inventory, read_stored, take_inventory
@@ -16,7 +17,7 @@ def superseded_ids(folder: Folder, inventory: Inventory | None = None, *, strict
 
     A damaged plan proves nothing, so it supersedes nothing. With `strict` it is an error.
     """
-    if not (folder.path / HEADER).exists() and not (folder.path / LINES).exists():
+    if not files.exists(folder.path / HEADER) and not files.exists(folder.path / LINES):
         return set()
     outside = generated_outside(folder, inventory or take_inventory(folder), set(prompt_ids(folder.path)))
     if outside and is_damaged(folder.path):

@@ -87,7 +87,7 @@ def sweep(folder: Folder, prompts: Set[str], erase: bool) -> Sweep:
         _delete_replaced(folder)
     result = Sweep()
     for path in logs_of(folder):
-        _sweep_log(path, prompts, erase, result)
+        sweep_log(path, prompts, erase, result)
     for path in shards_of(folder):
         _sweep_shard(folder, path, prompts, erase, result)
     return result
@@ -98,7 +98,7 @@ def _prompts_in(line: bytes) -> set[str]:
     return {found.decode() for found in _PROMPT_ID.findall(line)}
 
 
-def _sweep_log(path: Path, prompts: Set[str], erase: bool, result: Sweep) -> None:
+def sweep_log(path: Path, prompts: Set[str], erase: bool, result: Sweep) -> None:
     for line in jsonl.lines_of(path):
         if not (named := _prompts_in(line)) and not jsonl.is_torn(line):
             result.unreadable.add(path)

@@ -34,7 +34,7 @@ def read_exclusions(out: Path) -> list[Exclusion] | None:
     """Return the exclusions that OUT remembers, or None if it has no such file."""
     if body := files.read_checked(out / EXCLUSIONS):
         return [_decode(entry) for entry in body["exclusions"]]
-    if (out / EXCLUSIONS).exists():
+    if files.exists(out / EXCLUSIONS):
         raise unknown_exclusions(out / EXCLUSIONS)
     return None
 

@@ -38,7 +38,7 @@ def read_holdout(out: Path) -> Holdout | None:
     """Return the holdout that OUT remembers, or None if no export has recorded any."""
     if body := files.read_checked(out / HOLDOUT):
         return Holdout(tuple(HeldOutPrompt(**prompt) for prompt in body["prompts"]), body["size"], body["seed"])
-    if (out / HOLDOUT).exists():
+    if files.exists(out / HOLDOUT):
         raise PipelineError(
             f"{out / HOLDOUT} is damaged, so it is not known which prompts are held out. Restore it from a copy, or "
             "export with --new-holdout --holdout-from EXPORT, where EXPORT is an earlier export of this folder."

@@ -39,7 +39,7 @@ def format_2_exclusions(out: Path) -> list[Exclusion]:
             source = ", ".join(_sources_of(plan)) or "an evaluation set"
             ids = frozenset(body["prompt_ids"])
             exclusions.append(Exclusion(source, _digest_of_ids(folder.name), Index.of(()), ids))
-        elif listing.exists() or "exclude" in plan.get("settings", {}):
+        elif files.exists(listing) or "exclude" in plan.get("settings", {}):
             raise unknown_exclusions(listing)
         elif plan.get("exclusions"):
             raise unknown_exclusions(out / EXCLUSIONS)
@@ -48,7 +48,7 @@ def format_2_exclusions(out: Path) -> list[Exclusion]:
 
 def format_2_sources(out: Path) -> list[str]:
     """Return the paths of the evaluation sets of an OUT that has no exclusions.json."""
-    if (out / EXCLUSIONS).exists():
+    if files.exists(out / EXCLUSIONS):
         return []
     plans = (files.read_checked(folder.path / "plan.json") or {} for folder in all_folders(out))
     return [source for plan in plans for source in _sources_of(plan)]

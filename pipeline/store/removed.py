@@ -74,7 +74,7 @@ def texts_in(value: Any) -> Iterator[str]:
 def read_removed(out: Path, name: str = REMOVED) -> Removed:
     if body := files.read_checked(out / name):
         return Removed({dataset: set(ids) for dataset, ids in body["prompts"].items()}, set(body["texts"]))
-    if (out / name).exists():
+    if files.exists(out / name):
         raise PipelineError(
             f"{out / name} is damaged, so it is not known which prompts must stay erased. Restore it from a copy, or "
             "delete it and repeat your `remove` commands."

@@ -100,4 +100,4 @@ def _split(gate: Gate, records: Sequence[Record]) -> tuple[list[Record], list[Re
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
+    return (path.stat().st_ino, path.stat().st_mtime_ns) if files.exists(path) else None

@@ -1,30 +1,13 @@
 """What to tell the user about an unfit server: what was seen, and the flags for their model."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from pipeline.core.families import KIMI_K2_5, Family, family_of
 from pipeline.core.records import Completion, Failure, Reason
 from pipeline.rules import checks
 
-# A pattern for the model's name or path, then SGLang's reasoning parser and tool parser. The first match wins.
-FAMILIES = (
-    (r"kimi-?k3", "kimi_k3", "kimi_k3"),
-    (r"kimi", "kimi_k2", "kimi_k2"),
-    (r"qwen-?3[._]5|qwen3-coder", "qwen3", "qwen3_coder"),
-    (r"qwen|qwq", "qwen3", "qwen"),
-    (r"deepseek.*r1", "deepseek-r1", "deepseekv3"),
-    (r"deepseek.*v3[._]1", "deepseek-v3", "deepseekv31"),
-    (r"deepseek.*v3[._]?2", "deepseek-v3", "deepseekv32"),
-    (r"deepseek.*v4[._]1", "deepseek-v41", "deepseekv41"),
-    (r"deepseek.*v4", "deepseek-v4", "deepseekv4"),
-    (r"glm-?(4[._]7|5)", "glm45", "glm47"),
-    (r"glm", "glm45", "glm"),
-    (r"gpt.oss", "gpt-oss", "gpt-oss"),
-)
-KIMI_PARSERS = ("kimi_k2", "kimi_k2")
-_NEVER_REASONS = re.compile(r"qwen-?[12]|qwen3.*(coder|instruct)|kimi-k2-instruct")
 PASS_TOKENIZER = (
     "Pass --trust-remote-code if it has code of its own, as Kimi's does. Else pass --tokenizer with the tokenizer and "
     "the chat template that the server has."
@@ -95,16 +78,17 @@ class Facts:
 
     @property
     def is_known_to_reason(self) -> bool:
-        return self.family is not None and not _NEVER_REASONS.search(self.names.lower())
+        return self.family is not None and self.family.reasons
 
     @property
-    def family(self) -> tuple[str, str] | None:
-        name = re.sub(r".*distill.*", "deepseek-r1", self.names.lower())
-        return next(((reasoning, tools) for pattern, reasoning, tools in FAMILIES if re.search(pattern, name)), None)
+    def family(self) -> Family | None:
+        return family_of(*self.names.split())
 
     @property
     def parsers(self) -> tuple[str, str]:
-        return self.family or KIMI_PARSERS
+        """The reasoning parser and the tool parser to advise. For an unknown model they are those of Kimi-K2.5."""
+        family = self.family or KIMI_K2_5
+        return family.reasoning_parser, family.tool_parser
 
 
 def of_failure(failure: Failure) -> Finding:

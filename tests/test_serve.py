@@ -66,6 +66,7 @@ def test_the_default_is_kimi_on_eight_gpus_and_a_dry_run_writes_nothing(tmp_path
         ("deepseek-ai/DeepSeek-R1-Distill-Qwen-7B", "deepseek-r1", "deepseekv3"),
         ("deepseek-ai/DeepSeek-V3-0324", None, "deepseekv3"),
         ("deepseek-ai/DeepSeek-V3.2", "deepseek-v3", "deepseekv32"),
+        ("zai-org/GLM-4.5", "glm45", "glm"),
         ("zai-org/GLM-4.7", "glm45", "glm47"),
         ("org/unheard-of", "auto", "auto"),
     ],

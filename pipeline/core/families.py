@@ -100,7 +100,7 @@ FAMILIES = (
     replace(_QWEN3, name="Qwen2 and Qwen3-Instruct", pattern=r"qwen-?[12]|qwen-?3.*instruct", reasons=False),
     _QWEN3,
     Family("GLM-4.7 and later", r"glm-?(4[._]7|5)", "glm45", "glm47", TAGGED_CALLS),
-    Family("GLM-4.5", r"glm", "glm45", "glm45", TAGGED_CALLS),
+    Family("GLM-4.5", r"glm", "glm45", "glm", TAGGED_CALLS),  # SGLang 1.0 has no tool parser named glm45
     Family(
         "gpt-oss",
         r"gpt.oss",

@@ -1,6 +1,7 @@
 """From a transcript to a prompt: what is asked, in which order, and which tool results are at hand."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from pipeline.core.records import Exchange, Message, Prompt, ToolResult
 from pipeline.prompts import hashes
@@ -22,14 +23,15 @@ def build_prompt(transcript: Transcript, turns: str, seed: int, drop_system: boo
     elif turns == "last":
         exchanges = [_last_turn(kept, notes)]
     elif turns == "first":
-        exchanges = [Exchange(_exchanges(kept, set())[0].messages)]
+        asked = takewhile(lambda turn: turn.role in ("system", "user"), kept)
+        exchanges = [Exchange(tuple({"role": turn.role, "content": turn.text} for turn in asked))]
     else:
         exchanges = _exchanges(kept, notes)
     tools = as_json(declared)
     try:
         # The id is of the tools as the source wrote them, so a better mend of a schema changes no id.
         prompt_id = hashes.prompt_id(exchanges, tools)
-        if (valid := [mended(tool) for tool in declared]) != declared:
+        if declared and (valid := [mended(tool) for tool in declared]) != declared:
             notes.add("a tool's schema is rewritten as valid JSON Schema")
             tools = as_json(valid)
             hashes.prompt_id([], tools)  # a schema that was JSON text may hide invalid Unicode

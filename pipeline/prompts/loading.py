@@ -96,7 +96,7 @@ def source_rows(dataset: Dataset, parser: RowParser, census: Census, files: dict
         try:
             for place, row in parser.of_file(read_rows(name, parser.keys, wanted)):
                 census.rows += 1
-                if time.monotonic() > next_report:
+                if census.rows % 64 == 0 and time.monotonic() > next_report:
                     next_report = time.monotonic() + PROGRESS_SECONDS
                     log.info(
                         "%s: %s rows read, in file %d of %d.", dataset.name, f"{census.rows:,}", number, len(files)

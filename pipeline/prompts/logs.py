@@ -11,13 +11,14 @@ WRAPPERS = ("body", "request", "request_body", "params", "responses_create_param
 HISTORY_ELSEWHERE = ("previous_response_id", "cachedcontent")
 NOT_A_CHAT = "not a chat request"
 _LANGFUSE_FIELDS = ("traceid", "htmlpath", "bookmarked")
-MARKERS = {"type", "url", "endpoint", "call_type", "parent_id", "prompt_id", *HISTORY_ELSEWHERE, *_LANGFUSE_FIELDS}
 _LANGFUSE_STEPS = ("SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
 _LITELLM_CHAT = re.compile(r"a?(completion|responses|generate_content\w*)|anthropic_messages")
 _OTHER_CALL = re.compile(r"embedding|moderation|rerank|tokenize|image|audio|transcription|speech|(v1/|text_)completion")
 _OTEL_MESSAGES = "gen_ai.input.messages"
 _OTEL_COLUMNS = ("attributes", _OTEL_MESSAGES, f"attributes.{_OTEL_MESSAGES}")
 _OTEL_FIELDS = {_OTEL_MESSAGES: "messages", "gen_ai.tool.definitions": "tools", "gen_ai.system_instructions": "system"}
+# The columns that tell what kind of record a row is.
+MARKERS = {"type", "url", "endpoint", "call_type", *HISTORY_ELSEWHERE, *_LANGFUSE_FIELDS, *_OTEL_COLUMNS}
 _LOSS_MARKS = ("(litellm_truncated ", "redacted-by-litellm", "<truncated due to size exceeding", "@@@langfuseMedia:")
 
 
@@ -36,6 +37,8 @@ def check_not_one_message(row: SourceRow) -> None:
 
 def as_request(row: SourceRow) -> SourceRow | None:
     """Return a record of LiteLLM, Langfuse or OpenTelemetry with its request in the usual columns, or else None."""
+    if MARKERS.isdisjoint(row):
+        return None
     address = str(row.get("url", row.get("endpoint", "")))
     call = str(row.get("call_type", address if address.startswith("/") or "/v1/" in address else ""))
     if (call and _OTHER_CALL.search(call)) or (row.get("type") in _LANGFUSE_STEPS and "input" in row):

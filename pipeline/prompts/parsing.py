@@ -71,7 +71,7 @@ class RowParser:
 
     def needs(self, column: str) -> bool:
         """Return whether a column can affect the reading of a row, so that it has to be fetched."""
-        is_read = column in self.keys or column in logs.MARKERS
+        is_read = column in self.keys or column in (*logs.MARKERS, "parent_id", "prompt_id")
         return column not in self._ignored and (is_read or not is_answer_or_metadata(column))
 
     def read(self, raw: Any) -> Reading:
@@ -85,8 +85,9 @@ class RowParser:
         logs.check_whole(prompt, row)
         read = [*(self.sought if self._template else [key]), *(name for name in transcript.columns if name in row)]
         unread = [name for name in row if name not in read and not (self._template and name.rstrip("?") in self.keys)]
-        dropped = SYSTEM_COLUMNS if dataset.drop_system else ()
-        judged = [name for name in unread if name not in dropped and (name in paths or not is_logged)]
+        judged = filter(paths.__contains__, unread) if is_logged else unread  # a logger's own fields are metadata
+        if dataset.drop_system:
+            judged = [name for name in judged if name not in SYSTEM_COLUMNS]
         return Reading(
             prompt=prompt,
             format=found.name,
@@ -104,7 +105,7 @@ class RowParser:
 
         After the row come those fields' dotted names, the prompt's column, and whether a known logger wrote the row.
         """
-        if not isinstance(raw, dict | str):
+        if not isinstance(raw, (dict, str)):
             raise raw if isinstance(raw, Unusable) else Unusable(NOT_OBJECT)
         row = lower_keys(raw) if isinstance(raw, dict) else {"prompt": raw}
         for name in self._ignored:
@@ -128,8 +129,9 @@ class RowParser:
 
     def transcript(self, raw: Any, row: SourceRow, key: str) -> tuple[Format, Transcript]:
         """Return the format and the conversation of a row that `unwrapped` gave."""
-        taken = self.keys if self._template else (key,)
-        others = {name: value for name, value in row.items() if name not in taken}
+        others = row.copy()
+        for name in self.keys if self._template else (key,):
+            others.pop(name, None)
         check_no_media(others)
         if key != "input":  # only the Responses API means a system message by `instructions`
             others.pop("instructions", None)
@@ -172,7 +174,7 @@ class RowParser:
             yield first[0][0], Unusable(f"it holds several lists of rows ({', '.join(names):.80}): {cure}")
 
     def _listed_rows(self, whole: SourceRow, name: str) -> list[Any]:
-        """The rows that `whole[name]` lists, if some have a prompt. A column `name.x` means the `x` of each."""
+        """Return the rows that `whole[name]` lists, if some have a prompt. The column `name.x` is each row's `x`."""
         if not isinstance(items := whole[name], list):
             return []
         others = {key: value for key, value in whole.items() if not isinstance(value, list) or key in COMMON_COLUMNS}

@@ -127,7 +127,9 @@ def _text_rows(data: io.BufferedReader, reader: str, keys: Collection[str]) -> R
         start = head.count("\n", 0, indented.start()) + 1
         raise BrokenFile(f"the indented JSON at line {start} has other text above it. Remove that text.")
     else:
-        rows = ((f"line {at}", _parsed(line)) for at, line in enumerate(_lines(file), 1) if not line or line.strip())
+        rows = (
+            (f"line {at}", _parsed(line)) for at, line in enumerate(_lines(file), 1) if not line or not line.isspace()
+        )
     return ((place, {"messages": row} if isinstance(row, list) and are_messages(row) else row) for place, row in rows)
 
 

@@ -216,8 +216,8 @@ def question_of(row: SourceRow, text: str, columns: Sequence[str] = ()) -> Trans
 def check_depth(value: Any) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
-        nests = [item for item in level if isinstance(item, dict | list)]
-        level = [child for item in nests for child in (item.values() if isinstance(item, dict) else item)]
+        nests = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, (dict, list))]
+        level = [child for nest in nests for child in nest]
         if not level:
             return
     raise Unusable(f"nested more than {MAX_DEPTH} levels deep")
@@ -276,7 +276,7 @@ def _turn(fields: SourceRow) -> Turn:
     written = _written_role(fields)
     if (role := _ROLES.get(written)) is None:
         raise Unusable(f"unknown role {written!r:.30}" if written else "a message has no role")
-    content = fields.get("content", fields.get("value", fields.get("text")))
+    content = fields["content"] if "content" in fields else fields.get("value", fields.get("text"))
     if role == "call":
         return Turn("assistant", "", calls_of(content))
     if role == "tool":

@@ -13,13 +13,14 @@ def main() -> None:
     environments.enter_product("dev")
     import psutil
 
-    from lab.benchmarks import bad_week, budget, quarantine, removal, simulated, streams, tuning
+    from lab.benchmarks import bad_week, budget, gate, quarantine, removal, simulated, streams, tuning
 
     every_part = (
         *simulated.PARTS,
         bad_week.bad_week,
         *removal.PARTS,
         *quarantine.PARTS,
+        *gate.PARTS,
         *streams.PARTS,
         *budget.PARTS,
         *tuning.PARTS,

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from pipeline.core import files
 from pipeline.core.errors import UsageError
+from pipeline.core.folders import new_folder
 from pipeline.drafter import history, serving
 from pipeline.drafter.checkpoint import open_checkpoint
 from pipeline.drafter.interface import CONFIG, Checkpoint
 from pipeline.drafter.notes import Training
 from pipeline.drafter.target_model import TargetModel, read_target_model
 from pipeline.drafter.weights import weight_files
-from pipeline.exports.build import new_folder
 from pipeline.exports.trained import write_trained
 
 

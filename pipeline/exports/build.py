@@ -1,15 +1,13 @@
 """Make an export: collect, hold out, shuffle, mix, size, count, write. The folder appears whole or not at all."""
 
 import logging
-import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from pipeline.core import files
 from pipeline.core.errors import PipelineError, UsageError
+from pipeline.core.folders import new_folder
 from pipeline.core.text import one_line
 from pipeline.exports import card, holding_out, holdout, messages, mix, screening, specforge, speculators, torchspec
 from pipeline.exports.corpus import Corpus, Entry, shuffled, without_copies
@@ -57,12 +55,12 @@ def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options:
         contents.tokens_discarded.update(read_discarded(folder))
     frozen = "an export is never changed: a trainer keys its hidden states by row number"
     with (
-        new_folder(options.to, frozen, lambda: screening.require_unchanged(settings, gate)) as draft,
-        tempfile.TemporaryFile(dir=draft) as scratch,
+        new_folder(options.to, frozen, lambda: screening.require_unchanged(settings, gate)) as temporary,
+        tempfile.TemporaryFile(dir=temporary) as scratch,
     ):
         corpus = Corpus(scratch)
         entries, gate = screening.screen(folders, corpus, options, contents)
-        contents.held_out_prompts = _write_holdout(draft / holdout.FILE, corpus, gate, settings, options)
+        contents.held_out_prompts = _write_holdout(temporary / holdout.FILE, corpus, gate, settings, options)
         entries = without_copies(shuffled(entries, options.seed), contents)
         if options.mix and entries:
             entries = mix.select(entries, options.mix, contents)
@@ -75,12 +73,14 @@ def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options:
             holding_out.remember(out, gate.holdout, options)
 
         conversations = (trim(corpus.load(entry), options)[0] for entry in entries if entry.loss_tokens)
-        exporter.write(draft, conversations, options, contents)
-        write_trained(draft, (one for entry in entries if entry.loss_tokens for one in (entry.prompt_id, entry.key)))
+        exporter.write(temporary, conversations, options, contents)
+        write_trained(
+            temporary, (one for entry in entries if entry.loss_tokens for one in (entry.prompt_id, entry.key))
+        )
         next_step = exporter.next_step(card.without_local_paths(options), contents)
         text = card.render(options, contents, list(settings.values()), exporter.DATA, *next_step)
-        (draft / CARD).write_text(text, "utf-8", "replace")
-        write_manifest(draft, _sizes(contents))
+        (temporary / CARD).write_text(text, "utf-8", "replace")
+        write_manifest(temporary, _sizes(contents))
     advice, command = exporter.next_step(options, contents)
     for warning in _warnings(options, contents):
         log.warning("%s", warning)
@@ -155,26 +155,3 @@ def _warnings(options: Options, contents: Contents) -> Iterator[str]:
         yield f"--loss-tokens asks for {options.loss_tokens:,}, and there are only {contents.loss_tokens:,}."
     if options.warm_start:
         yield from options.warm_start.warnings(contents.longest_stored_row)
-
-
-@contextmanager
-def new_folder(to: Path, why_new: str, last_check: Callable[[], None] = lambda: None) -> Iterator[Path]:
-    """Give a temporary folder, and rename it to `to` if neither the block nor `last_check` raises an error."""
-    final = to.resolve()
-    draft = files.draft_of(final)
-    lock = draft.with_suffix(".lock")
-    final.parent.mkdir(parents=True, exist_ok=True)
-    with files.locked(lock):
-        try:
-            if final.exists() and (not final.is_dir() or any(final.iterdir())):
-                raise UsageError(f"{to} exists, and {why_new}. Remove it, or pass another --to.")
-            shutil.rmtree(draft, ignore_errors=True)  # left by a command that was killed
-            draft.mkdir()
-            yield draft
-            for path in (*draft.rglob("*"), draft):
-                files.sync_directory(path)  # it syncs a file as well
-            last_check()
-            files.publish(final)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-            lock.unlink(missing_ok=True)

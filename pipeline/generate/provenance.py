@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline.core.config import PACKAGED, Dataset
+from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError
 from pipeline.core.identity import Identity
 from pipeline.core.records import Failure, Origin
@@ -20,48 +19,12 @@ from pipeline.server.probe.diagnosis import Diagnosis
 from pipeline.server.probe.identity import differences_at
 from pipeline.store.attribution import Source, note_source
 from pipeline.store.inventory import sealed_tallies
-from pipeline.store.layout import Folder, all_folders, missing_folders, write_lock
-from pipeline.store.settings import SETTINGS, Settings, read_settings, write_settings
+from pipeline.store.layout import all_folders
+from pipeline.store.recording import note_config, update_settings
+from pipeline.store.settings import SETTINGS, Settings
 
 CURE = "That data must not mix: use another --out. If it is the same model all the same, pass --accept-changes."
 log = logging.getLogger(__name__)
-
-
-def check_modes(out: Path, datasets: Sequence[Dataset], accept_changes: bool) -> None:
-    """Call this before claiming any dataset. An OUT that holds nothing, and that nobody is using, starts afresh."""
-    with write_lock(out):
-        settings, folders = read_settings(out), all_folders(out)
-        if not missing_folders(out) and not any(folder.has_rows() or folder.live_writers() for folder in folders):
-            (out / SETTINGS).unlink(missing_ok=True)
-            return
-    if not settings or accept_changes:
-        return
-    for dataset in datasets:
-        recorded = settings.datasets.get(dataset.name, {}).get("generations")
-        own = [used["reasoning"] for used in recorded] if recorded and Folder(out, dataset.name).has_rows() else []
-        modes = own or settings.reasoning
-        if new := next((each.reasoning for each in dataset.generations if each.reasoning not in modes), None):
-            raise UsageError(
-                f"{out} was generated with `reasoning: {modes[0]}`, and {dataset.name} now asks for "
-                f"`reasoning: {new}`. That data must not mix by accident: use another --out, or pass "
-                "--accept-changes."
-            )
-
-
-def update_settings(out: Path, change: Callable[[Settings], None]) -> Settings:
-    with write_lock(out):
-        settings = read_settings(out) or Settings()
-        before = asdict(settings)
-        change(settings)
-        if asdict(settings) != before:
-            write_settings(out, settings)
-    return settings
-
-
-def note_config(about: dict[str, Any], dataset: Dataset) -> None:
-    """Record the dataset's config file, so that `export` sees an `exclude` that is added to it later."""
-    if dataset.config and dataset.config != PACKAGED:
-        about["config"] = storable(str(dataset.config))
 
 
 def _source_of(dataset: Dataset) -> Source:

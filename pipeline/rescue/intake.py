@@ -15,7 +15,6 @@ from pipeline.core.errors import UsageError
 from pipeline.core.identity import Identity, names_match
 from pipeline.core.records import Origin, Prompt, Reason, Row, Share, conversation_id
 from pipeline.generate.conversation import Conversation
-from pipeline.generate.provenance import check_modes, note_config, update_settings
 from pipeline.planning import exclusion
 from pipeline.prompts.census import storable
 from pipeline.prompts.transcript import Unusable
@@ -30,6 +29,7 @@ from pipeline.store.gate import Barred, gate_for_prompts
 from pipeline.store.inventory import take_inventory
 from pipeline.store.layout import Folder, all_folders, claim_out
 from pipeline.store.quarantine import mend
+from pipeline.store.recording import check_modes, note_config, update_settings
 from pipeline.store.schema import to_record
 from pipeline.store.settings import SETTINGS, Settings
 from pipeline.store.writer import Writer

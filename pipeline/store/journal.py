@@ -136,11 +136,6 @@ def read_journals(paths: Iterable[Path]) -> Journalled:
     return found
 
 
-def read_conversations(paths: Iterable[Path]) -> dict[str, list[Record]]:
-    """By conversation id, the unbroken run of turns from 0 that these journals hold."""
-    return read_journals(paths).conversations
-
-
 def edited(turns: Sequence[Record], edits: Iterable[Record]) -> list[Record]:
     """The conversation after those of `edits` that follow on from it."""
     result = list(turns)

@@ -7,7 +7,7 @@ import secrets
 import stat
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,11 +44,6 @@ def write_lock(out: Path) -> AbstractContextManager[None]:
     Appending to one's own journal needs no lock. Readers take none either: see `snapshot.py`.
     """
     return files.locked(out / ".lock")
-
-
-def read_lock(out: Path) -> AbstractContextManager[None]:
-    """Do nothing: readers take no lock. Only the preview of `remove` still calls this."""
-    return nullcontext()
 
 
 def unique_name() -> str:

@@ -49,7 +49,6 @@ class Damage(StrEnum):
     CHANGED_BYTES = "changed_bytes"
     CUT_SHORT = "cut_short"
     MISSING_FILE = "missing_file"
-    UNREADABLE = "unreadable"
     FOREIGN_FILE = "foreign_file"
     BAD_CHECKSUM_FILE = "bad_checksum_file"
     BAD_STATE = "bad_state"
@@ -74,7 +73,6 @@ MEANINGS = {
     Damage.CHANGED_BYTES: "the file differs from its checksum: a failing disk, a bad copy or an edit",
     Damage.CUT_SHORT: "the file is shorter than it was: an interrupted copy or a full disk",
     Damage.MISSING_FILE: "the shard was deleted, or left out of a copy",
-    Damage.UNREADABLE: "the file cannot be read: its permissions, or a failing disk",
     Damage.FOREIGN_FILE: "not a shard of this dataset and model: it was copied in",
     Damage.BAD_CHECKSUM_FILE: "the shard's .json file is missing or damaged",
     Damage.BAD_STATE: "state.json or dataset_info.json does not match the shards, so a trainer would load other rows",

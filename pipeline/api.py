@@ -10,10 +10,10 @@ from typing import Any
 import orjson
 
 from pipeline.core.errors import PipelineError, UsageError
-from pipeline.exports.messages import as_messages
-from pipeline.progress.state import read_status
-from pipeline.reporting import lookup
+from pipeline.export.messages import as_messages
+from pipeline.planning import lookup
 from pipeline.rules import checks
+from pipeline.status.state import read_status
 from pipeline.store.layout import Folder, chosen_folders
 from pipeline.store.rejects import read_rejects
 

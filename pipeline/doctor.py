@@ -10,10 +10,10 @@ from pipeline.core.errors import NoServerError
 from pipeline.core.text import one_line
 
 if TYPE_CHECKING:
-    from pipeline.progress.counts import ReplyLength
-    from pipeline.server.load import Load
-    from pipeline.server.probe.diagnosis import Diagnosis
-    from pipeline.server.request import Route
+    from pipeline.client.load import Load
+    from pipeline.client.probe.diagnosis import Diagnosis
+    from pipeline.client.request import Route
+    from pipeline.planning.counts import ReplyLength
 
 FULL_BATCH = 128  # running replies. Published figures still rise steeply up to here.
 
@@ -40,7 +40,7 @@ def _watching(route: "Route") -> str:
 
 
 def _room(load: "Load | None", length: "ReplyLength") -> dict[str, str]:
-    from pipeline.server.load import MORE_KV
+    from pipeline.client.load import MORE_KV
 
     if not load or not load.kv_tokens:
         return {"KV pool": "does not say. SGLang's own URL does, and a router does not."}
@@ -77,11 +77,11 @@ def _doctor(flags: Namespace) -> int:
     import asyncio
     from dataclasses import replace
 
+    from pipeline.client.probe.diagnosis import examine_all
+    from pipeline.client.probe.requirements import Requirements
     from pipeline.core.config import load_config
-    from pipeline.progress.counts import reply_length
-    from pipeline.prompts.loading import may_declare_tools
-    from pipeline.server.probe.diagnosis import examine_all
-    from pipeline.server.probe.requirements import Requirements
+    from pipeline.planning.counts import reply_length
+    from pipeline.sources.loading import may_declare_tools
 
     config = load_config(flags.config, cli.sampling_flags(flags))
     datasets = config.select(flags.dataset) if config.datasets or flags.dataset else []

@@ -3,8 +3,11 @@
 import argparse
 import os
 import platform
+import sys
 import tempfile
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for lab/
 
 from lab import environments
 

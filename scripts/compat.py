@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for lab/
+
 from lab import environments, real
 from lab.commands import pipeline, stored_rows
 

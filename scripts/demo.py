@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for lab/
+
 from lab import environments, real
 
 DEFAULT_OUT = Path("data/demo")  # not data/out: one folder never mixes two models

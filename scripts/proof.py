@@ -12,6 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for lab/
+
 from lab import environments, real
 
 
@@ -27,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _report(result: dict[str, Any]) -> Iterator[str]:
-    from pipeline.drafter.results import Results
+    from pipeline.measure.results import Results
 
     for prompts in ("traffic", "general"):
         drafters = {name: Results(**found[prompts]) for name, found in result["drafters"].items() if prompts in found}

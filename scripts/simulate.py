@@ -7,6 +7,8 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for lab/
+
 from lab import environments
 
 UNLUCKY_SHARE = 0.002  # what docs/recovery.md promises

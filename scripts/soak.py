@@ -12,6 +12,8 @@ from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Any
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for lab/
+
 from lab import environments
 
 if TYPE_CHECKING:  # the script starts in a bare Python, so what needs .venv is imported late

@@ -8,8 +8,8 @@ import json
 import os
 import sys
 
-import pipeline.generate.runner
-import pipeline.progress.counts
+import pipeline.planning.counts
+import pipeline.run.runner
 import pipeline.store.quarantine  # noqa: F401
 from pipeline.__main__ import main
 

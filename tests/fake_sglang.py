@@ -2,12 +2,12 @@
 
 import sys
 
-from lab.processes import SCRIPTS
+from lab.environments import ROOT
 
 # Like SGLang, it logs its flags. --slots sets its size, and with CRASH in its environment it dies after 500 tokens.
 PROGRAM = f"""#!{sys.executable}
 import os, sys, time
-sys.path.insert(0, {str(SCRIPTS)!r})
+sys.path.insert(0, {str(ROOT)!r})
 from lab.standin.engine import Hardware
 from lab.standin.server import StandIn
 print(*sys.argv[1:], os.environ.get("NCCL_PROTO"), os.environ["PATH"], flush=True)

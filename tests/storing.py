@@ -8,7 +8,6 @@ import os
 import shutil
 import threading
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +15,10 @@ import pyarrow as pa
 from pipeline.core.config import Config
 from pipeline.core.records import Completion, Exchange, Prompt, Reject, Row, Share, Unfinished
 from pipeline.planning import plan
-from pipeline.prompts.census import Census
+from pipeline.sources.census import Census
 from pipeline.store.settings import Settings, write_settings
 from pipeline.store.writer import Writer
+from support import FIXTURES
 
 PROMPT = np.arange(100, 110, dtype=np.int32)
 
@@ -86,7 +86,7 @@ def cut_end_marker(shard):
 
 def copy_of_fixture(name, project):
     """Of format1 or format2. The sources get the times that the plans recorded, since git keeps none."""
-    shutil.copytree(Path(__file__).with_name(name), project.folder, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / name, project.folder, dirs_exist_ok=True)
     for header in (json.loads(path.read_text()) for path in project.out.glob("*/plan.json")):
         for file, _, modified in header["files"] + header.get("exclude_files", []):
             os.utime(project.folder / ast.literal_eval(file), ns=(modified, modified))

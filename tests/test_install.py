@@ -11,7 +11,7 @@ from fake_sglang import fake_sglang
 
 from lab import environments
 from lab.commands import finished
-from lab.processes import SCRIPTS, free_port
+from lab.processes import free_port
 from support import ROOT, Project, command, questions, write_jsonl
 
 
@@ -66,7 +66,7 @@ def test_the_slurm_script_gives_each_task_a_server_and_a_rank(tmp_path):
     try:
         for task, port in ports.items():
             env.update(SLURM_ARRAY_TASK_ID=str(task), FIRST_PORT=str(port - task))
-            line = [SCRIPTS / "slurm_array.sh", "--out", project.out]
+            line = [ROOT / "scripts/slurm_array.sh", "--out", project.out]
             done = subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
             assert done.returncode == 0, done.stderr
     finally:

@@ -75,7 +75,7 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
-class Server(Section):
+class ServerSettings(Section):
     base_url: Texts = Field(default=("http://127.0.0.1:30000",), min_length=1)
     timeout: float | None = Field(default=None, gt=0)
     stream: Literal["auto", "on", "off"] = "auto"
@@ -189,7 +189,7 @@ class Dataset(Section):
 
 class Config(Section):
     path: Path | None = None  # the file that was read
-    server: Server = Server()
+    server: ServerSettings = ServerSettings()
     generation: Generation = Generation()
     variants: Variants = ()  # this and the next three apply to every dataset
     samples: Count = 1
@@ -357,7 +357,7 @@ def _explain(error: ValidationError) -> str:
     *parents, key = [str(part) for part in first["loc"]] or ["the file"]
     where = ".".join([*parents, key])
     if first["type"] == "extra_forbidden":
-        sections: dict[str, type[Section]] = {"": Config, "server": Server, "generation": Generation}
+        sections: dict[str, type[Section]] = {"": Config, "server": ServerSettings, "generation": Generation}
         section = sections.get("".join(parents[-1:]), Variant if parents[-2:-1] == ["variants"] else Dataset)
         known = (name for name in section.model_fields if name not in ("name", "base", "config", "path"))
         return f"unknown key {where}. {suggest(key, known)}"

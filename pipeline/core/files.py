@@ -86,32 +86,32 @@ def sync_directory(path: Path) -> None:
         os.close(descriptor)
 
 
-def draft_of(path: Path) -> Path:
+def temporary_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.tmp")
 
 
 @contextmanager
-def drafting(path: Path) -> Iterator[BinaryIO]:
+def writing_temporary(path: Path) -> Iterator[BinaryIO]:
     """Write `path` under its temporary name, down to the disk. `publish` makes it visible."""
     try:
-        with draft_of(path).open("wb") as file:
+        with temporary_path(path).open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
     except BaseException:
-        draft_of(path).unlink(missing_ok=True)
+        temporary_path(path).unlink(missing_ok=True)
         raise
 
 
 def publish(path: Path) -> None:
-    draft_of(path).replace(path)
+    temporary_path(path).replace(path)
     sync_directory(path.parent)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Readers see the old file or the whole new one. One writer at a time: hold a lock or use a unique name."""
-    with drafting(path) as file:
+    with writing_temporary(path) as file:
         yield file
     publish(path)
 
@@ -172,14 +172,14 @@ def create_locked(path: Path, content: bytes = b"") -> BinaryIO:
 
     The file is locked before it gets its name. Otherwise a reader could be testing the lock just then, and delay us.
     """
-    file = draft_of(path).open("wb", 0)
+    file = temporary_path(path).open("wb", 0)
     try:
-        _lock(file, draft_of(path))
+        _lock(file, temporary_path(path))
         file.write(content)
-        draft_of(path).rename(path)
+        temporary_path(path).rename(path)
     except BaseException:
         file.close()
-        draft_of(path).unlink(missing_ok=True)
+        temporary_path(path).unlink(missing_ok=True)
         raise
     return file
 

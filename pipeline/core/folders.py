@@ -13,7 +13,7 @@ from pipeline.core.errors import UsageError
 def new_folder(to: Path, why_new: str, last_check: Callable[[], None] = lambda: None) -> Iterator[Path]:
     """Give a temporary folder, and rename it to `to` if neither the block nor `last_check` raises an error."""
     final = to.resolve()
-    temporary = files.draft_of(final)
+    temporary = files.temporary_path(final)
     lock = temporary.with_suffix(".lock")
     final.parent.mkdir(parents=True, exist_ok=True)
     with files.locked(lock):

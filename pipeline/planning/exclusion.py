@@ -13,9 +13,9 @@ import xxhash
 
 from pipeline.core import files
 from pipeline.core.text import one_line
-from pipeline.prompts.census import storable
-from pipeline.prompts.evaluation import evaluation_texts
 from pipeline.rules.overlap import Index
+from pipeline.sources.census import storable
+from pipeline.sources.evaluation import evaluation_texts
 from pipeline.store.exclusions import Exclusion, write_exclusions
 from pipeline.store.gate import read_gate
 from pipeline.store.layout import EXCLUSIONS, all_folders, write_lock

@@ -19,10 +19,10 @@ from pipeline.core import files
 from pipeline.core.config import Dataset
 from pipeline.core.errors import PipelineError, UsageError
 from pipeline.core.records import Exchange, Prompt, ToolResult, conversation_id
-from pipeline.prompts.census import storable
-from pipeline.prompts.hashes import ID_LENGTH, exchanges_as_json
-from pipeline.prompts.sources import is_on_hub, local_files
-from pipeline.prompts.versions import corrections_since
+from pipeline.sources.census import storable
+from pipeline.sources.locating import is_on_hub, local_files
+from pipeline.sources.prompt_ids import ID_LENGTH, exchanges_as_json
+from pipeline.sources.versions import corrections_since
 from pipeline.store.gate import Barred, Gate
 from pipeline.store.older_formats import current_plan_header, settings_known_to
 from pipeline.store.removed import Removed, fingerprint
@@ -292,7 +292,7 @@ def erase_prompts(folder: Path, ids: Container[str]) -> None:
     before, after = xxhash.xxh3_64(), xxhash.xxh3_64()
     has_any = any(one in ids for one in prompt_ids(folder))
     if has_any:
-        with files.drafting(folder / LINES) as file:
+        with files.writing_temporary(folder / LINES) as file:
             for line in _every_line(folder):
                 kept = line[: _ID.stop] + _PLACEHOLDER_END if id_of(line) in ids else line
                 file.write(kept)

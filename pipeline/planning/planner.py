@@ -19,10 +19,10 @@ from pipeline.planning.child import ChildDied, in_child
 from pipeline.planning.plan import check_samples, current_plan, freeze, planning, prompt_ids, read_plan
 from pipeline.planning.sampling import Sample, read_prompts
 from pipeline.planning.superseded import describe_new_plan
-from pipeline.prompts.census import Census
-from pipeline.prompts.hub import HubUnreachable
-from pipeline.prompts.loading import describe_cost, read_source
-from pipeline.prompts.sources import is_on_hub, source_files
+from pipeline.sources.census import Census
+from pipeline.sources.hub import HubUnreachable
+from pipeline.sources.loading import describe_cost, read_source
+from pipeline.sources.locating import is_on_hub, source_files
 from pipeline.store.gate import Gate, gate_for_prompts
 from pipeline.store.inventory import take_inventory
 from pipeline.store.layout import Folder, all_folders

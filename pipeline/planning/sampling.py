@@ -16,10 +16,10 @@ import numpy as np
 from pipeline.core.config import Dataset
 from pipeline.core.records import Prompt
 from pipeline.planning.plan import encode
-from pipeline.prompts.census import EXAMPLES, Census
-from pipeline.prompts.hashes import prompt_id, sampling_key
-from pipeline.prompts.loading import read_source
-from pipeline.prompts.parsing import Reading
+from pipeline.sources.census import EXAMPLES, Census
+from pipeline.sources.loading import read_source
+from pipeline.sources.parsing import Reading
+from pipeline.sources.prompt_ids import prompt_id, sampling_key
 from pipeline.store.gate import Bar, Barred, Gate
 
 _UNTOUCHED = 1 << 63  # added to a key, it sorts after every touched prompt's

@@ -9,7 +9,7 @@ A server that refuses requests because its queue is full also gets a cap, even a
 import math
 from enum import StrEnum
 
-from pipeline.server.load import RESERVE, Load
+from pipeline.client.load import RESERVE, Load
 
 FIRST, MOST = 16, 2048  # requests
 SHORTEST_QUEUE = 4

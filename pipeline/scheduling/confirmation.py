@@ -5,12 +5,12 @@ A reply comes from one process, so that one look covers all of it. The same look
 
 from collections.abc import Callable
 
+from pipeline.client.probe.diagnosis import Capabilities
+from pipeline.client.probe.model_identity import Fingerprint, read_fingerprint
 from pipeline.core.clock import now
 from pipeline.core.records import Failure, Reason
 from pipeline.scheduling.health import Event
 from pipeline.scheduling.server import InFlight, Server
-from pipeline.server.probe.diagnosis import Capabilities
-from pipeline.server.probe.identity import Fingerprint, read_fingerprint
 
 
 class Confirmer:

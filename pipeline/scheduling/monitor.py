@@ -12,6 +12,12 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from pipeline.client.load import Load, LoadReader
+from pipeline.client.probe import advice, model_identity
+from pipeline.client.probe.advice import Problem
+from pipeline.client.probe.diagnosis import Capabilities, Diagnosis, examine
+from pipeline.client.probe.questions import Asker
+from pipeline.client.request import Request
 from pipeline.core.clock import now
 from pipeline.core.records import Failure, Phase, Reason
 from pipeline.scheduling.blame import meaning_of
@@ -21,12 +27,6 @@ from pipeline.scheduling.health import DOUBT_LIMIT, Event
 from pipeline.scheduling.replay import FailedReplay, Replayer
 from pipeline.scheduling.server import InFlight, Preempted, Server
 from pipeline.scheduling.template import TemplateWatch
-from pipeline.server.load import Load, LoadReader
-from pipeline.server.probe import advice, identity
-from pipeline.server.probe.advice import Problem
-from pipeline.server.probe.diagnosis import Capabilities, Diagnosis, examine
-from pipeline.server.probe.questions import Asker
-from pipeline.server.request import Request
 
 if TYPE_CHECKING:
     from pipeline.scheduling.pool import Pool
@@ -270,7 +270,7 @@ class Monitor:
         sent_at = now()
         if capabilities := self._last_capabilities:
             with suppress(Failure):
-                await self._asker().one_token(capabilities.client, identity.template_request())
+                await self._asker().one_token(capabilities.client, model_identity.template_request())
                 self._server.on_begun(sent_at)
 
     # Concurrency

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from random import Random
 
+from pipeline.client.probe.diagnosis import Capabilities
+from pipeline.client.request import CHECK_EVERY, Progress, Request
 from pipeline.core.records import Failure, Reason
 from pipeline.scheduling.server import Server
-from pipeline.server.probe.diagnosis import Capabilities
-from pipeline.server.request import CHECK_EVERY, Progress, Request
 
 KNOWN_GOOD = 8  # requests kept for replay
 REPLAYED_PROMPTS = 3  # on a server that fails prompts, since it may fail only some

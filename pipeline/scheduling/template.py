@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from pipeline.client.probe import model_identity
+from pipeline.client.probe.diagnosis import Capabilities
+from pipeline.client.probe.questions import Asker
+from pipeline.client.request import Route
 from pipeline.core.clock import now
 from pipeline.core.identity import Identity
 from pipeline.core.records import Failure
-from pipeline.server.probe import identity
-from pipeline.server.probe.diagnosis import Capabilities
-from pipeline.server.probe.questions import Asker
-from pipeline.server.request import Route
 
 CHECK_EVERY = 60  # ticks of the server's monitor, which are seconds by default
 RETRY_AFTER = 5  # ticks after a check that got no answer
@@ -65,8 +65,8 @@ class TemplateWatch:
             return
         self._due_at = now() + CHECK_EVERY * self._tick
         try:
-            seen = replace(expected, template=await self._asker.wait_for(identity.render_template(route)))
-            differs = await self._asker.wait_for(identity.differences_at(route, expected, seen))
+            seen = replace(expected, template=await self._asker.wait_for(model_identity.render_template(route)))
+            differs = await self._asker.wait_for(model_identity.differences_at(route, expected, seen))
         except Failure:
             self._due_at = now() + RETRY_AFTER * self._tick
             return

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from pipeline.core.errors import UsageError
 from pipeline.core.families import family_of
-from pipeline.drafter import serving
-from pipeline.drafter.checkpoint import open_checkpoint
-from pipeline.drafter.interface import Checkpoint
-from pipeline.drafter.target_model import TargetModel, read_target_model
+from pipeline.drafters import serving
+from pipeline.drafters.checkpoint import open_checkpoint
+from pipeline.drafters.interface import Checkpoint
+from pipeline.drafters.target_model import TargetModel, read_target_model
 from pipeline.serve.shown import secrets_in, shown_command, split_flags
 
 MEMORY_FRACTION = "0.85"

@@ -132,12 +132,12 @@ def _sweep_shard(folder: Folder, shard: Path, prompts: Set[str], erase: bool, re
         shard.unlink()
     elif is_in_use and seal and seal.sha256 == shards.sha256_of(shard):
         replacement = shards.next_version(shard, is_withheld(shard.name))
-        shards.draft_batches(replacement, kept[0].schema, kept)
-        shards.draft_seal(replacement, [record for batch in kept for record, _ in from_batch(batch)])
+        shards.prepare_batches(replacement, kept[0].schema, kept)
+        shards.prepare_seal(replacement, [record for batch in kept for record, _ in from_batch(batch)])
         shards.publish_shard(replacement)
         _delete_replaced(folder)
     else:  # it gets no new checksum, which would hide its damage
-        shards.draft_batches(shard, kept[0].schema, kept)
+        shards.prepare_batches(shard, kept[0].schema, kept)
         files.publish(shard)
 
 

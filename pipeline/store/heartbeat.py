@@ -107,5 +107,5 @@ def _lock_of(path: Path) -> Path:
 
 
 def _remove(path: Path) -> None:
-    for own in (path, files.draft_of(path), _lock_of(path)):
+    for own in (path, files.temporary_path(path), _lock_of(path)):
         own.unlink(missing_ok=True)

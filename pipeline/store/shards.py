@@ -105,23 +105,23 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def draft_shard(shard: Path, records: Sequence[Record]) -> None:
+def prepare_shard(shard: Path, records: Sequence[Record]) -> None:
     """Write a shard and its checksum file under temporary names. This is the slow step, and needs no lock."""
     starts = range(0, len(records), BATCH_ROWS)
-    draft_batches(shard, SCHEMA, (to_batch(records[start : start + BATCH_ROWS]) for start in starts))
-    draft_seal(shard, records)
+    prepare_batches(shard, SCHEMA, (to_batch(records[start : start + BATCH_ROWS]) for start in starts))
+    prepare_seal(shard, records)
 
 
-def draft_batches(shard: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
-    with files.drafting(shard) as file, pa.ipc.new_stream(file, schema) as stream:
+def prepare_batches(shard: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+    with files.writing_temporary(shard) as file, pa.ipc.new_stream(file, schema) as stream:
         for batch in batches:
             stream.write_batch(batch)
 
 
-def draft_seal(shard: Path, records: Sequence[Record]) -> None:
-    draft = files.draft_of(shard)
+def prepare_seal(shard: Path, records: Sequence[Record]) -> None:
+    draft = files.temporary_path(shard)
     seal = Seal(sha256_of(draft), draft.stat().st_size, records[0]["dataset"], Tally.of(records))
-    with files.drafting(seal_path(shard)) as file:
+    with files.writing_temporary(seal_path(shard)) as file:
         file.write(seal.encode(shard))
 
 
@@ -139,7 +139,7 @@ def next_version(shard: Path, withheld: bool) -> Path:
 
 def half_sealed(shard: Path) -> bool:
     """Whether a crash came between the two steps of `publish_shard`."""
-    return not files.exists(seal_path(shard)) and files.exists(files.draft_of(seal_path(shard)))
+    return not files.exists(seal_path(shard)) and files.exists(files.temporary_path(seal_path(shard)))
 
 
 def has_known_columns(shard: Path) -> bool:

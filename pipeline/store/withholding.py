@@ -15,7 +15,7 @@ from pipeline.store.journal import write_journal
 from pipeline.store.layout import EXCLUSIONS, WITHHELD, Folder, is_withheld, unique_name, write_lock
 from pipeline.store.schema import Record, conversations
 from pipeline.store.settings import upgrade
-from pipeline.store.shards import draft_shard, next_version, publish_shard, read_seal, read_sound_shard
+from pipeline.store.shards import next_version, prepare_shard, publish_shard, read_seal, read_sound_shard
 
 
 def seal_shards(
@@ -31,7 +31,7 @@ def seal_shards(
         if _stamp(folder.out / EXCLUSIONS) != exclusions_seen:  # another command has changed them meanwhile
             for shard in shards:
                 for path in (shard, shard.with_suffix(".json")):
-                    files.draft_of(path).unlink()
+                    files.temporary_path(path).unlink()
             shards = _draft(folder, name, records)
         for shard in shards:
             publish_shard(shard)
@@ -49,7 +49,7 @@ def replace_shard(folder: Folder, shard: Path, records: Sequence[Record]) -> Non
     if visible and withheld:
         write_journal(journal, withheld)
     replacement = next_version(shard, withheld=not visible)
-    draft_shard(replacement, visible or withheld)
+    prepare_shard(replacement, visible or withheld)
     publish_shard(replacement)
     if visible and withheld:
         seal_shards(folder, f"{name}-00000", withheld)
@@ -87,7 +87,7 @@ def _draft(folder: Folder, name: str, records: Sequence[Record]) -> list[Path]:
     parts = {folder.shards / f"{name}.arrow": visible, folder.shards / f"{name}-2{WITHHELD}.arrow": withheld}
     for shard, rows in parts.items():
         if rows:
-            draft_shard(shard, rows)
+            prepare_shard(shard, rows)
     return [shard for shard, rows in parts.items() if rows]
 
 

@@ -14,7 +14,7 @@ from pipeline.core.text import table
 from pipeline.serve.process import require_free_port
 from pipeline.serve.shown import secrets_in, split_flags
 from pipeline.tune.candidates import Candidate
-from pipeline.tune.trial import JobFinished, Speed, TrialFailed, measure, run_command
+from pipeline.tune.trial import JobFinished, TrialFailed, TrialSpeed, measure, run_command
 
 START_MINUTES = 10  # how long SGLang takes to load Kimi-K2.5
 UNLIKE_CONTEXTS = 1.3  # if two candidates' mean contexts differ by this factor, they did not do comparable work
@@ -62,10 +62,10 @@ def search(candidates: Sequence[Candidate], flags: Namespace) -> int:
     return 0 if measured else NoServerError.exit_code
 
 
-def _read(path: Path) -> dict[str, Speed]:
+def _read(path: Path) -> dict[str, TrialSpeed]:
     try:
         stored = files.read_json(path).items() if path.exists() else ()
-        return {_as_launch_line(line): Speed(**speed) for line, speed in stored}
+        return {_as_launch_line(line): TrialSpeed(**speed) for line, speed in stored}
     except (AttributeError, TypeError, ValueError):
         raise UsageError(f"{path} does not hold results of `tune`. Name another file with --results.") from None
 
@@ -80,11 +80,11 @@ def _as_launch_line(line: str) -> str:
     return Candidate("", tuple(words[script + 1 :]), variables).launch_line
 
 
-def _write(path: Path, results: dict[str, Speed]) -> None:
+def _write(path: Path, results: dict[str, TrialSpeed]) -> None:
     files.write_json(path, {line: asdict(speed) for line, speed in results.items()})
 
 
-def _verdict(measured: Sequence[tuple[Candidate, Speed]]) -> list[str]:
+def _verdict(measured: Sequence[tuple[Candidate, TrialSpeed]]) -> list[str]:
     if not measured:
         return ["No candidate was measured."]
     ranked = sorted(measured, key=lambda pair: -pair[1].tokens_per_second)

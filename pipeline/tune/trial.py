@@ -18,11 +18,11 @@ from statistics import fmean, stdev
 
 import httpx2
 
+from pipeline.client.load import Load
 from pipeline.core.errors import NoServerError, UsageError
-from pipeline.progress.counts import tokens_kept
+from pipeline.planning.counts import tokens_kept
 from pipeline.serve import process
 from pipeline.serve.launch import Launch
-from pipeline.server.load import Load
 from pipeline.store.layout import all_folders
 
 WARM_UP = 1 / 3  # the share of the time that is not measured
@@ -39,7 +39,7 @@ class JobFinished(Exception):
 
 
 @dataclass(frozen=True)
-class Speed:
+class TrialSpeed:
     tokens_per_second: float  # what OUT gained, in rows and in unfinished replies
     margin: float
     running: float | None  # the mean number of running replies that the server reported
@@ -50,7 +50,7 @@ def run_command(out: Path, flags: Sequence[str]) -> list[str]:
     return [sys.executable, "-m", "pipeline.run", "--out", str(out), *flags]
 
 
-def measure(launch: Launch, out: Path, flags: Sequence[str], seconds: float, log: Path) -> Speed:
+def measure(launch: Launch, out: Path, flags: Sequence[str], seconds: float, log: Path) -> TrialSpeed:
     command = [*run_command(out, flags), "--base-url", launch.url, "--wait", str(DEAD_AFTER), "--grace", "0"]
     with process.running(launch, log) as server:
         try:
@@ -69,7 +69,7 @@ def measure(launch: Launch, out: Path, flags: Sequence[str], seconds: float, log
 
 def _watch(
     job: subprocess.Popen[bytes], server: subprocess.Popen[bytes], launch: Launch, out: Path, seconds: float
-) -> Speed:
+) -> TrialSpeed:
     def kept() -> int:
         return sum(map(tokens_kept, all_folders(out)))
 
@@ -94,7 +94,7 @@ def _watch(
             loads.append(_read_load(launch))
     speeds = [(after[1] - before[1]) / (after[0] - before[0]) for before, after in pairwise(samples)]
     replies = sum(load.running for load in loads)
-    return Speed(
+    return TrialSpeed(
         tokens_per_second=fmean(speeds),
         margin=STUDENTS_T * stdev(speeds) / math.sqrt(WINDOWS),
         running=replies / len(loads) if replies else None,

@@ -1,0 +1,66 @@
+"""Running the product's commands, and programs in the other environments, from a script."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from lab import environments
+from lab.environments import ROOT
+
+
+def finished(*command: object, **env: str) -> str:
+    """Its stdout. A failure ends the script, with what the command said."""
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, env={**os.environ, **env}, check=False
+    )
+    if done.returncode:
+        raise SystemExit(f"{done.stdout[-3000:]}{done.stderr[-3000:]}\nExit {done.returncode}: see above.")
+    return done.stdout
+
+
+def pipeline(name: str, *arguments: object) -> str:
+    return finished(sys.executable, "-m", f"pipeline.{name}", *arguments)
+
+
+def in_trainers(*arguments: object) -> str:
+    """The stdout of a program in the trainers' environment. It gets one thread, and no torch.compile."""
+    env = {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+    return finished(environments.trainers(), *arguments, PYTHONDONTWRITEBYTECODE="", **env)
+
+
+def with_trainers(*arguments: object) -> Any:
+    """The JSON that a program in the trainers' environment prints last."""
+    return json.loads(in_trainers(*arguments).splitlines()[-1])
+
+
+def export(to: Path, *flags: object) -> list[str]:
+    """Exports anew. Returns the flags of the training command that it prints."""
+    shutil.rmtree(to, ignore_errors=True)
+    return shlex.split(pipeline("export", "--to", to, *flags).splitlines()[-1])[2:]
+
+
+def train(printed: list[str], save_path: Path, *flags: object) -> str:
+    """`speculators train` on the CPU. Returns its log."""
+    where = ("--save-path", save_path, "--log-dir", save_path.with_name("logs"))
+    return in_trainers("-m", "lab.proof.training", *printed, *where, *flags)
+
+
+def convert(checkpoint: Path, to: Path) -> list[str]:
+    """Converts anew. Returns the drafter's flags in the launch command that it prints."""
+    shutil.rmtree(to, ignore_errors=True)
+    (line,) = (line for line in pipeline("convert", checkpoint, "--to", to).splitlines() if "launch_server" in line)
+    words = shlex.split(line)
+    return words[words.index("--speculative-algorithm") :]
+
+
+def stored_rows(out: Path) -> dict[str, dict[str, Any]]:
+    from pipeline.store.layout import all_folders
+    from pipeline.store.shards import read_rows
+
+    shards = (shard for folder in all_folders(out) for shard in folder.sealed())
+    return {record["id"]: record for shard in shards for record, _ in read_rows(shard.read_bytes())}

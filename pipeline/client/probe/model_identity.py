@@ -1,0 +1,144 @@
+"""Which model and chat template a server has, so that data which must not mix never does."""
+
+import calendar
+from collections import Counter
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Any
+
+from pydantic import BaseModel
+
+from pipeline.client.client import SpecialTokens
+from pipeline.client.connection import Connection, parse
+from pipeline.client.request import Request, Route
+from pipeline.client.splitting import KIMI_CALLS
+from pipeline.core.config import Generation
+from pipeline.core.identity import OTHER_TEMPLATE, Identity, differences
+from pipeline.core.records import Failure, Message, Reason
+from pipeline.rules import checks
+
+DATE_TOKENS = 16
+# Stored identities were rendered from this conversation. Changing it would refuse every existing OUT.
+_CONVERSATION: tuple[Message, ...] = (
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Say cat."},
+    {"role": "assistant", "content": "cat", "reasoning_content": "Okay."},
+)
+
+
+class ListedModel(BaseModel):
+    id: str
+    owned_by: str | None = None
+    root: str | None = None
+    max_model_len: int | None = None
+
+
+class _Models(BaseModel):
+    data: list[ListedModel]
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What the info endpoints say of the model. Reading it costs no GPU time, so it is compared often."""
+
+    is_listed: bool
+    model_path: str | None
+    weight_version: str | None
+    parsers: tuple[str | None, str | None]
+
+    @classmethod
+    def of(cls, listed: ListedModel | None, info: dict[str, Any]) -> "Fingerprint":
+        path = info.get("model_path") or (listed.root if listed and listed.owned_by == "vllm" else None)
+        parsers = (info.get("reasoning_parser"), info.get("tool_call_parser"))
+        return cls(listed is not None, path, info.get("weight_version"), parsers)
+
+
+async def list_models(connection: Connection, named: str | None) -> dict[str, ListedModel]:
+    try:
+        reply = await connection.get("/v1/models")
+    except Failure as failure:
+        if named and failure.status == 404:  # a proxy that passes on only the chat endpoint
+            return {named: ListedModel(id=named)}
+        raise
+    try:
+        models = parse(_Models, reply, "a list of models").data
+    except Failure as failure:
+        raise Failure(Reason.SERVER_ERROR, failure.detail, status=404) from None
+    if not models:
+        raise Failure(Reason.BUSY, "it lists no model yet")
+    return {model.id: model for model in models}
+
+
+async def read_info(connection: Connection, path: str) -> dict[str, Any]:
+    """Empty where the server has no such page. Routers answer an error in its place, under any status."""
+    try:
+        reply = await connection.get(path)
+    except Failure as failure:
+        if failure.reason in (Reason.UNREACHABLE, Reason.TIMEOUT):
+            raise
+        return {}
+    return reply if isinstance(reply, dict) else {}
+
+
+async def read_infos(connection: Connection) -> tuple[str | None, dict[str, Any], dict[str, Any]]:
+    """The path of the page about the model, that page, and the one about the server.
+
+    SGLang logs a warning for each request of a /get_* page, and its routers have no others.
+    """
+    for prefix in ("/", "/get_"):
+        if model_info := await read_info(connection, f"{prefix}model_info"):
+            return f"{prefix}model_info", model_info, await read_info(connection, f"{prefix}server_info")
+    return None, {}, {}
+
+
+async def read_fingerprint(connection: Connection, model: str, info_path: str | None) -> Fingerprint:
+    """`info_path` has answered the probe. An error there is then a failure, and not a change."""
+    listed = await list_models(connection, model)
+    info = await connection.get(info_path) if info_path else {}
+    return Fingerprint.of(listed.get(model), info if isinstance(info, dict) else {})
+
+
+def template_request(added: str = "") -> Request:
+    """The request whose prompt ids stand for a chat template."""
+    messages = [*_CONVERSATION, {"role": "user", "content": f"What is 2 plus 3?{added}"}]
+    return Request(messages, None, Generation(), 1)
+
+
+async def render_template(route: Route, added: str = "") -> list[int]:
+    return (await route.render(template_request(added))).tolist()
+
+
+async def find_special_tokens(route: Route, template: list[int], stop: int | None) -> SpecialTokens:
+    """A tag is one token if adding it to a prompt adds one id."""
+
+    async def first_id(*tags: str) -> int | None:
+        for tag in tags:
+            tagged = await render_template(route, tag)
+            if len(tagged) == len(template) + 1:
+                return next((new for new, old in zip(tagged, template, strict=False) if new != old), None)
+        return None
+
+    reasoning_end, calls_begin = await first_id(*checks.REASONING_ENDS), await first_id(KIMI_CALLS, "<tool_call>")
+    return SpecialTokens(stop, reasoning_end, calls_begin, call_begin=await first_id("<|tool_call_begin|>"))
+
+
+async def differences_at(route: Route, known: Identity, seen: Identity) -> list[str]:
+    """`differences`, for the server of `seen`. A date in its prompts is none."""
+    found = differences(known, seen)
+    if OTHER_TEMPLATE in found and await _only_the_date(known.template, seen.template, route):
+        found.remove(OTHER_TEMPLATE)
+    return found
+
+
+async def _only_the_date(old: list[int], new: list[int], route: Route) -> bool:
+    """gpt-oss puts today's date in every prompt. Rendering many dates shows which ids a date can have."""
+    edits = [edit for edit in SequenceMatcher(None, old, new, autojunk=False).get_opcodes() if edit[0] != "equal"]
+    _, old_start, _, new_start, _ = edits[0]
+    _, _, old_end, _, new_end = edits[-1]
+    if max(old_end - old_start, new_end - new_start) > DATE_TOKENS:
+        return False
+    names = [*calendar.month_name[1:], *calendar.month_abbr[1:], *calendar.day_name]
+    dates = " ".join([*(f"{2020 + n}-{n % 12 + 1:02}-{n:02} {n}," for n in range(1, 32)), *names])
+    of_dates = set(Counter(await render_template(route, f" {dates}")) - Counter(new))
+    changed = {token for _, a, b, c, d in edits for token in (*old[a:b], *new[c:d])}
+    return changed <= of_dates

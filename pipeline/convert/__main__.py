@@ -1,0 +1,3 @@
+from pipeline.convert import main
+
+raise SystemExit(main())

@@ -1,0 +1,169 @@
+"""Freeze a checked, shuffled training set in a trainer's format."""
+
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipeline import cli
+from pipeline.core.errors import PipelineError, UsageError, suggest
+from pipeline.core.text import DEFAULT_OUT, command_line, one_line
+
+if TYPE_CHECKING:
+    from pipeline.core.config import Config
+    from pipeline.export.training_set import Options
+    from pipeline.store.layout import Folder
+    from pipeline.store.settings import Settings
+
+FORMATS = ("speculators", "specforge", "torchspec", "messages")
+DRAFT_VOCAB_SIZE = 32000
+LARGEST_VOCABULARY = 10_000_000  # far above that of any model
+
+
+def _parser() -> cli.Parser:
+    parser = cli.Parser("export", __doc__, "--format speculators --to data/train --max-length 8192 --holdout 50")
+    add, vocabulary = parser.add_argument, cli.whole(1, LARGEST_VOCABULARY)
+    add("--out", type=cli.path, nargs="+", action="extend", metavar="DIR", help="one or more (default: data/out)")
+    add("--accept-changes", action="store_true", help="merge several --out although their model's name or path differs")
+    add("--format", choices=FORMATS, type=str.lower, default=FORMATS[0], help="default: speculators")
+    add("--to", type=cli.path, metavar="DIR", help="a new folder (default: beside OUT, named after the format)")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--from-drafter", metavar="DIR|HUB_ID", help="fine-tune this EAGLE-3 drafter, with its own vocabulary")
+    add("--draft-vocab-size", type=vocabulary, metavar="N", help="default: 32000, or the model's if that is smaller")
+    add = parser.add_argument
+    add("--target-vocab-size", type=vocabulary, metavar="N", help="default: from the model's config.json")
+    add("--force", action="store_true", help="write --format messages although the template will drop the reasoning")
+    add("--config", type=cli.path, metavar="FILE", help="for `exclude` and `keep_secrets` (default: the runs' config)")
+    parser.add_datasets()
+    parser.add_exclude()
+    parser.add_keep_secrets()
+    rows = parser.add_argument_group("which rows")
+    add = rows.add_mutually_exclusive_group().add_argument
+    add("--holdout", type=cli.whole(0), metavar="N", help="set N prompts of each dataset aside, in holdout.jsonl")
+    add("--holdout-from", type=cli.path, metavar="EXPORT", help="set the prompts of an earlier export's holdout aside")
+    add = rows.add_mutually_exclusive_group().add_argument
+    add("--drop-superseded", action="store_true", help="leave out conversations whose prompt has left the plan")
+    add("--keep-superseded", action="store_true", help="train on those conversations too")
+    add = rows.add_argument
+    add("--new-holdout", action="store_true", help="replace the holdout that OUT remembers")
+    add("--loss-tokens", type=cli.whole(1), metavar="N", help="about this many; a smaller set starts a larger one")
+    add("--mix", nargs="+", action="extend", metavar="NAME=SHARE", help="shares of the loss tokens, as 0.3 or 30%%")
+    add("--max-length", type=cli.whole(2), metavar="N", help="cut rows to this many tokens (default: no cut)")
+    add("--drop-truncated", action="store_true", help="leave out the replies that ran out of tokens")
+    add("--seed", type=cli.whole(0), default=0, metavar="N", help="of the shuffle and the holdout (default: 0)")
+    return parser
+
+
+def _export(flags: Namespace) -> int:
+    from pipeline.drafters.target import require_one_model
+    from pipeline.export.build import build
+
+    if flags.new_holdout and flags.holdout is None and not flags.holdout_from:
+        raise UsageError("--new-holdout needs the new one: add --holdout N, which may be 0, or --holdout-from EXPORT.")
+    outs = list({out.resolve(): out for out in flags.out or [DEFAULT_OUT]}.values())
+    folders = _chosen_folders(outs, flags.dataset)
+    settings = {out: _settings_of(out) for out in outs}
+    if not flags.accept_changes:
+        require_one_model(settings)
+    options = _options(flags, outs[0], settings[outs[0]], folders, _configs(flags.config, settings.values()))
+    for folder in folders:
+        _warn_of_unsealed(folder, folder.path if len(outs) > 1 else folder.name)
+    cli.say("\n".join(build(folders, settings, options)))
+    return 0
+
+
+def _chosen_folders(outs: Sequence[Path], names: Sequence[str] | None) -> list["Folder"]:
+    """A dataset that --dataset names has to be in one of the OUTs, and need not be in all."""
+    from pipeline.store.layout import chosen_folders
+
+    if len(outs) == 1:
+        return sorted(chosen_folders(outs[0], names), key=lambda folder: folder.name)
+    folders = [folder for out in outs for folder in chosen_folders(out, None)]
+    known = [folder.name for folder in folders]
+    for name in names or ():
+        if name not in known:
+            raise UsageError(f"No --out has a dataset named {name}. {suggest(name, known)}")
+    return [folder for folder in folders if not names or folder.name in names]
+
+
+def _settings_of(out: Path) -> "Settings":
+    from pipeline.store.settings import SETTINGS, read_settings
+
+    if settings := read_settings(out):
+        return settings
+    raise PipelineError(
+        f"{out} has no rows yet, or its {SETTINGS} is damaged. `{command_line('validate', out)}` says which."
+    )
+
+
+def _configs(named: Path | None, settings: Iterable["Settings"]) -> list["Config"]:
+    """Return the config of --config, or else those that the runs used, or else the default config."""
+    from pipeline.core.config import load_config
+
+    recorded = {Path(about["config"]) for one in settings for about in one.datasets.values() if "config" in about}
+    paths = [] if named else sorted(filter(Path.is_file, recorded))
+    return [load_config(path) for path in paths] or [load_config(named)]
+
+
+def _options(
+    flags: Namespace, out: Path, settings: "Settings", folders: Sequence["Folder"], configs: Sequence["Config"]
+) -> "Options":
+    from pipeline.drafters.target import find_target
+    from pipeline.drafters.warm_start import load_warm_start
+    from pipeline.export import mix
+    from pipeline.export.training_set import Options
+    from pipeline.export_files import holdout_file
+
+    if flags.from_drafter and flags.format != "speculators":
+        raise UsageError(f"--from-drafter makes a checkpoint for speculators. Leave out --format {flags.format}.")
+    shares = mix.parse(flags.mix, sorted({folder.name for folder in folders})) if flags.mix else None
+    needs_size = flags.format == "specforge" and not flags.target_vocab_size
+    target = find_target(settings, flags.target_vocab_size, download=needs_size or bool(flags.from_drafter))
+    if needs_size and not target.vocab_size:
+        raise UsageError(
+            f"t2d needs the size of the model's vocabulary, and no config.json of {one_line(target.path)} can be "
+            "read. Pass --target-vocab-size with its `vocab_size`."
+        )
+    draft_size = flags.draft_vocab_size or min(DRAFT_VOCAB_SIZE, target.vocab_size or DRAFT_VOCAB_SIZE)
+    if target.vocab_size and draft_size > target.vocab_size:
+        raise UsageError(
+            f"--draft-vocab-size {draft_size} is larger than the model's vocabulary of {target.vocab_size}. Lower it."
+        )
+    return Options(
+        to=flags.to or out.resolve().with_name(f"{out.resolve().name}-{flags.format}"),
+        format=flags.format,
+        target=target,
+        draft_vocab_size=draft_size,
+        seed=flags.seed,
+        max_length=flags.max_length,
+        drop_truncated=flags.drop_truncated,
+        holdout=flags.holdout,
+        holdout_from=flags.holdout_from and holdout_file.of_export(flags.holdout_from),
+        mix=shares,
+        loss_tokens=flags.loss_tokens,
+        keep_superseded=flags.keep_superseded if flags.keep_superseded or flags.drop_superseded else None,
+        new_holdout=flags.new_holdout,
+        exclude=[*(source for config in configs for source in config.every_exclude), *flags.exclude],
+        keep_secrets={
+            folder.name
+            for folder in folders
+            if flags.keep_secrets or all(config.datasets.get(folder.name, config).keep_secrets for config in configs)
+        },
+        force=flags.force,
+        warm_start=None if flags.from_drafter is None else load_warm_start(flags.from_drafter, target),
+    )
+
+
+def _warn_of_unsealed(folder: "Folder", label: object) -> None:
+    from pipeline.planning.counts import count
+
+    counts = count(folder)
+    if missing := counts.pending + counts.unsealed:
+        cli.warn(
+            f"{one_line(label)}: {missing:,} prompts are not in a shard yet, and are left out: {counts.pending:,} are "
+            f"pending, and {counts.unsealed:,} wait in a journal for `run` to seal them."
+        )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.execute(_parser(), _export, argv)

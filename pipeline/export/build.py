@@ -1,0 +1,158 @@
+"""Make an export: collect, hold out, shuffle, mix, size, count, write. The folder appears whole or not at all."""
+
+import logging
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from pipeline.core.errors import PipelineError, UsageError
+from pipeline.core.folders import new_folder
+from pipeline.core.text import one_line
+from pipeline.export import card, holding_out, messages, mix, screening, specforge, speculators, torchspec
+from pipeline.export.chat_template import drops_reasoning
+from pipeline.export.corpus import Corpus, Entry, shuffled, without_copies
+from pipeline.export.training_set import Contents, LeftOut, Options, trim
+from pipeline.export_files import holdout_file
+from pipeline.export_files.manifest import CARD, Sizes, write_manifest
+from pipeline.export_files.trained import write_trained
+from pipeline.store.attribution import source_of
+from pipeline.store.gate import Gate
+from pipeline.store.layout import Folder
+from pipeline.store.rejects import read_discarded
+from pipeline.store.schema import Record
+from pipeline.store.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class TrainerFormat(Protocol):
+    """What a format's module has."""
+
+    DATA: str  # the file of its rows
+
+    def write(self, folder: Path, conversations: Iterable[list[Record]], options: Options, contents: Contents) -> None:
+        """`contents` has already counted the conversations."""
+
+    def next_step(self, options: Options, contents: Contents) -> tuple[str, str]:
+        """What to do with the export, and the command that does it."""
+
+
+FORMATS: dict[str, TrainerFormat] = {
+    "speculators": speculators,
+    "specforge": specforge,
+    "torchspec": torchspec,
+    "messages": messages,
+}
+
+
+def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options: Options) -> list[str]:
+    """Returns the lines to tell the user. `settings` has those of each OUT."""
+    if any(options.to.resolve().is_relative_to(out.resolve()) for out in settings):
+        raise UsageError(f"--to {options.to} is inside --out. Name a folder beside it.")
+    exporter = FORMATS[options.format]
+    contents = Contents()
+    for folder in folders:
+        contents.tokens_discarded.update(read_discarded(folder))
+    frozen = "an export is never changed: a trainer keys its hidden states by row number"
+    with (
+        new_folder(options.to, frozen, lambda: screening.require_unchanged(settings, gate)) as temporary,
+        tempfile.TemporaryFile(dir=temporary) as scratch,
+    ):
+        corpus = Corpus(scratch)
+        entries, gate = screening.screen(folders, corpus, options, contents)
+        contents.held_out_prompts = _write_holdout(temporary / holdout_file.FILE, corpus, gate, settings, options)
+        entries = without_copies(shuffled(entries, options.seed), contents)
+        if options.mix and entries:
+            entries = mix.select(entries, options.mix, contents)
+        if options.loss_tokens:
+            entries = mix.first_tokens(entries, options.loss_tokens, contents)
+        _count(entries, corpus, settings, options, contents)
+        _require_trainable(options, contents)
+        _require_reasoning_kept(entries, options)
+        for out in settings:
+            holding_out.remember(out, gate.holdout, options)
+
+        conversations = (trim(corpus.load(entry), options)[0] for entry in entries if entry.loss_tokens)
+        exporter.write(temporary, conversations, options, contents)
+        write_trained(
+            temporary, (one for entry in entries if entry.loss_tokens for one in (entry.prompt_id, entry.key))
+        )
+        next_step = exporter.next_step(card.without_local_paths(options), contents)
+        text = card.render(options, contents, list(settings.values()), exporter.DATA, *next_step)
+        (temporary / CARD).write_text(text, "utf-8", "replace")
+        write_manifest(temporary, _sizes(contents))
+    advice, command = exporter.next_step(options, contents)
+    for warning in _warnings(options, contents):
+        log.warning("%s", warning)
+    wrote = f"Wrote {one_line(options.to)}, with its data set card in README.md."
+    return [*card.superseded(contents), wrote, *card.summary(options, contents), "", advice, f"  {one_line(command)}"]
+
+
+def _write_holdout(file: Path, corpus: Corpus, gate: Gate, settings: Mapping[Path, Settings], options: Options) -> int:
+    """Write holdout.jsonl, and return its number of lines. A prompt that OUT no longer stores gets no new line."""
+    stored = {(entry.dataset, entry.prompt_id): entry for entry in sorted(corpus.held_out, key=lambda e: -e.sample)}
+    if options.holdout_from:
+        return holdout_file.copy_allowed(options.holdout_from, file, gate, {prompt_id for _, prompt_id in stored})
+    lines = []
+    for prompt in gate.holdout.prompts:
+        if entry := stored.get((prompt.dataset, prompt.id)):
+            generations = settings[entry.folder.out].datasets.get(entry.dataset, {}).get("generations", [])
+            lines.append(holdout_file.line(entry.dataset, corpus.load(entry)[0], prompt.key, generations))
+    if lines:
+        file.write_bytes(b"".join(lines))
+    return len(lines)
+
+
+def _count(
+    entries: Sequence[Entry], corpus: Corpus, settings: Mapping[Path, Settings], options: Options, contents: Contents
+) -> None:
+    for entry in entries:
+        kept, dropped = trim(corpus.load(entry), options)
+        if kept:
+            about = settings[entry.folder.out].datasets.get(entry.dataset, {})
+            contents.add(entry.dataset, source_of(about, kept[0], entry.is_superseded), kept, entry.is_superseded)
+        for reason in dropped:
+            contents.leave_out(reason, entry.dataset, 1)
+
+
+def _require_trainable(options: Options, contents: Contents) -> None:
+    if not contents.rows:
+        raise PipelineError("\n".join(["Nothing to export.", *card.why_empty(contents)]))
+    size = options.target.vocab_size
+    if size and contents.highest_token >= size and options.format != "messages":
+        raise UsageError(
+            f"The data holds token {contents.highest_token}, so its vocabulary exceeds {size}. "
+            "Check --target-vocab-size."
+        )
+
+
+def _require_reasoning_kept(entries: Sequence[Entry], options: Options) -> None:
+    """Some templates keep only the last answer's reasoning, so two turns are tried if a conversation has several."""
+    turns = min(max(entry.turns_with_reasoning for entry in entries), 2)
+    if options.format == "messages" and turns and not options.force and drops_reasoning(options.target, turns):
+        raise UsageError(
+            f"The chat template of {one_line(options.target.path)} drops reasoning when it renders finished answers, "
+            "so a trainer that reads --format messages would lose that reasoning. Use --format speculators, specforge "
+            "or torchspec, which hold the token ids. If you render the messages in another way, pass --force."
+        )
+
+
+def _sizes(contents: Contents) -> Sizes:
+    modes = {thinking for totals in contents.datasets.values() for thinking, _ in totals.samplings}
+    return Sizes(
+        rows=contents.rows,
+        tokens=contents.tokens,
+        loss_tokens=contents.loss_tokens,
+        longest_row=contents.longest_row,
+        longest_stored_row=contents.longest_stored_row,
+        reasoning=sorted("required" if thinking else "none" for thinking in modes),
+    )
+
+
+def _warnings(options: Options, contents: Contents) -> Iterator[str]:
+    is_whole = LeftOut.OVER_SIZE not in contents.left_out
+    if options.loss_tokens and is_whole and contents.loss_tokens < options.loss_tokens:
+        yield f"--loss-tokens asks for {options.loss_tokens:,}, and there are only {contents.loss_tokens:,}."
+    if options.warm_start:
+        yield from options.warm_start.warnings(contents.longest_stored_row)

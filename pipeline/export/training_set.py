@@ -1,0 +1,175 @@
+"""What an export is asked for, and what it turns out to hold."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.core.records import Origin, TokenIds
+from pipeline.drafters.target import Target
+from pipeline.drafters.warm_start import WarmStart
+from pipeline.store.attribution import Source
+from pipeline.store.gate import Barred
+from pipeline.store.schema import Record
+
+_NEVER = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True)
+class Options:
+    to: Path
+    format: str
+    target: Target
+    draft_vocab_size: int
+    seed: int
+    max_length: int | None
+    drop_truncated: bool
+    holdout: int | None  # prompts of each dataset
+    holdout_from: Path | None  # an earlier holdout.jsonl
+    mix: Mapping[str, float] | None  # by dataset, its share of the loss tokens
+    loss_tokens: int | None
+    keep_superseded: bool | None  # None if the user has not said
+    warm_start: WarmStart | None
+    new_holdout: bool
+    exclude: Sequence[str]  # the paths of evaluation sets, in addition to those that OUT remembers
+    keep_secrets: Collection[str]  # the datasets whose conversations may hold secrets
+    force: bool
+
+
+class LeftOut(StrEnum):
+    """Why a row that the gate allows is not in an export, in the order in which the reasons apply."""
+
+    DUPLICATE = "an earlier --out has the same conversation"
+    COPY = "another sample of their prompt has exactly the same tokens"
+    OVER_SHARE = "beyond their dataset's share of --mix"
+    OVER_SIZE = "beyond --loss-tokens"
+    TRUNCATED = "the reply ran out of tokens"
+    TOO_LONG = "too long for --max-length"
+
+
+class Vocabulary:
+    """How often each token is in the loss, and the draft vocabulary that follows from it."""
+
+    def __init__(self) -> None:
+        self.counts = np.zeros(0, np.int64)  # by token id
+        self._first_row = np.zeros(0, np.int64)  # by token id, the first row that has it
+        self._rows = 0
+
+    def add(self, tokens: TokenIds) -> None:
+        ids, counts = np.unique(tokens, return_counts=True)
+        if (missing := ids[-1] + 1 - len(self.counts)) > 0:
+            self.counts = np.pad(self.counts, (0, missing))
+            self._first_row = np.pad(self._first_row, (0, missing), constant_values=_NEVER)
+        self.counts[ids] += counts
+        self._first_row[ids] = np.minimum(self._first_row[ids], self._rows)
+        self._rows += 1
+
+    def frequencies(self) -> dict[int, int]:
+        return {int(token): int(self.counts[token]) for token in np.flatnonzero(self.counts)}
+
+    def coverage(self, ids: NDArray[np.int64]) -> float:
+        """The share of the loss tokens that these ids make up."""
+        return float(self.counts[ids[ids < len(self.counts)]].sum() / self.counts.sum())
+
+    def most_common(self, size: int) -> NDArray[np.int64]:
+        """In order of id. As in SpecForge, a tie goes to the token seen first, and the lowest unseen ids fill it up."""
+        seen = np.flatnonzero(self.counts)
+        ranking = np.lexsort((seen, self._first_row[seen], -self.counts[seen]))
+        chosen = seen[ranking][:size]
+        padding = np.setdiff1d(np.arange(size), seen)[: size - len(chosen)]
+        return np.sort(np.concatenate([chosen, padding]))
+
+
+@dataclass
+class Totals:
+    """Of one dataset in an export."""
+
+    conversations: int = 0
+    rows: int = 0
+    loss_tokens: int = 0
+    retokenized: int = 0  # rows
+    superseded: int = 0  # conversations
+    samplings: Counter[tuple[bool, str | None]] = field(default_factory=Counter)  # rows by thinking mode and sampling
+
+
+@dataclass
+class Contents:
+    """Each stored row is counted once: in `datasets` or in `left_out`."""
+
+    datasets: dict[str, Totals] = field(default_factory=lambda: defaultdict(Totals))
+    # Conversations, rows and loss tokens, by dataset and source.
+    sources: dict[tuple[str, Source], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    left_out: dict[Barred | LeftOut, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by dataset
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    models: Counter[str] = field(default_factory=Counter)  # rows
+    tokens: int = 0
+    cut_rows: int = 0
+    longest_row: int = 0
+    longest_stored_row: int = 0
+    highest_token: int = 0
+    held_out_prompts: int = 0
+    mix_limited_by: str | None = None
+    tokens_discarded: Counter[str] = field(default_factory=Counter)  # by reason: generated, and never stored
+
+    @property
+    def rows(self) -> int:
+        return sum(totals.rows for totals in self.datasets.values())
+
+    @property
+    def loss_tokens(self) -> int:
+        return sum(totals.loss_tokens for totals in self.datasets.values())
+
+    @property
+    def superseded(self) -> Counter[str]:
+        return +Counter({name: totals.superseded for name, totals in self.datasets.items()})
+
+    def leave_out(self, reason: Barred | LeftOut, dataset: str, rows: int) -> None:
+        self.left_out[reason][dataset] += rows
+
+    def add(self, dataset: str, source: Source, turns: list[Record], is_superseded: bool) -> None:
+        """Count one conversation as it will be written."""
+        totals = self.datasets[dataset]
+        totals.conversations += 1
+        totals.superseded += is_superseded
+        loss_tokens = sum(record["seq_len"] - record["prompt_tokens"] for record in turns)
+        self.sources[dataset, source].update(conversations=1, rows=len(turns), loss_tokens=loss_tokens)
+        for record in turns:
+            loss_ids = record["input_ids"][record["prompt_tokens"] :]
+            totals.rows += 1
+            totals.loss_tokens += len(loss_ids)
+            totals.retokenized += record["origin"] == Origin.RETOKENIZED
+            totals.samplings[record["thinking"], record["sampling"]] += 1
+            self.models[record["model"]] += 1
+            self.tokens += record["seq_len"]
+            self.vocabulary.add(loss_ids)
+            self.cut_rows += len(loss_ids) < record["completion_tokens"]
+            self.longest_row = max(self.longest_row, record["seq_len"])
+            stored = record["prompt_tokens"] + record["completion_tokens"]
+            self.longest_stored_row = max(self.longest_stored_row, stored)
+            self.highest_token = max(self.highest_token, int(record["input_ids"].max()))
+
+
+def trim(turns: list[Record], options: Options) -> tuple[list[Record], list[LeftOut]]:
+    """The rows of a conversation that can be trained on, cut to --max-length, and a reason for each of the others."""
+    # Text cannot be cut: a chat template would close the turn, and teach the drafter to stop in mid-sentence.
+    # Nor can a turn be skipped, since the later ones are rendered from it.
+    as_text = options.format == "messages"
+    kept: list[Record] = []
+    dropped: list[LeftOut] = []
+    for record in turns:
+        limit = options.max_length or record["seq_len"]
+        if as_text and dropped:
+            dropped.append(dropped[-1])
+        elif record["finish_reason"] == "length" and (as_text or options.drop_truncated):
+            dropped.append(LeftOut.TRUNCATED)
+        elif record["seq_len"] <= limit:
+            kept.append(record)
+        elif as_text or record["prompt_tokens"] >= limit:
+            dropped.append(LeftOut.TOO_LONG)
+        else:
+            kept.append({**record, "input_ids": record["input_ids"][:limit], "seq_len": limit})
+    return kept, dropped

@@ -1,0 +1,105 @@
+"""holdout.jsonl: the prompts of an export that the drafter never sees, so that `measure` can judge it on them."""
+
+from collections.abc import Container, Sequence
+from pathlib import Path
+from typing import Any
+
+import orjson
+from pydantic import BaseModel, Field, ValidationError, field_validator
+
+from pipeline.core import files
+from pipeline.core.config import Generation
+from pipeline.core.errors import UsageError
+from pipeline.core.records import Exchange, Message, Prompt
+from pipeline.rules.redaction import without_credentials
+from pipeline.sources.readers import read_rows
+from pipeline.store.gate import Gate
+from pipeline.store.schema import Record
+
+FILE = "holdout.jsonl"
+_SAMPLING = ("temperature", "top_p", "max_tokens", "extra_body")
+
+
+class HeldOut(BaseModel):
+    """A line of holdout.jsonl. `measure` sends its messages as they are, since the job sent them so."""
+
+    id: str
+    dataset: str
+    messages: list[Message] = Field(min_length=1)
+    tools: list[Any] | None = None
+    generation: Generation
+    conversation_key: str | None = None  # covers the later user turns too; earlier releases did not write it
+
+    @field_validator("messages")
+    @classmethod
+    def _are_text(cls, messages: list[Message]) -> list[Message]:
+        if not all(isinstance(message.get(key), str) for message in messages for key in ("role", "content")):
+            raise ValueError("each has a role and a content")
+        return messages
+
+
+def read(name: str) -> list[HeldOut]:
+    """Empty where the file is not a holdout."""
+    held_out: list[HeldOut] = []
+    for place, row in read_rows(name, ("messages",), None):
+        if not held_out and not (isinstance(row, dict) and row.keys() >= {"dataset", "messages", "generation"}):
+            break
+        try:
+            held_out.append(HeldOut.model_validate(row))
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"])) or "the line"
+            raise UsageError(
+                f"{name}, {place}: {key} is not as `export --holdout` writes it. Fix that line, or export again."
+            ) from None
+    return held_out
+
+
+def of_export(path: Path) -> Path:
+    """The holdout of --holdout-from, which names an export or that file."""
+    file = path / FILE if path.is_dir() else path
+    if file.suffix.lower() != ".jsonl" or not file.is_file() or not read(str(file)):
+        raise UsageError(f"--holdout-from {path} has no {FILE}. Name an export that was made with --holdout.")
+    return file
+
+
+def copy_allowed(source: Path, target: Path, gate: Gate, stored_ids: Container[str]) -> int:
+    """Copy an earlier holdout.jsonl without the prompts that the gate has barred since. Returns how many are left."""
+    lines = read(str(source))
+    allowed = [_without_credentials(line) for line in lines if not _is_barred(line, gate, line.id in stored_ids)]
+    if allowed == lines:
+        files.copy(source, target)
+    elif allowed:
+        target.write_text("".join(line.model_dump_json(exclude_none=True) + "\n" for line in allowed), "utf-8")
+    return len(allowed)
+
+
+def _is_barred(line: HeldOut, gate: Gate, is_stored: bool) -> bool:
+    tools = orjson.dumps(line.tools).decode() if line.tools else None
+    prompt = Prompt(line.id, (Exchange(tuple(line.messages)),), tools)
+    return bool(gate.bars_prompt(line.dataset, prompt, is_stored))
+
+
+def _without_credentials(line: HeldOut) -> HeldOut:
+    generation = line.generation.model_copy(update={"extra_body": without_credentials(line.generation.extra_body)})
+    return line.model_copy(update={"generation": generation})
+
+
+def line(dataset: str, first_turn: Record, key: str, generations: Sequence[dict[str, Any]]) -> bytes:
+    """A line of holdout.jsonl. `generations` are the settings that the dataset has been generated with."""
+    row = {"id": first_turn["prompt_id"], "dataset": dataset, "messages": orjson.Fragment(first_turn["new_messages"])}
+    if first_turn["tools"]:
+        row["tools"] = orjson.Fragment(first_turn["tools"])
+    row["generation"] = without_credentials(_generation(first_turn, generations))
+    row["conversation_key"] = key
+    return orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def _generation(record: Record, generations: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The row's own sampling. A row that has none gets its dataset's latest in the same thinking mode."""
+    reasoning = "required" if record["thinking"] else "none"
+    if record["sampling"]:
+        used = orjson.loads(record["sampling"])
+    else:
+        in_this_mode = [generation for generation in generations if generation["reasoning"] == reasoning]
+        used = in_this_mode[-1] if in_this_mode else Generation().model_dump()
+    return {**{key: used[key] for key in _SAMPLING}, "reasoning": reasoning}

@@ -1,1 +1,0 @@
-"""From pending prompts to stored rows: one conversation, the workers, and the run that holds them."""

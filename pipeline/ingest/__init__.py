@@ -1,0 +1,105 @@
+"""Take another tool's good rows into OUT. Their token ids are built from their text, with the model's tokenizer."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pipeline import cli
+from pipeline.core.errors import PipelineError, UsageError
+from pipeline.core.text import DEFAULT_OUT, one_line
+
+if TYPE_CHECKING:
+    from pipeline.core.config import Dataset
+    from pipeline.ingest.intake import Taken
+    from pipeline.validate.audit import Auditor
+
+
+def _parser() -> cli.Parser:
+    example = "old.jsonl --dataset chat --tokenizer moonshotai/Kimi-K2.5 --trust-remote-code --write-bad bad.jsonl"
+    parser = cli.Parser("ingest", __doc__, example)
+    add = parser.add_argument
+    add("files", nargs="+", type=cli.path, metavar="FILE", help="rows with a prompt, its reasoning and its answer")
+    parser.add_out()
+    add("--dataset", metavar="NAME", help="the dataset to add to (default: the first file's stem)")
+    add("--config", type=cli.path, metavar="FILE", help="default: ./datasets.yaml, else the packaged one")
+    add = parser.add_argument_group("the model that wrote the rows").add_argument
+    add("--tokenizer", required=True, metavar="NAME", help="its Hub id, or its folder")
+    add("--trust-remote-code", action="store_true", help="let the tokenizer run its own code, as Kimi's must")
+    add("--model", metavar="NAME", help="its name on the server (default: that of --tokenizer)")
+    add(
+        "--accept-changes", action="store_true", help="add to OUT although the model, template or thinking mode differs"
+    )
+    add = parser.add_argument_group("the prompt").add_argument
+    add("--column", metavar="NAME", help="the column that holds it (default: recognised)")
+    add("--template", metavar="TEXT", help='the user message from columns: "{passage}\\n\\n{question}"')
+    parser.add_ignore_column()
+    parser.add_keep_secrets()
+    parser.add_audit()
+    return parser
+
+
+def _dataset(flags: Namespace) -> "Dataset":
+    """A configured dataset gives its generation settings. The file says how its rows are read."""
+    from pipeline.core.config import checked_name, load_config
+
+    config = load_config(flags.config, {"reasoning": flags.reasoning} if flags.reasoning else {})
+    given = config.for_input(str(flags.files[0]))
+    name = checked_name(flags.dataset or given.name)
+    configured = config.datasets.get(name, given) if flags.dataset else given
+    changes = {"name": name, "generation": configured.generation, "variants": (), "exclude": config.every_exclude}
+    changes["licence"] = configured.licence_of(flags.files[0]) if len(flags.files) == 1 else given.licence
+    changes["keep_secrets"] = flags.keep_secrets or configured.keep_secrets
+    changes["ignore_columns"] = (*configured.ignore_columns, *flags.ignore_column)
+    return given.model_copy(update=changes | {key: getattr(flags, key) for key in ("column", "template", "turns")})
+
+
+def _ingest(flags: Namespace) -> int:
+    import asyncio
+
+    from pipeline.client.rendering import SGLANG_0_5_23, NoExactIds, Renderer
+    from pipeline.ingest.intake import Destination, Intake
+    from pipeline.validate.audit import Auditor
+    from pipeline.validate.foreign_rows import check_columns
+
+    dataset = _dataset(flags)
+    auditor = Auditor(flags.files, dataset, flags.write_bad)
+    check_columns(flags.files, dataset)
+    try:
+        renderer = Renderer(flags.tokenizer, flags.trust_remote_code)
+    except NoExactIds as error:
+        raise UsageError(str(error)) from None
+    renderer.tool_style = SGLANG_0_5_23
+    intake = Intake(
+        Destination(flags.out, dataset, flags.tokenizer, flags.model, flags.accept_changes), renderer, auditor
+    )
+    asyncio.run(intake.run())
+    _summarise(flags, dataset, auditor, intake.taken)
+    if not (intake.taken.conversations or intake.taken.already_there or intake.taken.barred):
+        raise PipelineError("No row is good, so nothing was ingested.")
+    return 0
+
+
+def _summarise(flags: Namespace, dataset: "Dataset", auditor: "Auditor", taken: "Taken") -> None:
+    from pipeline.validate import findings
+
+    for audit in auditor.audits:
+        cli.say("\n".join(findings.describe(audit, flags.lines)))
+    cli.say(
+        f"Ingested {taken.conversations:,} conversations ({taken.rows:,} rows) into "
+        f"{one_line(flags.out / dataset.name)}, as retokenized rows of {one_line(taken.model)}."
+    )
+    if taken.already_there:
+        cli.say(f"{taken.already_there:,} more were left out, because the dataset has their prompts already.")
+    for reason, number in taken.barred.items():
+        cli.say(f"{number:,} were left out, because {reason}.")
+    if any(audit.bad_rows for audit in auditor.audits):
+        run_flags = ["--dataset", dataset.name] + ["--out", str(flags.out)] * (flags.out != DEFAULT_OUT)
+        for name in ("config", "column", "template", "reasoning"):
+            if value := getattr(flags, name):
+                run_flags += [f"--{name}", str(value)]
+        run_flags += ["--ignore-column", *flags.ignore_column] * bool(flags.ignore_column)
+        cli.say("\n".join(findings.next_steps(auditor.bad_prompts, run_flags)))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.execute(_parser(), _ingest, argv)

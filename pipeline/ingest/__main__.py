@@ -1,0 +1,3 @@
+from pipeline.ingest import main
+
+raise SystemExit(main())

@@ -1,0 +1,85 @@
+"""Measure a served drafter: its acceptance length on held-out prompts, its speed-up, and its gain over another."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from pipeline import cli
+from pipeline.core.errors import UsageError
+
+CONCURRENCY = 8
+
+
+def _parser() -> cli.Parser:
+    example = "--base-url http://127.0.0.1:30000 --prompts data/train/holdout.jsonl"
+    parser = cli.Parser("measure", __doc__, example)
+    add = parser.add_argument_group("server (the API key comes from OPENAI_API_KEY)").add_argument
+    add("--base-url", metavar="URL", help="SGLang with a drafter (default: the config's first)")
+    add("--baseline", metavar="URL", help="the same model with no drafter, for the speed-up")
+    add("--drafter", type=cli.path, metavar="DIR", help="a copy of the served drafter (default: its path)")
+    add("--model", metavar="NAME", help="default: ask the server")
+    add("--concurrency", type=cli.whole(1), default=CONCURRENCY, metavar="N", help="requests in flight (default: 8)")
+    add = parser.add_argument_group("prompts").add_argument
+    sources = "an export's holdout.jsonl, or anything that `run --input` takes"
+    add("--prompts", nargs="+", action="extend", required=True, metavar="FILE", help=sources)
+    add("--limit", type=cli.whole(1), metavar="N", help="the first N prompts of each dataset")
+    add("--column", metavar="NAME", help="as in `run`")
+    add("--turns", choices=("all", "first", "last", "random"), help="as in `run`")
+    parser.add_ignore_column()
+    add = parser.add_argument_group("sampling (default: as in holdout.jsonl, else as in the config)").add_argument
+    add("--config", type=cli.path, metavar="FILE", help="default: ./datasets.yaml, else the packaged one")
+    add("--max-tokens", type=cli.whole(2), metavar="N")
+    add("--temperature", type=float, metavar="T")
+    add("--reasoning", choices=("required", "none"))
+    add = parser.add_argument_group("results").add_argument
+    add("--against", type=cli.path, metavar="FILE", help="compare, prompt by prompt, with an earlier --json")
+    add("--no-split", action="store_true", help="do not measure reasoning and answer separately")
+    add("--write-replies", type=cli.path, metavar="FILE", help="each reply's counters and token ids, in a new file")
+    add("--json", action="store_true", help="for scripts, --against and `report`")
+    return parser
+
+
+def _given(flags: Namespace, *names: str) -> dict[str, object]:
+    return {name: getattr(flags, name) for name in names if getattr(flags, name) is not None}
+
+
+def _measure(flags: Namespace) -> int:
+    import asyncio
+
+    import orjson
+
+    from pipeline.core import files
+    from pipeline.core.config import load_config, server_url
+    from pipeline.measure.analysis import reply_records, summarise
+    from pipeline.measure.measurement import MeasureOptions, measure
+    from pipeline.measure.printout import describe
+    from pipeline.measure.prompts import load_questions
+    from pipeline.measure.results import compare, read_results
+
+    if not 0 <= (flags.temperature or 0) < float("inf"):
+        raise UsageError(f"--temperature {flags.temperature} is not a number of 0 or more.")
+    if (replies := flags.write_replies) and (replies.exists() or not replies.parent.is_dir()):
+        raise UsageError(f"--write-replies {replies} must be a new file in a folder that exists. Name another.")
+    overrides = _given(flags, "max_tokens", "temperature", "reasoning")
+    config = load_config(flags.config, overrides)
+    url = server_url(flags.base_url or config.server.base_url[0])
+    baseline = flags.baseline and server_url(flags.baseline)
+    reading = {**_given(flags, "column", "turns"), "ignore_columns": tuple(flags.ignore_column)}
+    questions = load_questions(flags.prompts, config, overrides, reading, flags.limit)
+    against = flags.against and read_results(flags.against, "--against")
+    options = MeasureOptions(url, baseline, flags.model, flags.concurrency, not flags.no_split, flags.drafter, against)
+
+    measurement = asyncio.run(measure(questions, options))
+    results = summarise(measurement)
+    results.against = compare(results, against) if against else None
+    if flags.json:
+        cli.print_json(results.model_dump(mode="json"))
+    # A measurement takes long, so the summary is shown even when the result is saved as JSON.
+    (cli.warn if flags.json else cli.say)(describe(results, flags.concurrency))
+    if replies:
+        with files.replacing(replies) as file:
+            file.writelines(orjson.dumps(record) + b"\n" for record in reply_records(measurement.trials))
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.execute(_parser(), _measure, argv)

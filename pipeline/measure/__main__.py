@@ -1,0 +1,3 @@
+from pipeline.measure import main
+
+raise SystemExit(main())

@@ -1,0 +1,210 @@
+"""Turn a measurement into figures: acceptance overall and by group, the speed-up, and what holds the drafter back."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise, zip_longest
+from typing import Any
+
+import numpy as np
+
+from pipeline.client.speculation import CountedCompletion, Counters
+from pipeline.core.errors import PipelineError
+from pipeline.drafters.interface import Checkpoint
+from pipeline.drafters.target_model import read_target_model
+from pipeline.measure.acceptance import Acceptance, AcceptedDrafts, acceptance, estimated_acceptance
+from pipeline.measure.measurement import Measurement, Trial
+from pipeline.measure.results import Position, Results
+
+LENGTHS = {
+    256: "under 256",
+    1024: "256 to 1,023",
+    4096: "1,024 to 4,095",
+    16384: "4,096 to 16,383",
+    float("inf"): "16,384 or more",
+}
+NEAR_ONE = 1.1  # an untrained drafter scores between 1.00 and this
+MOST_WEAKEST = 3
+LOW_COVERAGE = 0.95  # a vocabulary of 32,000 usually covers 98% or more
+# A first draft token that is accepted less often than this share of the trainer's accuracy points to a fault. A sound
+# drafter also scores below the trainer's accuracy, because most passes begin at a token that the drafter has missed.
+FAR_BELOW = 0.6
+Replies = Sequence[tuple[Trial, CountedCompletion]]
+
+
+def summarise(measurement: Measurement) -> Results:
+    replies = [(trial, reply) for trial, reply in _kept(measurement.trials) if reply.counters.verify_passes]
+    if not replies:
+        raise PipelineError("Nothing to measure: no reply was longer than one token. Raise --max-tokens.")
+    most = measurement.setup.draft_tokens
+    overall = _acceptance(replies, most)
+    datasets = _grouped(((trial.question.dataset, _tally(trial, reply.counters)) for trial, reply in replies), most)
+    below = [name for name, found in datasets.items() if found.accept_length < overall.accept_length]
+    speed, without = _speed(measurement.trials), _speed(measurement.baseline) if measurement.baseline else None
+    results = Results(
+        **dict(overall),
+        **dict(measurement.setup),
+        datasets=datasets,
+        prompt_lengths=_by_length(replies, 0, most),
+        contexts=_by_length(replies, 0.5, most),
+        parts=_grouped((part for trial, reply in replies for part in _parts(trial, reply)), most, estimated_acceptance),
+        positions=_positions(replies, measurement.setup.depth),
+        left_out=Counter(str(trial.left_out) for trial in measurement.trials if trial.left_out),
+        tokens_per_second=speed,
+        baseline_tokens_per_second=without,
+        speed_up=speed / without if without else None,
+        near_one=overall.accept_length < NEAR_ONE,
+        weakest=sorted(below, key=lambda name: datasets[name].accept_length)[:MOST_WEAKEST],
+        by_prompt=_by_prompt(replies),
+    )
+    if checkpoint := measurement.checkpoint:
+        tokens = np.concatenate([reply.output_ids for _, reply in replies])
+        results.vocabulary_coverage = float(np.isin(tokens, checkpoint.vocabulary).mean()) if len(tokens) else None
+        results.causes = dict(_causes(results, replies, checkpoint))
+    return results
+
+
+def reply_records(trials: Sequence[Trial]) -> Iterator[dict[str, Any]]:
+    """Yield the lines of --write-replies."""
+    for trial in trials:
+        reply = trial.reply
+        yield {
+            "id": trial.question.prompt.id,
+            "dataset": trial.question.dataset,
+            "turn": trial.turn,
+            "left_out": trial.left_out,
+            **dict(reply.counters if reply else Counters()),
+            "prompt_ids": reply.prompt_ids.tolist() if reply else [],
+            "output_ids": reply.output_ids.tolist() if reply else [],
+        }
+
+
+def _kept(trials: Sequence[Trial]) -> Replies:
+    return [(trial, trial.reply) for trial in trials if trial.reply and not trial.left_out]
+
+
+def _tally(trial: Trial, counters: Counters) -> AcceptedDrafts:
+    return AcceptedDrafts(
+        (trial.question.dataset, trial.question.prompt.id), counters.verify_passes, counters.accepted_drafts
+    )
+
+
+def _acceptance(replies: Replies, most: int | None) -> Acceptance:
+    return acceptance([_tally(trial, reply.counters) for trial, reply in replies], most)
+
+
+def _grouped(
+    named: Iterable[tuple[str, AcceptedDrafts]],
+    most: int | None,
+    figure: Callable[[Sequence[AcceptedDrafts], int | None], Acceptance] = acceptance,
+) -> dict[str, Acceptance]:
+    groups: dict[str, list[AcceptedDrafts]] = defaultdict(list)
+    for name, tally in named:
+        groups[name].append(tally)
+    return {name: figure(tallies, most) for name, tallies in groups.items()}
+
+
+def _context(reply: CountedCompletion, share: float) -> float:
+    """Return the length of the context after this share of the reply has been generated."""
+    return reply.prompt_tokens + share * reply.completion_tokens
+
+
+def _by_length(replies: Replies, share: float, most: int | None) -> dict[str, Acceptance]:
+    """Group the replies by the length of their context at one point, since SGLang counts only whole replies."""
+    named = (
+        (next(name for limit, name in LENGTHS.items() if _context(reply, share) < limit), _tally(trial, reply.counters))
+        for trial, reply in sorted(replies, key=lambda pair: _context(pair[1], share))
+    )
+    return _grouped(named, most)
+
+
+def _parts(trial: Trial, reply: CountedCompletion) -> Iterator[tuple[str, AcceptedDrafts]]:
+    """Yield the counts of the reply's reasoning and of its answer.
+
+    A sampled answer may end sooner the second time, so its counts are scaled to the length of the first answer.
+    """
+    if not trial.answer:
+        return
+    whole, answer = _tally(trial, reply.counters), _tally(trial, trial.answer)
+    first_length = reply.completion_tokens - (reply.reasoning_tokens or 0)
+    scale = (first_length - 1) / (trial.answer.completion_tokens - 1)  # the prefill gives one token
+    passes = max(whole.verify_passes - scale * answer.verify_passes, 1)
+    yield "reasoning", AcceptedDrafts(whole.prompt, passes, whole.accepted_drafts - scale * answer.accepted_drafts)
+    yield "answer", answer
+
+
+def _positions(replies: Replies, most: int | None) -> list[Position]:
+    histograms = [reply.counters.histogram for _, reply in replies]
+    passes = [sum(column) for column in zip_longest(*histograms, [0] * (most or 0), fillvalue=0)]
+    at_least = [sum(passes[drafts:]) for drafts in range(len(passes))]
+    return [
+        Position(accepted=accepted / at_least[0], when_reached=accepted / reached if reached else None)
+        for reached, accepted in pairwise(at_least)
+        if at_least[0]
+    ]
+
+
+def _by_prompt(replies: Replies) -> dict[str, dict[str, tuple[int, int]]]:
+    counts: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
+    for trial, reply in replies:
+        of_dataset, prompt = counts[trial.question.dataset], trial.question.prompt.id
+        passes, accepted = of_dataset.get(prompt, (0, 0))
+        of_dataset[prompt] = (passes + reply.counters.verify_passes, accepted + reply.counters.accepted_drafts)
+    return counts
+
+
+def _speed(trials: Sequence[Trial]) -> float:
+    """Return the tokens per second of one request.
+
+    The requests' own times are summed. With wall time, the few long replies at the end would decide the figure.
+    """
+    replies = [reply for _, reply in _kept(trials)]
+    return sum(reply.completion_tokens for reply in replies) / sum(reply.seconds for reply in replies)
+
+
+def _causes(results: Results, replies: Replies, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    """Yield a name and an explanation for each cause of low acceptance that the files or the replies show."""
+    training, coverage = results.drafter.training, results.vocabulary_coverage
+    yield from checkpoint.faults(read_target_model(results.model_path))
+    if coverage is not None and coverage < LOW_COVERAGE:
+        yield (
+            "vocabulary_coverage",
+            f"Its vocabulary has only {coverage:.1%} of the replies' tokens, and it can propose no other. Fine-tuning "
+            "keeps a vocabulary, so begin from a drafter with a larger one, or train a new one on this traffic.",
+        )
+    if cause := _long_contexts(results, replies, checkpoint):
+        yield "long_contexts", cause
+    trained_modes = training.export.reasoning if training.export else None
+    if trained_modes and (modes := {trial.question.generation.reasoning for trial, _ in replies} - {*trained_modes}):
+        yield (
+            "thinking_mode",
+            f"It was trained only on `reasoning: {trained_modes[0]}`, and prompts were asked with `reasoning: "
+            f"{modes.pop()}`. Generate data in the mode that you serve.",
+        )
+    first = results.positions[0].accepted if results.positions else None
+    # The trainer counts a draft as right if it is the model's best token within the drafter's vocabulary, so its
+    # accuracy is scaled by the coverage.
+    if first is not None and training.accuracy and first < FAR_BELOW * training.accuracy * (coverage or 1):
+        yield (
+            "below_validation",
+            f"Its first draft is accepted {first:.0%} of the time, and was right {training.accuracy:.0%} of the time "
+            "in the trainer's validation. Either these prompts are unlike the training set, or SGLang does not compute "
+            "what was trained: check the vocabulary map, the target layers and the model.",
+        )
+
+
+def _long_contexts(results: Results, replies: Replies, checkpoint: Checkpoint) -> str | None:
+    """Return an explanation if replies that are longer than the drafter's training rows have a lower acceptance."""
+    export, most = results.drafter.training.export, results.draft_tokens
+    limit = export.longest_row if export else checkpoint.context_length
+    beyond = [pair for pair in replies if _context(pair[1], 0.5) > limit]
+    within = [pair for pair in replies if _context(pair[1], 0.5) <= limit]
+    if not beyond:
+        return None
+    there, rest = _acceptance(beyond, most), _acceptance(within, most).accept_length if within else None
+    if rest and (there.interval[1] if there.interval else there.accept_length) >= rest:
+        return None
+    others = f", against {rest:.2f} for the others" if rest else ""
+    return (
+        f"{len(beyond):,} of {len(replies):,} replies lie mostly past the {limit:,} tokens that it was trained for, "
+        f"and have {there.accept_length:.2f}{others}. Fine-tune it on longer rows, with a higher --max-length."
+    )

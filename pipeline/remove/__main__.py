@@ -1,0 +1,3 @@
+from pipeline.remove import main
+
+raise SystemExit(main())

@@ -1,1 +1,0 @@
-"""Data that another tool made: check it, and take its good rows into OUT."""

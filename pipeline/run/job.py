@@ -1,0 +1,71 @@
+"""What a run is asked to do, and what it has done."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from pipeline.client.connection import Connection
+from pipeline.client.probe.requirements import Requirements
+from pipeline.core.config import Dataset
+from pipeline.core.records import Share
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The two seams at which the simulator stands in for the world: the event loop with its clock, and the network."""
+
+    run: Callable[[Coroutine[Any, Any, None]], None] = asyncio.run
+    connect: Callable[[str], Connection] = Connection
+
+
+@dataclass(frozen=True)
+class Job:
+    datasets: tuple[Dataset, ...]
+    out: Path
+    urls: tuple[str, ...]
+    requirements: Requirements
+    limit: int | None = None
+    concurrency: int | None = None  # None tunes itself
+    shard_rows: int | None = None
+    wait: float | None = None
+    grace: float = 30
+    retry_rejected: bool = False
+    redo_truncated: bool = False
+    accept_changes: bool = False
+    max_reject_rate: float = 0.25
+    on_event: str | None = None
+    deadline: float | None = None  # Unix time by which the run has ended
+    token_budget: int | None = None
+    share: Share = field(default_factory=Share)
+
+
+@dataclass
+class RunStats:
+    """This run's own figures. What OUT holds is never taken from here."""
+
+    total: int = 0  # conversations that were pending
+    kept: int = 0
+    rows: int = 0
+    tokens: int = 0  # in those rows
+    received: int = 0  # output tokens that the servers sent, kept or not
+    truncated: int = 0
+    compared_samples: int = 0  # long first replies that were compared with another sample of their prompt
+    identical_samples: int = 0  # those of them that had the same token ids
+    retried: Counter[str] = field(default_factory=Counter)
+    rejected: Counter[str] = field(default_factory=Counter)
+    endings: Counter[str] = field(default_factory=Counter)
+    discarded: Counter[str] = field(default_factory=Counter)  # tokens, by reason
+    set_aside: Counter[str] = field(default_factory=Counter)  # conversations that wait for their last try, by reason
+    bottlenecks: Counter[str] = field(default_factory=Counter)  # ticks
+
+    @property
+    def finished(self) -> int:
+        return self.kept + self.rejected.total()
+
+    def absorb(self, others: Iterable["RunStats"]) -> None:
+        for other in others:
+            for name in (member.name for member in fields(self)):
+                setattr(self, name, getattr(self, name) + getattr(other, name))

@@ -1,0 +1,77 @@
+"""Read conversations in the terminal. It is safe while a run is going."""
+
+import random
+import shutil
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from pipeline import cli
+from pipeline.core.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from pipeline.planning.lookup import Found, Location
+
+NARROWEST = 20  # columns
+
+
+def _parser() -> cli.Parser:
+    parser = cli.Parser("show", __doc__, "--rejected --random 3 | less")
+    parser.add_out()
+    parser.add_datasets()
+    parser.add_choice()
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--rejected", action="store_true", help="those with a rejected turn, and why it was rejected")
+    add("--truncated", action="store_true", help="those whose last reply ran out of tokens")
+    parser.add_argument("--reason", metavar="NAME", help="those that were rejected for this reason, such as loop")
+    parser.add_argument(
+        "--random", type=cli.whole(1), metavar="N", help="only this many, at random (default: 1 if nothing is chosen)"
+    )
+    return parser
+
+
+def _show(flags: Namespace) -> int:
+    from pipeline.core.records import Reason
+    from pipeline.planning import lookup
+    from pipeline.planning.choice import Choice
+    from pipeline.show import display
+    from pipeline.store.layout import chosen_folders
+
+    if flags.reason is not None:
+        if flags.truncated:
+            raise UsageError("--reason goes with --rejected, and not with --truncated.")
+        if flags.reason not in list(Reason):
+            raise UsageError(f"There is no reason named {flags.reason}. {suggest(flags.reason, Reason)}")
+        flags.rejected = True
+    choice = Choice.of(flags)
+    locations = lookup.locate(chosen_folders(flags.out, flags.dataset), choice)
+    width = max(shutil.get_terminal_size().columns, NARROWEST) if sys.stdout.isatty() else None
+    shown = 0
+    for found in _narrowed(locations, flags, is_chosen=choice.conditions > 0):
+        cli.say("\n".join(display.lines_of(found, width)))
+        shown += 1
+    if not shown:
+        kind = "rejected" if flags.rejected else "truncated" if flags.truncated else "stored"
+        which = " of that kind" if choice.conditions or flags.reason else ""
+        cli.warn(f"There is no {kind} conversation{which} in {flags.out}.")
+    return 0
+
+
+def _narrowed(locations: list["Location"], flags: Namespace, is_chosen: bool) -> Iterable["Found"]:
+    from pipeline.planning import lookup
+
+    if flags.rejected or flags.truncated:
+        matching = lookup.rejected(locations, flags.reason) if flags.rejected else lookup.truncated(locations)
+        if not flags.random:
+            return matching
+        locations = [found.location for found in matching]
+    elif not is_chosen:
+        locations = [place for place in locations if place.shard or place.journalled]
+    elif not flags.random:
+        return lookup.load(locations)
+    return lookup.load(random.sample(locations, min(flags.random or 1, len(locations))))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.execute(_parser(), _show, argv)

@@ -1,0 +1,3 @@
+from pipeline.show import main
+
+raise SystemExit(main())

@@ -1,0 +1,165 @@
+"""Another model's markup in a source's text: a chat template, a think block, or tools in tags.
+
+Sent as text, a template would be wrapped in a second one. Tools would be declared twice, and the model would be ordered
+to write calls that its parser does not read.
+"""
+
+import ast
+import json
+import re
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from pipeline.sources.transcript import SourceTurn, Transcript, Unusable, calls_of, result_text, structured, turn_of
+
+_KIMI = ("<|im_system|>tool_declare<|im_middle|>", "<|im_end|>")
+_TOOLS = ("<tools>", "</tools>")
+_CALL = ("<tool_call>", "</tool_call>")
+_RESPONSE = ("<tool_response>", "</tool_response>")
+_LONGEST_LITERAL = 1 << 20  # characters; Python's parser needs several hundred bytes for each
+
+# What opens a turn in each family of templates. The group names the role.
+_HEADERS = [
+    re.compile(header)
+    for header in (
+        r"<\|im_start\|>(\w+)(?:<\|im_sep\|>)?",  # ChatML
+        r"<\|im_[a-z]+\|>(\w+)<\|im_middle\|>",  # Kimi
+        r"<\|start_header_id\|>(\w+)<\|end_header_id\|>",  # Llama 3
+        r"<start_of_turn>(\w+)",  # Gemma
+        r"<｜(begin▁of▁sentence|User|Assistant)｜>",  # DeepSeek
+        r"<\|(system|user|assistant)\|>",  # GLM, Phi and Zephyr
+        r"<\|start\|>(\w+)(?:<\|message\|>)?",  # gpt-oss
+        r"(\[/?INST\]|<</?SYS>>)",  # Llama 2 and Mistral
+    )
+]
+_HEADER_ROLES = {
+    **dict.fromkeys(("begin▁of▁sentence", "<<SYS>>"), "system"),
+    **dict.fromkeys(("[INST]", "<</SYS>>"), "user"),
+    "[/INST]": "assistant",
+}
+_TEXT_START = re.compile(r"\s*(?:<s>|<bos>|<\|begin_of_text\|>|\[gMASK\]<sop>)?\s*")
+_TURN_END = re.compile(
+    r"(?:<\|(?:im_end|eot_id|end|endoftext)\|>|<end_of_turn>|<｜end▁of▁sentence｜>|</s>(?:<s>)?)\s*\Z"
+)
+_CONTROL_TOKEN = re.compile(r"<[|｜][\w▁]+[|｜]>")
+_THINK_BLOCK = re.compile(r"\s*(?:<think>|◁think▷)(.*?)(?:</think>|◁/think▷|\Z)", re.S)
+
+
+def without_template(transcript: Transcript, notes: set[str]) -> Transcript:
+    """If the only user message is a whole rendered chat, that chat takes its place."""
+    asked = [index for index, turn in enumerate(transcript.turns) if turn.role == "user"]
+    if len(asked) != 1 or not (chat := _rendered_chat(transcript.turns[asked[0]].text)):
+        return transcript
+    notes.add("text that already holds a chat template is read as its messages")
+    earlier = [turn for turn in transcript.turns[: asked[0]] if turn not in chat]  # a `system` column may be a copy
+    return replace(transcript, turns=[*earlier, *chat, *transcript.turns[asked[0] + 1 :]])
+
+
+def _rendered_chat(text: str) -> list[SourceTurn]:
+    """The turns of a text that opens a turn, and ends one or leaves the last to be written. Others mention a tag."""
+    if not text.lstrip().startswith(("<", "[")):
+        return []
+    text = _TEXT_START.split(text, maxsplit=1)[1]
+    if not (header := next((header for header in _HEADERS if header.match(text)), None)):
+        return []
+    _, *pieces = header.split(text)
+    roles, written = [_HEADER_ROLES.get(name, name).lower() for name in pieces[::2]], pieces[1::2]
+    is_rendered = written[-1].strip() in ("", "<think>") or any(_TURN_END.search(each) for each in written)
+    if not is_rendered or "user" not in roles:
+        return []
+    said = [_TURN_END.sub("", each).strip() for each in written]
+    with suppress(Unusable):
+        if not any(map(_CONTROL_TOKEN.search, said)):
+            return [turn_of({"role": role, "content": words}) for role, words in zip(roles, said, strict=True) if words]
+    raise Unusable("the text already holds a chat template, with markup that cannot be read: save it as `messages`")
+
+
+def split_think_block(text: str) -> tuple[str, str]:
+    """The reasoning and the answer of a text that opens with a think block. Any other text is all answer."""
+    block = _THINK_BLOCK.match(text)
+    return (block[1], text[block.end() :]) if block else ("", text)
+
+
+def without_think_block(text: str) -> str:
+    """Where the template opened the block, only its end is in the text. A quoted tag follows a space or a quote."""
+    _, answer = split_think_block(text)
+    if answer != text:
+        return answer.lstrip()
+    before, tag, after = text.partition("</think>")
+    is_quoted = before.endswith((" ", "`", "'", '"')) or "<think>" in before or before.count("```") % 2
+    return after.lstrip() if tag and not is_quoted else text
+
+
+def without_tool_markup(transcript: Transcript, notes: set[str]) -> Transcript:
+    """The same conversation, with Hermes', Qwen's or Kimi's tools, calls and results taken out of the text."""
+    if not transcript.turns or transcript.turns[0].role != "system":
+        return transcript
+    system, *rest = transcript.turns
+    if _KIMI[0] in system.text:
+        kept, blocks = _split(system.text, *_KIMI)
+    elif _TOOLS[0] in system.text and _CALL[0] in system.text:
+        kept, blocks = _without_tagged_lines(system.text), _split(system.text, *_TOOLS)[1]
+    else:
+        return transcript
+    declared = [tool for block in blocks for tool in _values(block) if isinstance(tool, dict)]
+    if not declared and not (transcript.tools and blocks):
+        return transcript
+    notes.add("tool markup in the system message is left out, and the tools are sent as `tools`")
+    turns = [SourceTurn("system", kept.strip()), *(new for turn in rest for new in _untagged(turn))]
+    return replace(transcript, turns=turns, tools=transcript.tools or declared)
+
+
+def _split(text: str, opening: str, closing: str) -> tuple[str, list[str]]:
+    """The text outside the tags, and each block inside them."""
+    outside, *pieces = text.split(opening)
+    parts = [piece.partition(closing) for piece in pieces]
+    return "".join([outside, *(after for _, _, after in parts)]), [block for block, _, _ in parts]
+
+
+def _without_tagged_lines(text: str) -> str:
+    """Drop everything from the first line that names a tag to the last. Those lines teach the markup."""
+    lines = text.split("\n")
+    tagged = [number for number, line in enumerate(lines) if any(tag in line for tag in (*_TOOLS, *_CALL, *_RESPONSE))]
+    before = "\n".join(lines[: tagged[0]]).partition("# Tools\n")[0]  # Qwen's heading
+    return "\n".join([before, *lines[tagged[-1] + 1 :]])
+
+
+def _values(block: str) -> list[Any]:
+    """A block holds one value, a list of values, or a value on each line."""
+    value = json_or_literal(block)
+    if isinstance(value, str):
+        return [json_or_literal(line) for line in block.split("\n") if line.strip()]
+    return value if isinstance(value, list) else [value]
+
+
+def json_or_literal(text: str) -> Any:
+    """Parse JSON, or a Python literal as Hermes and pandas write it. Anything else stays text, and nothing is run."""
+    value = structured(text.strip())
+    if not isinstance(value, str) or not value.startswith(("[", "{")) or len(value) > _LONGEST_LITERAL:
+        return value
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return json.loads(json.dumps(ast.literal_eval(value)))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return value
+
+
+def _untagged(turn: SourceTurn) -> list[SourceTurn]:
+    if turn.role == "assistant" and _CALL[0] in turn.text:
+        prose, blocks = _split(turn.text, *_CALL)
+        calls = tuple(call for block in blocks for call in calls_of(json_or_literal(block)))
+        return [SourceTurn("assistant", prose.strip(), turn.calls or calls)]
+    if turn.role in ("tool", "user") and turn.text.lstrip().startswith(_RESPONSE[0]):
+        prose, blocks = _split(turn.text, *_RESPONSE)
+        results = [_result(block, turn.answers) for block in blocks]
+        return [*results, replace(turn, text=prose.strip())] if prose.strip() else results
+    return [turn]
+
+
+def _result(block: str, answers: str | None) -> SourceTurn:
+    value = json_or_literal(block)
+    if isinstance(value, dict) and value.keys() == {"name", "content"}:
+        return SourceTurn("tool", result_text(value["content"]), answers=str(value["name"]))
+    return SourceTurn("tool", block.strip(), answers=answers)

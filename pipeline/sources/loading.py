@@ -1,0 +1,150 @@
+"""Every usable prompt of a source, in the source's order."""
+
+import logging
+import re
+import shlex
+import time
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import PurePosixPath
+
+from pipeline.core.config import Dataset
+from pipeline.core.errors import UsageError
+from pipeline.core.records import Prompt
+from pipeline.sources import hub
+from pipeline.sources.census import MOST_COLUMNS, Census, storable
+from pipeline.sources.locating import is_on_hub, local_files, source_files
+from pipeline.sources.logs import OneMessage
+from pipeline.sources.parsing import NO_KNOWN_COLUMN, Reading, RowParser
+from pipeline.sources.readers import READERS, Rows, read_rows, suffix_of
+from pipeline.sources.transcript import COMMON_COLUMNS, Unusable
+from pipeline.sources.versions import VERSIONS
+
+__all__ = ["Census", "describe_cost", "load_prompts", "may_declare_tools", "read_source", "refusing_unread_columns"]
+PROGRESS_SECONDS = 20
+HOPELESS_ROWS = 1000  # a Hub source is not streamed further if none of these has a known column
+LOOK_AHEAD = 1000  # rows that are read after the first unread column, so that one message names all such columns
+log = logging.getLogger(__name__)
+
+
+def load_prompts(dataset: Dataset, census: Census) -> Iterator[Prompt]:
+    """Duplicates, prefixes of longer requests and prompts that `exclude` matches are still among them."""
+    return (reading.prompt for _, reading in read_source(dataset, census))
+
+
+def may_declare_tools(dataset: Dataset) -> bool:
+    """Judged without the network: a local source by its first prompts, and any other by its format."""
+    if is_on_hub(dataset) or not local_files(dataset):
+        return dataset.format == "glaive"
+    return any(prompt.tools for prompt in islice(load_prompts(dataset, Census()), 1000))
+
+
+def read_source(dataset: Dataset, census: Census, files: dict[str, int] | None = None) -> Iterator[tuple[str, Reading]]:
+    """Yield each usable row with its place. `files` spares listing the source again."""
+    return refusing_unread_columns(dataset.source, _readings(dataset, census, files))
+
+
+def _readings(dataset: Dataset, census: Census, files: dict[str, int] | None) -> Iterator[tuple[str, Reading]]:
+    parser, on_hub = RowParser(dataset), is_on_hub(dataset)
+    seen: dict[str, None] = {}  # the columns of skipped rows
+    for place, row in parser.with_trees_joined(source_rows(dataset, parser, census, files or source_files(dataset))):
+        try:
+            reading = parser.read(row)
+        except OneMessage as error:
+            raise UsageError(f"{dataset.source}, {place}: {error}") from None
+        except Unusable as error:
+            census.mark(census.skipped, str(error), place)
+            if isinstance(row, dict) and len(seen) < MOST_COLUMNS:
+                seen.update(dict.fromkeys(row))
+            if on_hub and census.skipped.get(NO_KNOWN_COLUMN) == census.rows == HOPELESS_ROWS:
+                break
+            continue
+        for note in reading.notes:
+            census.mark(census.notes, note, place)
+        census.add_columns(census.read, reading.read)
+        census.add_columns(census.ignored, reading.unread)
+        census.readers[reading.format] = VERSIONS[reading.format]
+        yield place, reading
+    if not census.read:
+        raise UsageError(_nothing_usable(dataset, census, [*seen, *census.ignored], parser))
+
+
+def describe_cost(files: dict[str, int]) -> str:
+    """What planning a source on the Hub downloads."""
+    size = sum(files.values())
+    amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+    where = f"in {len(files):,} file{'s' * (len(files) != 1)} from the Hub"
+    if any(name.endswith(".parquet") for name in files):
+        return f"planning streams the needed columns of {amount} {where}, once, whatever --limit is"
+    return f"planning streams {amount} {where}, once, whatever --limit is"
+
+
+def source_rows(dataset: Dataset, parser: RowParser, census: Census, files: dict[str, int]) -> Rows:
+    """Yield the rows of all of the files, and count them."""
+
+    def wanted(names: list[str]) -> list[str]:
+        needed = [name for name in names if parser.needs(name.strip().lower())]
+        census.add_columns(census.ignored, [name.strip().lower() for name in names if name not in needed])
+        return needed or names[:1]
+
+    next_report = time.monotonic() + PROGRESS_SECONDS
+    for number, name in enumerate(files, 1):
+        prefix = f"{PurePosixPath(name).name!a:.80} " if len(files) > 1 else ""
+        if reader := READERS.get(suffix_of(name)):
+            census.readers[reader] = VERSIONS[reader]
+        try:
+            for place, row in parser.of_file(read_rows(name, parser.keys, wanted)):
+                census.rows += 1
+                if census.rows % 64 == 0 and time.monotonic() > next_report:
+                    next_report = time.monotonic() + PROGRESS_SECONDS
+                    log.info(
+                        "%s: %s rows read, in file %d of %d.", dataset.name, f"{census.rows:,}", number, len(files)
+                    )
+                yield prefix + place, row
+        except hub.HubError as error:
+            raise hub.explained(error, dataset) from None
+
+
+def _nothing_usable(dataset: Dataset, census: Census, columns: list[str], parser: RowParser) -> str:
+    if not census.rows:
+        return f"{dataset.source} has no rows. Check the path; a CSV needs a header line, such as `prompt`."
+    lines = [f"{dataset.source} has no usable row.", *census.lines()]
+    if names := list(dict.fromkeys(columns))[:MOST_COLUMNS]:
+        lines.append(f"Its columns are: {', '.join(f'{name!r:.40}' for name in names)}.")
+    if NO_KNOWN_COLUMN in census.skipped:
+        lines.append(
+            f"Looked for: {', '.join(parser.sought)}. Name the prompt's column with --column (`column:`), "
+            "with dots for a nested one, or build it from several with --template (`template:`)."
+        )
+    if "table" in census.readers:
+        lines.append("If the table has no header line, add one that calls the prompts' column `prompt`.")
+    return "\n".join(lines)
+
+
+def refusing_unread_columns(source: str, readings: Iterator[tuple[str, Reading]]) -> Iterator[tuple[str, Reading]]:
+    """Pass the readings on, but raise UsageError at the first that leaves a possible part of its prompt unread."""
+    for earlier, (place, reading) in enumerate(readings):
+        if reading.overlooked:
+            later = (other for _, other in islice(readings, LOOK_AHEAD))
+            raise UsageError(storable(f"{source}, {place}: {_both_cures(reading, later, earlier)}"))
+        yield place, reading
+
+
+def _both_cures(first: Reading, later: Iterator[Reading], rows: int) -> str:
+    """Name the unread columns, and the flags that settle them. A template is offered only where it would be right."""
+    unread, read, fits = Counter[str](), Counter({first.read[0]: rows}), True
+    for reading in chain([first], later):
+        rows, fits = rows + 1, fits and reading.fits_template
+        unread.update(reading.overlooked)
+        read.update(name for name in reading.read if name not in COMMON_COLUMNS)
+    columns, cure = read + unread, "add their text to the prompt in the file, or to your template"
+    if fits and not re.search(r"[{}:!\\]", "".join(columns)):
+        labels = {name: f"{name.capitalize()}: " for name in unread if len(unread) > 1}
+        fields = [f"{labels.get(name, '')}{{{name}{'?' * (count < rows)}}}" for name, count in columns.items()]
+        template = shlex.quote("\\n\\n".join(fields))
+        cure = f"pass --template {template} (`template:`), and no --column"
+    return (
+        f"these columns are not read, but may be part of the prompt: {', '.join(unread):.500}. If they are, {cure}. "
+        f"If they are not, pass --ignore-column {shlex.join(unread):.2000} (`ignore_columns:`)."
+    )

@@ -1,0 +1,3 @@
+from pipeline.status import main
+
+raise SystemExit(main())

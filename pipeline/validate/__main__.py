@@ -1,0 +1,3 @@
+from pipeline.validate import main
+
+raise SystemExit(main())

@@ -1,0 +1,220 @@
+"""Read another tool's file: each row's replies, and the prompt that they answer."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pipeline.core.config import Dataset
+from pipeline.core.errors import UsageError
+from pipeline.rules.checks import prompt_text
+from pipeline.sources.embedded_markup import split_think_block
+from pipeline.sources.loading import refusing_unread_columns
+from pipeline.sources.parsing import NOT_OBJECT, Reading, RowParser
+from pipeline.sources.readers import read_rows
+from pipeline.sources.transcript import (
+    REASONING_PARTS,
+    SourceRow,
+    SourceTurn,
+    Unusable,
+    listed,
+    lower_keys,
+    message_fields,
+    structured,
+    text_of,
+    turn_of,
+)
+
+ANSWER_KEYS = ("content", "response", "generation")
+CONVERSATION_KEYS = ("conversations", "messages", "conversation")
+_REASONING_KEYS = ("reasoning_content", "reasoning")
+_REPLY_KEYS = {"content", *_REASONING_KEYS}
+_NOT_OF_THE_PROMPT = {*ANSWER_KEYS, *_REASONING_KEYS, "tool_calls", "finish_reason", "generated"}
+_FINISH_REASONS = {  # as other APIs name them
+    **dict.fromkeys(("end_turn", "stop_sequence", "eos", "eos_token", "tool_use", "function_call"), "stop"),
+    "max_tokens": "length",
+}
+_EXPORTED_ID = re.compile(r".+-([0-9a-f]{24})(?:\.(\d{1,6}))?")
+
+
+@dataclass(frozen=True)
+class Reply:
+    reasoning: str
+    content: str
+    tool_calls: str | None  # JSON, in the shape that rows store
+    finish_reason: str
+    question: str | None  # the user message just before it, where the row shows one
+
+    @property
+    def cut(self) -> bool:
+        return self.finish_reason == "length"
+
+
+@dataclass(frozen=True)
+class ForeignRow:
+    place: str  # "line 7", or "row 7" of a Parquet file
+    unreadable: str | None = None  # why the row cannot be read
+    replies: list[Reply] = field(default_factory=list)
+    source: SourceRow = field(default_factory=dict)  # the row without its reply, as `run --input` reads it
+    turns: str = "all"  # the `turns` setting under which the replies answer `source`
+    is_conversation: bool = False  # the replies stand among the messages, and not beside them
+    exported_as: tuple[str, int] | None = None  # the prompt id and the sample, if `export` wrote the row
+    shows_answer: bool = False  # it has one of the places from which an answer is read, even if that is empty
+    columns: Sequence[str] = ()  # all of them, as the file spells them
+
+
+def check_is_file(path: Path) -> None:
+    if not path.is_file():
+        cure = f"To check an output folder, use `validate --out {path}`." if path.is_dir() else "Check the path."
+        raise UsageError(f"{path} is not a file. {cure}")
+
+
+def read_foreign(path: Path, turns: str | None) -> Iterator[ForeignRow]:
+    """`turns` says which of a conversation's assistant turns are the model's; None leaves that to the row."""
+    for place, raw in read_rows(str(path.absolute()), {*ANSWER_KEYS, *_REASONING_KEYS, *CONVERSATION_KEYS}, None):
+        if not isinstance(raw, dict):
+            yield ForeignRow(place, str(raw) if isinstance(raw, Unusable) else NOT_OBJECT)
+            continue
+        try:
+            yield replace(_foreign_row(place, raw, turns), columns=list(raw))
+        except Unusable as error:
+            yield ForeignRow(place, str(error), columns=list(raw))
+
+
+class PromptReader:
+    """Gives a row the prompt, and so the id, that planning it would give."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._parsers = {
+            turns: RowParser(dataset.model_copy(update={"turns": turns})) for turns in ("all", "first", "last")
+        }
+
+    def read(self, row: ForeignRow) -> Reading:
+        """Raises Unusable."""
+        return self._parsers[row.turns].read(row.source)
+
+    def text(self, row: ForeignRow) -> str:
+        """What the row's replies may quote."""
+        try:
+            turns = self.read(row).transcript.turns
+        except Unusable:
+            return ""
+        return prompt_text({"role": turn.role, "content": turn.text} for turn in turns)
+
+
+def check_columns(paths: Sequence[Path], dataset: Dataset) -> None:
+    """Raise UsageError if a row of these files has an unread column that may be part of its prompt, as `run` does."""
+    reader = PromptReader(dataset)
+
+    def readings(path: Path) -> Iterator[tuple[str, Reading]]:
+        for row in read_foreign(path, dataset.turns):
+            with suppress(Unusable):  # the audit reports such a row
+                yield row.place, reader.read(row)
+
+    for path in paths:
+        for _ in refusing_unread_columns(str(path), readings(path)):
+            pass
+
+
+def _foreign_row(place: str, raw: dict[str, Any], turns: str | None) -> ForeignRow:
+    row = lower_keys(raw)
+    source = {name: value for name, value in row.items() if name not in _NOT_OF_THE_PROMPT}
+    key = next((name for name in CONVERSATION_KEYS if name in row), "messages")
+    answer_key = next((name for name in ANSWER_KEYS if name in row), None)
+    turns_of_request = _turns_of_request(row, key)
+    if _REPLY_KEYS.isdisjoint(row):
+        conversation = _conversation(place, row, source, key, turns)
+        if answer_key is None or (conversation.replies and turns_of_request != "last"):
+            return conversation
+    answer = row[answer_key] if answer_key else None
+    if answer_key != "content" and isinstance(answer, dict | list):  # a raw API reply, or several samples
+        raise Unusable(f"{answer_key} is not text")
+    message = {"role": "assistant", "content": answer, "tool_calls": row.get("tool_calls")}
+    reply = _reply(row, turn_of(message), None)
+    shows_answer = bool(reply.tool_calls) or any(name.strip().lower() in ANSWER_KEYS for name in raw)
+    replies = [reply] if shows_answer or reply.cut else []
+    return ForeignRow(place, None, replies, source, turns or turns_of_request, shows_answer=shows_answer)
+
+
+def _turns_of_request(row: SourceRow, key: str) -> str:
+    """A reply that stands beside a history answers the end of that history."""
+    try:
+        roles = [turn_of(message).role for message in listed(row.get(key, []), key)]
+    except Unusable:
+        return "all"
+    has_history = structured(row.get("history")) or ("assistant" in roles and roles[-1] != "assistant")
+    return "last" if has_history else "all"
+
+
+def _conversation(place: str, row: SourceRow, source: SourceRow, key: str, turns: str | None) -> ForeignRow:
+    messages = [structured(message) for message in listed(row.get(key, []), key)]
+    said = [turn_of(message) for message in messages]
+    assistant = [index for index, turn in enumerate(said) if turn.role == "assistant"]
+    if not assistant:
+        return ForeignRow(place, source=source)
+    is_export = isinstance(row.get("generated"), list)
+    if turns is None:
+        turns = "last" if len(assistant) > 1 and row.get("generated") == assistant[-1:] else "all"
+    own = {"all": assistant, "first": assistant[:1], "last": assistant[-1:]}[turns]
+
+    replies = []
+    for index in own:
+        fields = lower_keys(messages[index])
+        if index == assistant[-1] and "finish_reason" in row:
+            fields.setdefault("finish_reason", row["finish_reason"])
+        question = said[index - 1].text if index and said[index - 1].role == "user" else None
+        replies.append(_reply(fields, said[index], question))
+
+    shown = messages[: own[0]] if turns == "last" else messages
+    source = {**source, key: [_without_reasoning(message) for message in shown]}
+    exported = _EXPORTED_ID.fullmatch(str(row.get("id"))) if is_export else None
+    exported_as = (exported[1], int(exported[2] or 0)) if exported else None
+    return ForeignRow(place, None, replies, source, turns, True, exported_as, shows_answer=True)
+
+
+def _without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in message.items() if name.strip().lower() not in _REASONING_KEYS}
+
+
+def _reply(fields: SourceRow, turn: SourceTurn, question: str | None) -> Reply:
+    separate = text_of(fields.get("reasoning_content") or fields.get("reasoning")) or _reasoning_in_parts(fields)
+    reasoning, content = split_think_block(turn.text)
+    if separate.strip() not in ("", reasoning.strip()):  # some tools keep the reasoning in both places
+        reasoning, content = separate, turn.text
+    return Reply(reasoning, content, _tool_calls(fields, turn), _finish_reason(fields), question)
+
+
+def _reasoning_in_parts(message: SourceRow) -> str:
+    content = message_fields(message).get("content")
+    parts = [lower_keys(part) for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    thoughts = (part for part in parts if str(part.get("type")).lower() in REASONING_PARTS)
+    return "".join(text_of(part.get("thinking", part.get("text", part.get("value")))) for part in thoughts)
+
+
+def _finish_reason(fields: SourceRow) -> str:
+    written = fields.get("finish_reason", "stop")
+    if isinstance(written, dict):  # as /generate returns it
+        written = written.get("type")
+    name = str(written).strip().lower()
+    return _FINISH_REASONS.get(name, name)
+
+
+def _tool_calls(fields: SourceRow, turn: SourceTurn) -> str | None:
+    """Arguments that the row has as text stay as they are, since that is what the model wrote."""
+    declared = structured(fields.get("tool_calls"))
+    is_declared = isinstance(declared, list) and len(declared) == len(turn.calls)
+    calls = []
+    for index, call in enumerate(turn.calls):
+        written = _written_arguments(declared[index]) if is_declared else None
+        function = {"name": call.name, "arguments": written or call.arguments or ""}
+        calls.append({"id": call.id, "type": "function", "function": function})
+    return json.dumps(calls) if calls else None
+
+
+def _written_arguments(call: Any) -> str | None:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    arguments = function.get("arguments") if isinstance(function, dict) else None
+    return arguments if isinstance(arguments, str) else None

@@ -1,0 +1,185 @@
+"""OUT remembers its first holdout, and no later export trains on it or brings an erased prompt back."""
+
+import errno
+import json
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+import storing
+from exporting import add_rows, arrow_rows, by_hand, export, generated, jsonl_rows, left_out
+
+from pipeline.core import files
+from pipeline.core.sameness import conversation_key
+from pipeline.export import speculators
+from pipeline.export_files.trained import read_trained
+from pipeline.store.gate import Barred
+from support import command, questions, snapshot, write_jsonl
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return by_hand(tmp_path, "m", prompts=12)
+
+
+def held_out(project, name):
+    return {line["id"] for line in jsonl_rows(project.folder / name, "holdout.jsonl")}
+
+
+def trained_on(project, name):
+    return {row["prompt_id"] for row in arrow_rows(project.folder / name)}
+
+
+def make_read_only(out, monkeypatch):
+    """File modes do not bind root, so the lock that every write takes is refused here."""
+    locked, access = files.locked, os.access
+
+    def refuse(path, *more, **options):
+        if path.is_relative_to(out):
+            raise OSError(errno.EROFS, "Read-only file system", str(path))
+        return locked(path, *more, **options)
+
+    monkeypatch.setattr(files, "locked", refuse)
+    monkeypatch.setattr(os, "access", lambda path, mode, **options: path != out and access(path, mode, **options))
+
+
+@pytest.mark.parametrize("flags", [(), ("--seed", 5), ("--holdout", 3), ("--holdout-from", "first")])
+def test_a_later_export_keeps_the_first_holdout(stored, monkeypatch, flags):
+    monkeypatch.chdir(stored.folder)
+    export(stored, "first", "--holdout", 3)
+    export(stored, "later", *flags)
+    assert held_out(stored, "later") == held_out(stored, "first")
+    assert trained_on(stored, "later") == trained_on(stored, "first")
+    assert len(held_out(stored, "later") | trained_on(stored, "later")) == 12
+
+
+@pytest.mark.parametrize("flags", [("--holdout", 2), ("--holdout", 3, "--seed", 1), ("--holdout", 0)])
+def test_another_holdout_needs_new_holdout_and_then_lasts(stored, flags):
+    export(stored, "first", "--holdout", 3)
+    before = snapshot(stored.out)
+    assert "add --new-holdout" in export(stored, "other", *flags, code=2).err
+    assert snapshot(stored.out) == before
+    export(stored, "other", *flags, "--new-holdout")
+    export(stored, "later")
+    assert trained_on(stored, "later") == trained_on(stored, "other") != trained_on(stored, "first")
+    export(stored, "back", "--holdout-from", stored.folder / "first", code=2 if flags[1] else 0)
+
+
+def test_a_dataset_that_is_added_later_gets_its_share_of_the_holdout(tmp_path):
+    project = generated(tmp_path, {"a": questions(6), "b": questions(6, start=6)})
+    export(project, "first", "--dataset", "a", "--holdout", 2)
+    export(project, "both", "--holdout", 2)
+    export(project, "later")
+    assert held_out(project, "first") < held_out(project, "both") == held_out(project, "later")
+    assert len(held_out(project, "later")) == 4
+
+
+def test_the_holdout_of_an_earlier_release_is_not_trained_on_in_silence(stored):
+    export(stored, "old", "--holdout", 3)
+    lines = jsonl_rows(stored.folder / "old", "holdout.jsonl")
+    write_jsonl(stored.folder / "old/holdout.jsonl", [{k: line[k] for k in list(line)[:-1]} for line in lines])
+    for newer_file in (stored.out / "holdout.json", stored.folder / "old/trained.json"):
+        newer_file.unlink()
+    assert f"--holdout-from {stored.folder / 'old'}" in export(stored, "new", code=2).err
+    export(stored, "new", "--holdout-from", stored.folder / "old")
+    shutil.rmtree(stored.folder / "old")
+    export(stored, "later")
+    assert jsonl_rows(stored.folder / "later", "holdout.jsonl") == lines
+
+
+def test_a_read_only_out_is_exported_with_no_holdout_or_an_earlier_one(stored, tmp_path_factory, monkeypatch):
+    copy = by_hand(tmp_path_factory.mktemp("copy"), "m", prompts=12)
+    export(stored, "first", "--holdout", 3)
+    make_read_only(copy.out, monkeypatch)
+    before = snapshot(copy.out)
+    assert "is read-only" in export(copy, "refused", "--holdout", 3, code=2).err
+    export(copy, "whole", "--exclude", write_jsonl(copy.folder / "eval.jsonl", questions(1)))
+    export(copy, "kept", "--holdout-from", stored.folder / "first")
+    assert (len(trained_on(copy, "whole")), trained_on(copy, "kept")) == (11, trained_on(stored, "first"))
+    assert snapshot(copy.out) == before
+
+
+def test_a_damaged_record_stops_the_export_and_its_cure_works(stored):
+    export(stored, "first", "--holdout", 3)
+    (stored.out / "holdout.json").write_text("{")
+    assert "--new-holdout --holdout-from EXPORT" in export(stored, "later", code=1).err
+    export(stored, "mended", "--new-holdout", "--holdout-from", stored.folder / "first")
+    export(stored, "later")
+    assert trained_on(stored, "later") == trained_on(stored, "first")
+
+
+def user(*texts):
+    return [{"role": "user", "content": text} for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("other", "is_same"),
+    [
+        ([{"role": "system", "content": "Be brief."}, *user("WHATS  a tide", "Why…")], True),
+        (user("What’s a\ntide?!", "why"), True),
+        (user("What's a tide?"), False),
+        (user("What's a tide?", "How?"), False),
+        (user("What's a", "tide? Why?"), False),
+    ],
+)
+def test_conversations_are_the_same_if_all_their_user_messages_are(other, is_same):
+    assert (conversation_key(user("What's a tide?", "Why?")) == conversation_key(other)) == is_same
+
+
+def test_a_shared_greeting_drops_nothing_and_a_punctuation_mark_hides_nothing(tmp_path):
+    chats = [{"turns": ["hi", f"Question {number}{mark}"]} for number in range(5) for mark in ".?"]
+    project = generated(tmp_path, {"d": chats})
+    result = export(project, "set", "--holdout", 1)
+    assert left_out(result) == {Barred.HELD_OUT: 2, Barred.LIKE_HELD_OUT: 2}
+    (line,) = jsonl_rows(project.folder / "set", "holdout.jsonl")
+    hashes = read_trained(project.folder / "set")
+    assert trained_on(project, "set") < hashes
+    assert (len(hashes), {line["id"], line["conversation_key"]} & hashes) == (8 + 4, set())
+
+
+@pytest.mark.parametrize("flags", [(), ("--holdout-from", "first")])
+def test_an_erased_prompt_does_not_come_back_with_the_holdout(stored, monkeypatch, flags):
+    monkeypatch.chdir(stored.folder)
+    export(stored, "first", "--holdout", 3)
+    erased, *others = jsonl_rows(stored.folder / "first", "holdout.jsonl")
+    assert stored("remove", erased["id"], "--yes").code == 0
+    export(stored, "later", *flags)
+    assert held_out(stored, "later") == {line["id"] for line in others}
+
+
+@pytest.mark.parametrize("change", ["erase", "exclude"])
+def test_an_export_that_is_under_way_does_not_finish_with_a_prompt_barred_meanwhile(stored, monkeypatch, change):
+    write = speculators.write
+
+    def change_and_write(*arguments):
+        monkeypatch.undo()
+        if change == "erase":
+            assert stored("remove", storing.name(0), "--yes").code == 0
+        else:
+            export(stored, "other", "--exclude", write_jsonl(stored.folder / "eval.jsonl", questions(1)))
+        write(*arguments)
+
+    monkeypatch.setattr(speculators, "write", change_and_write)
+    assert "while this export was being written" in export(stored, "set", code=1).err
+    assert not [*stored.folder.glob("set"), *stored.folder.glob(".set*")]
+    export(stored, "set")
+    assert storing.name(0) not in trained_on(stored, "set")
+
+
+def test_what_one_out_has_erased_or_held_out_is_left_out_of_the_others(stored, tmp_path_factory):
+    other = by_hand(tmp_path_factory.mktemp("other"), "m", prompts=12)
+    assert other("remove", storing.name(0), "--yes").code == 0
+    export(other, "first", "--holdout", 3)
+    assert command("export", "--out", stored.out, other.out, "--to", stored.folder / "merged").code == 0
+    assert trained_on(stored, "merged") == trained_on(other, "first")
+
+
+def test_samples_with_the_same_tokens_are_exported_once(stored):
+    messages = json.dumps(user("Question 99"))
+    lengths = {0: 8, 1: 8, 2: 9}
+    rows = [replace(storing.row(99, length=n, sample=s), new_messages=messages) for s, n in lengths.items()]
+    add_rows(stored, "d", rows)
+    assert list(left_out(export(stored, "set")).values()) == [1]
+    ids = {row["id"] for row in arrow_rows(stored.folder / "set") if row["prompt_id"] == storing.name(99)}
+    assert ids == {f"d-{storing.name(99)}-0", f"d-{storing.name(99)}.2-0"}

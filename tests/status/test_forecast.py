@@ -1,0 +1,156 @@
+"""The forecast in `status`, against what the whole job really takes."""
+
+import asyncio
+import json
+import math
+from random import Random
+from statistics import fmean
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from lab.standin import language
+from lab.standin.engine import Hardware
+from pipeline.core.records import Share
+from pipeline.run import events, meter
+from pipeline.status.forecast import Estimate, mean_length
+from pipeline.store.speed import read_speed, write_speed
+from support import on_prompts, questions, until, write_jsonl
+
+SIZES = {"a": 1000, "b": 1500, "c": 800}
+
+
+def forecast_of(project, *more):
+    return json.loads(project("status", "--json", *more).out)["forecast"]
+
+
+def length_of(text, mean_tokens):
+    return len(language.reply_to({"messages": [{"role": "user", "content": text}]}, mean_tokens, 1).ids)
+
+
+def configure(project, sizes, **keys):
+    for number, (name, size) in enumerate(sizes.items()):
+        write_jsonl(project.folder / f"{name}.jsonl", questions(size, start=10_000 * number))
+    project.config.write_text(yaml.dump({"datasets": {name: {"source": f"{name}.jsonl", **keys} for name in sizes}}))
+
+
+@pytest.mark.slow
+def test_fifty_prompts_of_each_dataset_foretell_the_total_within_a_fifth(project, server):
+    server.mean_tokens = 500
+    texts = [f"Question {10_000 * number + n}" for number, size in enumerate(SIZES.values()) for n in range(size)]
+    truth = sum(length_of(text, 500) for text in texts)
+    ratios = []
+    for seed in range(10):
+        configure(project, SIZES, seed=seed)
+        project.out = project.folder / f"out{seed}"
+        project.run("--limit", 50)
+        ratios.append(forecast_of(project)["total"]["tokens"]["expected"] / truth)
+    print([round(ratio, 2) for ratio in ratios])
+    assert sum(abs(ratio - 1) < 0.2 for ratio in ratios) >= 9
+
+
+@pytest.mark.slow
+def test_a_trial_foretells_the_tokens_and_the_disk_of_the_whole_job(project, server):
+    server.mean_tokens, server.spread = 400, 0.3
+    configure(project, {"a": 200, "b": 40}, count=120, samples=2)
+    project.run("--limit", 20)
+    write_speed(project.out, Share(), 10)
+    forecast, said = forecast_of(project), project("status").out
+    project.run()
+    total, tokens = forecast["total"], sum(row["completion_tokens"] for row in project.rows())
+    assert {name: needs["conversations"] for name, needs in forecast["datasets"].items()} == {"a": 240, "b": 80}
+    assert total["tokens"]["low"] < tokens < total["tokens"]["high"] < 1.3 * tokens
+    assert forecast["datasets"]["a"]["loss_share"] == pytest.approx(0.75, abs=0.05)
+    assert total["hours"]["expected"] == pytest.approx(tokens / 10 / 3600, rel=0.15)
+    assert total["hours_left"]["expected"] == pytest.approx(0.75 * tokens / 10 / 3600, rel=0.15)
+    disk = sum(path.stat().st_size for path in project.out.rglob("*") if path.is_file())
+    assert total["disk_bytes"]["expected"] == pytest.approx(disk, rel=0.2)
+    assert "may not fill the server" in said
+    assert forecast_of(project)["total"]["tokens"] == dict.fromkeys(("expected", "low", "high"), tokens)
+    assert "Forecast" not in project("status").out
+
+
+def test_a_dataset_that_was_never_run_is_named_and_another_count_can_be_tried(project, monkeypatch):
+    configure(project, {"a": 100, "b": 100}, count=50)
+    project.run("--dataset", "a", "--limit", 10)
+    assert forecast_of(project)["not_sampled"] == []
+    monkeypatch.chdir(project.folder)
+    assert "too few of their conversations have ended: b." in project("status").out
+    for count, conversations in ((80, 240), (500, 300)):
+        configure(project, {"a": 100, "b": 100}, count=count, samples=3)
+        assert forecast_of(project)["total"]["conversations"] == 50
+        assert forecast_of(project, "--config", project.config)["total"]["conversations"] == conversations
+
+
+@pytest.mark.slow
+def test_whole_replies_that_are_still_out_raise_the_forecast(project, server):
+    server.mean_tokens = 500
+    server.faults_of = on_prompts(lambda number: length_of(f"Question {number}", 500) > 600, "hold")
+    lengths = [length_of(f"Question {number}", 500) for number in range(150)]
+    short = [length for length in lengths if length <= 600]
+    with project.prompts(questions(150)).start("--stream", "off", "--concurrency", 150) as run:
+        try:
+            until(lambda: project.status().get("done") == len(short))
+        finally:
+            run.kill()
+    write_speed(project.out, Share(), 10)
+    assert 150 * fmean(short) < 0.65 * sum(lengths)
+    assert forecast_of(project)["total"]["tokens"]["expected"] == pytest.approx(sum(lengths), rel=0.25)
+
+
+def test_samples_that_were_added_later_are_not_taken_for_long_replies(project, server):
+    server.mean_tokens = 100
+    project.prompts(questions(20)).run()
+    project.run("--samples", 3, "--plan-only")
+    write_speed(project.out, Share(), 10)
+    total = forecast_of(project)["total"]
+    assert total["tokens"]["expected"] == pytest.approx(3 * project.status()["completion_tokens"])
+
+
+@pytest.mark.slow
+def test_streams_that_were_stopped_count_with_the_tokens_that_they_have(project, server):
+    server.mean_tokens = 500
+    server.hardware = server.engine.hardware = Hardware(speed=300)
+    project.prompts(questions(150)).run("--concurrency", 150, "--token-budget", 45_000, "--grace", 0)
+    truth = sum(length_of(f"Question {number}", 500) for number in range(150))
+    status, total = project.status(), forecast_of(project)["total"]
+    assert status["completion_tokens"] / status["done"] * 150 < 0.75 * truth
+    assert total["unfinished"] > 10
+    assert total["tokens"]["expected"] == pytest.approx(truth, rel=0.25)
+
+
+@pytest.mark.parametrize("cut", [math.inf, 500])
+def test_the_mean_is_unbiased_and_in_range_although_long_replies_are_unfinished(cut):
+    random, estimates = Random(0), []
+    for _ in range(200):
+        lengths = [round(random.lognormvariate(math.log(500) - 0.5, 1)) for _ in range(50)]
+        ended = [length for length in lengths if length <= cut]
+        estimates.append(mean_length(ended, [500] * (50 - len(ended)), longest=16384))
+    assert fmean(estimate.expected for estimate in estimates) == pytest.approx(500, rel=0.07)
+    assert 0.85 <= fmean(estimate.low < 500 < estimate.high for estimate in estimates) <= 0.97
+
+
+def test_no_reply_is_expected_to_outgrow_max_tokens():
+    assert mean_length([1000] * 5, [990] * 45, longest=1000).expected == pytest.approx(1000, abs=10)
+
+
+def test_the_errors_of_several_datasets_partly_cancel():
+    assert Estimate.total([Estimate(10, 7, 13), Estimate(10, 6, 14)]) == Estimate(20, 15, 25)
+
+
+def test_the_speed_is_that_of_the_busy_part_of_a_run_summed_over_its_ranks(tmp_path, monkeypatch):
+    clock = SimpleNamespace(seconds=0)
+    monkeypatch.setattr(meter.clock, "now", lambda: clock.seconds)
+    write_speed(tmp_path, Share(), 99_999)
+
+    async def run(share):
+        shown = meter.Meter()
+        async with events.Announcer(tmp_path, None, share) as announcer:
+            await announcer.start_heartbeat(shown.best_speed)
+            for clock.seconds in range(100):  # a third of it is busy, and the rest waits for a few long replies
+                shown.show(0, 1, 1000 * min(clock.seconds, 33) + 10 * max(clock.seconds - 33, 0), 0)
+
+    for rank in range(2):
+        asyncio.run(run(Share(rank, 2)))
+    assert read_speed(tmp_path).tokens_per_second == pytest.approx(2000)

@@ -1,11 +1,16 @@
 """The table of model families: what differs from one model to the next. To support a new family, add a row.
 
-The parser names, the tags and the weight names follow the source of SGLang 0.5.23.
+`serve` and the probe's advice look up one model's row by the model's name. The rules and the probe use the markers of
+all rows at once, because a server may give its model any name, and another tool's data may name no model.
+
+The parser names, the think tags and the tool markup follow the source of SGLang 0.5.23.
 """
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+
+AUTO = "auto"  # With this parser name, SGLang chooses a parser from the model's chat template.
 
 
 @dataclass(frozen=True)
@@ -14,25 +19,37 @@ class ThinkTags:
 
     start: str
     end: str
+    answer_is_plain: bool = True  # False if the answer has markup of its own, which only SGLang's parser can remove
 
 
 @dataclass(frozen=True)
 class ToolMarkup:
     """The text that a model writes around a tool call."""
 
-    call_start: str | None  # None where a call begins like any other message
-    call_end: str
-    section_start: str | None = None  # some models put one section around all the calls of a reply
+    call_start: str | None  # None if a call begins like any other message
+    call_end: str | None  # None if a call simply ends with its arguments
+    section_start: str | None = None  # Some models put one section around all the calls of a reply.
+    arguments_start: str | None = None
+    # A regular expression for what follows a start marker in a real call. With it, a reply may mention the marker.
+    followed_by: str = ""
+    empty_call: str | None = None  # a call with no name and no arguments, from which the probe learns a call's overhead
+    # The id that SGLang's chat endpoint gives a call. `number` counts the calls of the whole conversation from 0.
+    call_id: str = "call_{number:024}"
+
+    @property
+    def opener(self) -> str | None:
+        """Return the marker that comes first in a reply's tool calls."""
+        return self.section_start or self.call_start
 
 
-THINK = ThinkTags("<think>", "</think>")
-KIMI_CALLS = ToolMarkup("<|tool_call_begin|>", "<|tool_call_end|>", "<|tool_calls_section_begin|>")
-TAGGED_CALLS = ToolMarkup("<tool_call>", "</tool_call>")
-_DEEPSEEK_CALLS = ToolMarkup("<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁calls▁begin｜>")
+@dataclass(frozen=True)
+class TurnMarkers:
+    """The text with which a chat template opens and ends the turns of a conversation."""
 
-
-def _dsml_calls(section: str, call: str = "invoke") -> ToolMarkup:
-    return ToolMarkup(f"<｜DSML｜{call}", f"</｜DSML｜{call}>", f"<｜DSML｜{section}>")
+    starts: tuple[str, ...]
+    ends: tuple[str, ...]  # the marker that ends a turn, and then any marker that ends the whole text
+    # gpt-oss writes one reply as several messages, and opens each with this marker. That does not start a new turn.
+    reply_part_start: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,27 +60,74 @@ class WeightNames:
     head: str = "lm_head.weight"
 
 
-_KIMI_WRAPPER = WeightNames("language_model.model.embed_tokens.weight", "language_model.lm_head.weight")
+THINK = ThinkTags("<think>", "</think>")
 
 
 @dataclass(frozen=True)
 class Family:
+    """One row of the table."""
+
     name: str
     pattern: str  # a regular expression that is searched for in the model's name, in lower case
     reasoning_parser: str  # the value of SGLang's --reasoning-parser
     tool_parser: str  # the value of SGLang's --tool-call-parser
-    tool_markup: ToolMarkup
+    tool_markup: ToolMarkup | None
+    turn_markers: TurnMarkers
     think_tags: ThinkTags = THINK
     reasons: bool = True  # False for a model that never writes reasoning, and so needs no reasoning parser
+    thinking_switch: str = "enable_thinking"  # the chat template's variable that turns reasoning on and off
     weights: WeightNames = WeightNames()
     # True if the chat template is known to leave the reasoning out when it renders a finished answer.
     template_drops_reasoning: bool = False
 
 
-_KIMI_K2 = Family("Kimi-K2", r"kimi", "kimi_k2", "kimi_k2", KIMI_CALLS, template_drops_reasoning=True)
-KIMI_K2_5 = replace(_KIMI_K2, name="Kimi-K2.5 and later", pattern=r"kimi.?k2.?[5-9]", weights=_KIMI_WRAPPER)
-_QWEN3 = Family("Qwen3", r"qwen", "qwen3", "qwen", TAGGED_CALLS)
-_DEEPSEEK_R1 = Family("DeepSeek-R1", r"deepseek.*r1|r1.distill", "deepseek-r1", "deepseekv3", _DEEPSEEK_CALLS)
+KIMI_CALLS = ToolMarkup(
+    "<|tool_call_begin|>",
+    "<|tool_call_end|>",
+    section_start="<|tool_calls_section_begin|>",
+    arguments_start="<|tool_call_argument_begin|>",
+    empty_call=(
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.:0<|tool_call_argument_begin|>{}<|tool_call_end|>"
+        "<|tool_calls_section_end|>"
+    ),
+    call_id="functions.{name}:{number}",
+)
+TAGGED_CALLS = ToolMarkup(
+    "<tool_call>", "</tool_call>", empty_call='<tool_call>\n{"name": "", "arguments": {}}\n</tool_call>'
+)
+_DEEPSEEK_CALLS = ToolMarkup("<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁calls▁begin｜>")
+# Each version of DeepSeek has its own name for the section's tag, so the row holds only the start that they share.
+_DSML_CALLS = ToolMarkup("<｜DSML｜invoke", "</｜DSML｜invoke>", "<｜DSML｜")
+_KIMI_WEIGHTS = WeightNames("language_model.model.embed_tokens.weight", "language_model.lm_head.weight")
+
+# Rows that further rows are made from.
+_KIMI_K2 = Family(
+    "Kimi-K2",
+    r"kimi",
+    "kimi_k2",
+    "kimi_k2",
+    KIMI_CALLS,
+    TurnMarkers(("<|im_user|>", "<|im_assistant|>", "<|im_system|>"), ("<|im_end|>", "[EOS]")),
+    thinking_switch="thinking",
+    template_drops_reasoning=True,
+)
+KIMI_K2_5 = replace(_KIMI_K2, name="Kimi-K2.5 and later", pattern=r"kimi.?k2.?[5-9]", weights=_KIMI_WEIGHTS)
+_DEEPSEEK = Family(
+    "DeepSeek-V3.1",
+    r"deepseek.*v3[._]1",
+    "deepseek-v3",
+    "deepseekv31",
+    _DEEPSEEK_CALLS,
+    TurnMarkers(("<｜User｜>", "<｜Assistant｜>", "<｜begin▁of▁sentence｜>"), ("<｜end▁of▁sentence｜>",)),
+    thinking_switch="thinking",
+)
+_QWEN3 = Family(
+    "Qwen3", r"qwen", "qwen3", "qwen", TAGGED_CALLS, TurnMarkers(("<|im_start|>",), ("<|im_end|>", "<|endoftext|>"))
+)
+# SGLang 0.5.23 also has the name glm45 for this tool parser, but SGLang 1.0 has only glm.
+_GLM = Family(
+    "GLM-4.5", r"glm", "glm45", "glm", TAGGED_CALLS, TurnMarkers(("<|user|>", "<|assistant|>"), ("<|endoftext|>",))
+)
 
 # The first row whose pattern matches is the model's family, so a special case stands above the general one.
 FAMILIES = (
@@ -72,20 +136,62 @@ FAMILIES = (
         r"kimi.?k3",
         "kimi_k3",
         "kimi_k3",
-        ToolMarkup("<|open|>call", "<|close|>call<|sep|>", "<|open|>tools<|sep|>"),
-        ThinkTags("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
-        weights=_KIMI_WRAPPER,
+        ToolMarkup(
+            "<|open|>call",
+            "<|close|>call<|sep|>",
+            section_start="<|open|>tools<|sep|>",
+            followed_by=r"\s*<\||\s+\w+=",
+            call_id="{name}:{number}",
+        ),
+        TurnMarkers(("<|open|>message",), ("<|end_of_msg|>", "[EOS]")),
+        ThinkTags("<|open|>think<|sep|>", "<|close|>think<|sep|>", answer_is_plain=False),
+        thinking_switch="thinking",
+        weights=_KIMI_WEIGHTS,
     ),
     KIMI_K2_5,
     replace(_KIMI_K2, name="Kimi-K2-Instruct", pattern=r"kimi.?k2.instruct", reasons=False),
-    Family("Kimi-VL and Kimi-Dev", r"kimi.(vl|dev)", "kimi", "kimi_k2", KIMI_CALLS, ThinkTags("◁think▷", "◁/think▷")),
+    replace(
+        _KIMI_K2,
+        name="Kimi-VL and Kimi-Dev",
+        pattern=r"kimi.(vl|dev)",
+        reasoning_parser="kimi",
+        think_tags=ThinkTags("◁think▷", "◁/think▷"),
+        template_drops_reasoning=False,
+    ),
     _KIMI_K2,
-    _DEEPSEEK_R1,  # above Qwen, because DeepSeek-R1-Distill-Qwen has R1's chat template
-    Family("DeepSeek-V4.1", r"deepseek.*v4[._]1", "deepseek-v41", "deepseekv41", _dsml_calls(" calls", " invoke")),
-    Family("DeepSeek-V4", r"deepseek.*v4", "deepseek-v4", "deepseekv4", _dsml_calls("tool_calls")),
-    Family("DeepSeek-V3.2", r"deepseek.*v3[._]?2", "deepseek-v3", "deepseekv32", _dsml_calls("function_calls")),
-    Family("DeepSeek-V3.1", r"deepseek.*v3[._]1", "deepseek-v3", "deepseekv31", _DEEPSEEK_CALLS),
-    Family("DeepSeek-V3", r"deepseek.*v3", "deepseek-v3", "deepseekv3", _DEEPSEEK_CALLS, reasons=False),
+    # This row stands above Qwen and Llama, because the models that were distilled from R1 have R1's chat template.
+    replace(
+        _DEEPSEEK,
+        name="DeepSeek-R1",
+        pattern=r"deepseek.*r1|r1.distill",
+        reasoning_parser="deepseek-r1",
+        tool_parser="deepseekv3",
+    ),
+    replace(
+        _DEEPSEEK,
+        name="DeepSeek-V4.1",
+        pattern=r"deepseek.*v4[._]1",
+        reasoning_parser="deepseek-v41",
+        tool_parser="deepseekv41",
+        tool_markup=replace(_DSML_CALLS, call_start="<｜DSML｜ invoke", call_end="</｜DSML｜ invoke>"),
+    ),
+    replace(
+        _DEEPSEEK,
+        name="DeepSeek-V4",
+        pattern=r"deepseek.*v4",
+        reasoning_parser="deepseek-v4",
+        tool_parser="deepseekv4",
+        tool_markup=_DSML_CALLS,
+    ),
+    replace(
+        _DEEPSEEK,
+        name="DeepSeek-V3.2",
+        pattern=r"deepseek.*v3[._]?2",
+        tool_parser="deepseekv32",
+        tool_markup=_DSML_CALLS,
+    ),
+    _DEEPSEEK,
+    replace(_DEEPSEEK, name="DeepSeek-V3", pattern=r"deepseek.*v3", tool_parser="deepseekv3", reasons=False),
     replace(
         _QWEN3,
         name="Qwen3.5 and later",
@@ -99,17 +205,58 @@ FAMILIES = (
     replace(_QWEN3, name="QwQ", pattern=r"qwq", reasoning_parser="deepseek-r1"),
     replace(_QWEN3, name="Qwen2 and Qwen3-Instruct", pattern=r"qwen-?[12]|qwen-?3.*instruct", reasons=False),
     _QWEN3,
-    Family("GLM-4.7 and later", r"glm-?(4[._]7|5)", "glm45", "glm47", TAGGED_CALLS),
-    Family("GLM-4.5", r"glm", "glm45", "glm", TAGGED_CALLS),  # SGLang 1.0 has no tool parser named glm45
+    replace(_GLM, name="GLM-4.7 and later", pattern=r"glm-?(4[._]7|5)", tool_parser="glm47"),
+    _GLM,
     Family(
         "gpt-oss",
         r"gpt.oss",
         "gpt-oss",
         "gpt-oss",
         ToolMarkup(None, "<|call|>"),
-        ThinkTags("<|channel|>analysis<|message|>", "<|end|>"),
+        TurnMarkers(
+            ("<|start|>user", "<|start|>system", "<|start|>developer"),
+            ("<|end|>", "<|return|>"),
+            reply_part_start="<|start|>assistant",
+        ),
+        ThinkTags("<|channel|>analysis<|message|>", "<|end|>", answer_is_plain=False),
     ),
+    Family(
+        "MiniMax-M2",
+        r"minimax.?m2",
+        "minimax",
+        "minimax-m2",
+        ToolMarkup("<minimax:tool_call>", "</minimax:tool_call>", followed_by=r"\s*<invoke"),
+        TurnMarkers((), ()),
+    ),
+    # The names below cover many versions and fine-tunes with different chat templates, so SGLang chooses the parsers.
+    Family(
+        "Mistral",
+        r"m(is|ix|inis|agis)tral|devstral",
+        AUTO,
+        AUTO,
+        ToolMarkup("[TOOL_CALLS]", None, followed_by=r"\s*\[\s*\{|\w+(?:\[ARGS\]|\{)"),
+        TurnMarkers(("[INST]",), ("</s>",)),
+        ThinkTags("[THINK]", "[/THINK]"),
+    ),
+    Family("Llama 4", r"llama.?4", AUTO, AUTO, None, TurnMarkers(("<|header_start|>",), ("<|eot|>",))),
+    Family(
+        "Llama 3",
+        r"llama.?3",
+        AUTO,
+        AUTO,
+        ToolMarkup("<|python_tag|>", None, followed_by=r"\s*\{"),
+        TurnMarkers(("<|start_header_id|>",), ("<|eot_id|>", "<|end_of_text|>")),
+    ),
+    Family("Gemma", r"gemma", AUTO, AUTO, None, TurnMarkers(("<start_of_turn>",), ("<end_of_turn>",))),
+    Family("Phi", r"\bphi-?\d", AUTO, AUTO, None, TurnMarkers(("<|user|>", "<|assistant|>"), ("<|end|>",))),
 )
+
+# The distinct values of each column, in the order of the rows.
+THINK_TAGS = tuple(dict.fromkeys(family.think_tags for family in FAMILIES))
+TOOL_MARKUPS = tuple(dict.fromkeys(family.tool_markup for family in FAMILIES if family.tool_markup))
+TURN_MARKERS = tuple(dict.fromkeys(family.turn_markers for family in FAMILIES))
+THINKING_SWITCHES = tuple(dict.fromkeys(family.thinking_switch for family in FAMILIES))
+REPLY_PART_STARTS = tuple(markers.reply_part_start for markers in TURN_MARKERS if markers.reply_part_start)
 
 # SGLang runs these architectures with its code for DeepSeek-V2. Each entry is the start of an architecture's name.
 # This goes by architecture and not by family, because the two do not line up: Kimi-K2 is a DeepseekV3ForCausalLM.
@@ -128,3 +275,8 @@ def family_of(*names: str | None) -> Family | None:
 def runs_on_deepseek_v2_code(architectures: Iterable[str]) -> bool:
     """Say whether SGLang runs the model with its DeepSeek-V2 code, which has multi-head latent attention (MLA)."""
     return any(name.startswith(_DEEPSEEK_V2_CODE) for name in architectures)
+
+
+def any_of(markers: Iterable[str | None]) -> str:
+    """Return a regular expression that matches any of these markers literally. A marker that is None is left out."""
+    return "|".join(re.escape(marker) for marker in dict.fromkeys(markers) if marker)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from pipeline.core.families import KIMI_K2_5, Family, family_of
+from pipeline.core.families import AUTO, KIMI_K2_5, Family, family_of
 from pipeline.core.records import Completion, Failure, Reason
 from pipeline.rules import checks
 
@@ -78,7 +78,7 @@ class Facts:
 
     @property
     def is_known_to_reason(self) -> bool:
-        return self.family is not None and self.family.reasons
+        return self.family is not None and self.family.reasons and self.family.reasoning_parser != AUTO
 
     @property
     def family(self) -> Family | None:

@@ -54,9 +54,8 @@ def _dataset(flags: Namespace) -> "Dataset":
 
 
 def _ingest(flags: Namespace) -> int:
-    import asyncio
-
     from pipeline.client.rendering import SGLANG_0_5_23, NoExactIds, Renderer
+    from pipeline.core.event_loop import run_coroutine
     from pipeline.ingest.intake import Destination, Intake
     from pipeline.validate.audit import Auditor
     from pipeline.validate.foreign_rows import check_columns
@@ -72,7 +71,7 @@ def _ingest(flags: Namespace) -> int:
     intake = Intake(
         Destination(flags.out, dataset, flags.tokenizer, flags.model, flags.accept_changes), renderer, auditor
     )
-    asyncio.run(intake.run())
+    run_coroutine(intake.run())
     _summarise(flags, dataset, auditor, intake.taken)
     if not (intake.taken.conversations or intake.taken.already_there or intake.taken.barred):
         raise PipelineError("No row is good, so nothing was ingested.")

@@ -13,7 +13,7 @@ from pipeline.drafters import history, serving
 from pipeline.drafters.checkpoint import open_checkpoint
 from pipeline.drafters.interface import CONFIG, Checkpoint
 from pipeline.drafters.notes import Training
-from pipeline.drafters.target_model import TargetModel, read_target_model
+from pipeline.drafters.target import TargetModel, read_target_model
 from pipeline.drafters.weights import weight_files
 from pipeline.export_files.trained import write_trained
 

@@ -10,6 +10,7 @@ from pipeline.drafters.eagle3 import Eagle3
 from pipeline.drafters.interface import CONFIG, Checkpoint
 
 KINDS: tuple[type[Checkpoint], ...] = (Eagle3,)
+DEFAULT_KIND: type[Checkpoint] = Eagle3  # the kind of a new drafter
 BEST = "checkpoint_best"  # a link that speculators keeps in its --save-path
 
 

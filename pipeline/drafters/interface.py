@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from pipeline.core.errors import PipelineError, UsageError
 from pipeline.drafters.notes import Notes, Training
-from pipeline.drafters.target_model import TargetModel
+from pipeline.drafters.target import TargetModel
 from pipeline.drafters.weights import SINGLE, Tensor, Weights, read_tensors, weight_files
 
 CONFIG = "config.json"
@@ -26,12 +26,21 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """What `speculators train` must be told in order to train a drafter of one kind that SGLang can serve."""
+
+    speculator_type: str
+    layer_ids: list[int]  # the model's layers whose hidden states the drafter reads; empty if they are not known
+    flags: list[str]  # the flags that are particular to the kind
+    draft_config: dict[str, Any] | None = None  # for --draft-config, if the trainer's own choice of shape will not do
+
+
+@dataclass(frozen=True)
 class Trainable:
     """The config of a speculators checkpoint to fine-tune, and what the training command must say about it."""
 
     config: dict[str, Any]
-    layer_ids: list[int]  # empty for the default layers
-    steps: int
+    recipe: Recipe
     context_length: int
 
 
@@ -47,6 +56,11 @@ class Checkpoint(ABC):
     @abstractmethod
     def recognise(cls, folder: Path, config: dict[str, Any]) -> Self | None:
         """Return the checkpoint that has this config.json, or None if the config is not of this kind."""
+
+    @classmethod
+    @abstractmethod
+    def recipe_for_new(cls, target: TargetModel, draft_vocab_size: int) -> Recipe:
+        """Return how to train a new drafter of this kind for the model."""
 
     @property
     @abstractmethod

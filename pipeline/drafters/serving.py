@@ -2,7 +2,7 @@
 
 from pipeline.core.errors import UsageError
 from pipeline.drafters.interface import CONFIG, Checkpoint
-from pipeline.drafters.target_model import TargetModel, served_dtype
+from pipeline.drafters.target import TargetModel, served_dtype
 
 CONTEXT_LENGTH = 32768
 

@@ -1,4 +1,4 @@
-"""The model that made the data, and what a trainer has to be told about it."""
+"""The target model, which a drafter drafts for, as far as its config and its weights describe it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core import files
-from pipeline.core.errors import UsageError
-from pipeline.core.identity import Identity, differences
-from pipeline.core.text import one_line
-from pipeline.store.settings import Settings
+from pipeline.core.errors import PipelineError
+from pipeline.core.families import Family, WeightNames, family_of
+from pipeline.drafters.weights import Tensor, read_tensors, weight_files
 
+USUAL_DTYPE = "bfloat16"  # assumed for a model whose config.json is not on this machine
 _KIMI = re.compile(r"kimi.?k2", re.IGNORECASE)
 _WRAPPED_KIMI = re.compile(r"kimi.?k2.?[5-9]", re.IGNORECASE)  # K2.5 and later wrap the text model
 # What a trainer needs of the config of Kimi's text model, for where that file cannot be read.
@@ -28,52 +28,81 @@ _KIMI_CONFIG = {
 
 
 @dataclass(frozen=True)
-class Target:
-    path: str  # as a trainer can load it: the folder or Hub id that the server had
-    vocab_size: int | None
-    remote_code: bool
-    nested_weights: bool  # Kimi-K2.5 keeps its text model under `language_model.`
+class TargetModel:
+    path: str  # its folder or Hub id; empty if it is not known
     architectures: list[str] = field(default_factory=list)
-    config: Mapping[str, Any] = field(default_factory=dict)  # of the text model; empty where it is not known
-    served_names: Sequence[str] = ()
+    config: Mapping[str, Any] = field(default_factory=dict)  # of the text model; empty if it is not known
+    family: Family | None = None
+    weight_names: WeightNames = field(default_factory=WeightNames)
 
     @property
-    def layers(self) -> int | None:
-        return self.config.get("num_hidden_layers")
+    def vocab_size(self) -> int | None:
+        return self.config.get("vocab_size")
 
-    def overrides(self) -> list[str]:
-        """The `model` keys of SpecForge's config. TorchSpec's have the same names."""
-        keys = [f"model.target_model_path={self.path}"]
-        if self.remote_code:
-            keys.append("model.trust_remote_code=true")
-        if self.nested_weights:
-            keys.append("model.embedding_key=language_model.model.embed_tokens.weight")
-            keys.append("model.lm_head_key=language_model.lm_head.weight")
-        return keys
+    @property
+    def needs_remote_code(self) -> bool:
+        """Say whether transformers must run the model's own code to load the model."""
+        return "auto_map" in self.config
+
+    @property
+    def dtype(self) -> str:
+        return stated_dtype(self.config) if self.config else USUAL_DTYPE
+
+    @property
+    def context_length(self) -> int | None:
+        return context_length(self.config) if "max_position_embeddings" in self.config else None
+
+    def head(self) -> Tensor | None:
+        """Return the model's output head, or None if its weights are quantized or are not on this machine."""
+        with suppress(PipelineError, OSError):
+            tensors = read_tensors(weight_files(folder)) if (folder := local_folder(self.path)) else {}
+            # The names' endings also fit a model of no known family. A tied head is stored only as the embedding.
+            endings = ("lm_head.weight", "embed_tokens.weight")
+            names = [name for ending in endings for name in sorted(tensors, key=len) if name.endswith(ending)]
+            if names and not tensors[names[0]].is_quantized:
+                return tensors[names[0]]
+        return None
 
 
-def find_target(settings: Settings, vocab_size: int | None, download: bool) -> Target:
-    """From the model's config.json. Where that cannot be read, Kimi is known by its name."""
-    identity = settings.identities[0]
-    path = identity.get("model_path") or identity["model"]
-    config = _read_config(path, download) or _config_by_name(" ".join([path, *settings.models]))
-    text_config = config.get("text_config") or config
-    return Target(
+def read_target_model(path: str | None) -> TargetModel:
+    """Read the model's config.json from its folder or from the Hub's local cache. Nothing is downloaded."""
+    return _described(path or "", _read_config(path, download=False), ())
+
+
+def find_target_model(path: str, served_names: Sequence[str], download: bool) -> TargetModel:
+    """Describe the model to a trainer, even on a machine that lacks the model's files.
+
+    With `download`, config.json is fetched from the Hub if necessary. If that file cannot be read, the table of
+    families may know the config from the model's path or from the names under which it was served.
+    """
+    config = _read_config(path, download) or _config_by_name(" ".join([path, *served_names]))
+    return _described(path, config, served_names)
+
+
+def _described(path: str, config: Mapping[str, Any], served_names: Sequence[str]) -> TargetModel:
+    architectures = config.get("architectures") or []
+    text_config = {key: value for key, value in (config.get("text_config") or {}).items() if value is not None}
+    # The config decides the names of the weights, because a distilled model is often named after its teacher.
+    by_config = family_of(config.get("model_type"), *architectures)
+    by_name = family_of(path, *served_names)
+    # Only a multimodal model, which wraps its text model, has unusual names.
+    wrapper = by_config if text_config else None
+    if not config:
+        wrapper = by_name
+    return TargetModel(
         path,
-        vocab_size or text_config.get("vocab_size"),
-        remote_code="auto_map" in config,
-        nested_weights=config.get("model_type") == "kimi_k25",
-        architectures=config.get("architectures") or [],
-        config=text_config,
-        served_names=settings.models,
+        architectures,
+        {**config, **text_config},
+        family=by_config or by_name,
+        weight_names=wrapper.weights if wrapper else WeightNames(),
     )
 
 
 def local_folder(name: str | None) -> Path | None:
-    """Where a model or a drafter is on this machine: `name` is its folder, or its id in the Hub's local cache."""
+    """Return the folder of a model or a drafter on this machine, given its path or its id in the Hub's local cache."""
     import huggingface_hub
 
-    with suppress(OSError, ValueError):  # neither a path nor an id
+    with suppress(OSError, ValueError):  # the name is neither a valid path nor a valid id
         if name and Path(name).is_dir():
             return Path(name)
         if name and isinstance(found := huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
@@ -81,17 +110,16 @@ def local_folder(name: str | None) -> Path | None:
     return None
 
 
-def _read_config(model: str, download: bool) -> dict[str, Any] | None:
-    """From this machine, else with `download` from the Hub."""
+def _read_config(model: str | None, download: bool) -> dict[str, Any]:
+    """Return the model's config.json, or an empty dict if it is not on this machine and cannot be downloaded."""
     import huggingface_hub
 
-    try:
-        if not (folder := local_folder(model)) and download:
+    folder = local_folder(model)
+    if model and download and not folder:
+        with suppress(Exception):  # the Hub has no such id or cannot be reached, and the caller names the cure
             folder = Path(huggingface_hub.hf_hub_download(model, "config.json", etag_timeout=5)).parent
-        config = folder and files.read_json(folder / "config.json")
-    except Exception:  # no such id or no network: the caller names the cure
-        return None
-    return config if isinstance(config, dict) else None
+    config = folder and files.read_json(folder / "config.json")
+    return config if isinstance(config, dict) else {}
 
 
 def _config_by_name(names: str) -> dict[str, Any]:
@@ -101,13 +129,18 @@ def _config_by_name(names: str) -> dict[str, Any]:
     return {**kimi, "architectures": ["DeepseekV3ForCausalLM"]} if _KIMI.search(names) else {}
 
 
-def require_one_model(settings: Mapping[Path, Settings]) -> None:
-    """Each OUT must have an identity that the first OUT has too."""
-    (first_out, first), *others = settings.items()
-    for out, other in others:
-        found = [differences(Identity(**a), Identity(**b)) for a in first.identities for b in other.identities]
-        if all(found):
-            raise UsageError(
-                f"{one_line(out)} was not made by the model of {one_line(first_out)}: {one_line(found[0][0])}. "
-                "A drafter learns one model, so export them apart. If it is the same model, pass --accept-changes."
-            )
+def stated_dtype(config: Mapping[str, Any]) -> str:
+    """Return the dtype in a transformers config. Like SGLang, this takes a config without a dtype as float32."""
+    return str(config.get("dtype") or config.get("torch_dtype") or "float32")
+
+
+def served_dtype(dtype: str) -> str:
+    """Return the dtype in which SGLang loads weights of this dtype when it is given no --dtype."""
+    return "float16" if dtype == "float32" else dtype
+
+
+def context_length(config: Mapping[str, Any]) -> int:
+    """Return the longest context that SGLang allows for a model or a drafter with this transformers config."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    is_scaled_already = "original_max_position_embeddings" in rope or rope.get("rope_type") == "llama3"
+    return int(config["max_position_embeddings"] * (1 if is_scaled_already else rope.get("factor") or 1))

@@ -12,9 +12,8 @@ from pipeline.core import files
 from pipeline.core.errors import UsageError
 from pipeline.drafters import history
 from pipeline.drafters.checkpoint import open_checkpoint
-from pipeline.drafters.interface import CONFIG, Checkpoint, Trainable
-from pipeline.drafters.target import Target
-from pipeline.drafters.target_model import TargetModel
+from pipeline.drafters.interface import CONFIG, Checkpoint, Recipe, Trainable
+from pipeline.drafters.target import TargetModel
 from pipeline.drafters.weights import INDEX, SINGLE, Weights, write_tensors
 from pipeline.export_files import trained
 
@@ -24,15 +23,14 @@ class WarmStart:
     """The drafter of --from-drafter, as `export` needs it."""
 
     name: str
-    vocabulary: NDArray[np.int64]  # the target's ids that it can propose
-    is_reduced: bool
-    layer_ids: list[int]  # empty for the default layers
-    steps: int
-    write: Callable[[Path], None]  # into a new folder, as a speculators checkpoint
-    warnings: Callable[[int], Iterable[str]]  # given the job's longest row
+    vocabulary: NDArray[np.int64]  # the ids of the model's tokens that the drafter can propose
+    is_reduced: bool  # whether that is only a part of the model's vocabulary
+    recipe: Recipe
+    write: Callable[[Path], None]  # writes the drafter into a new folder, as a speculators checkpoint
+    warnings: Callable[[int], Iterable[str]]  # takes the length of the job's longest row
 
 
-def load_warm_start(name: str, target: Target) -> WarmStart:
+def load_warm_start(name: str, target: TargetModel) -> WarmStart:
     """Check the drafter in the folder or Hub repository `name`, and prepare it for fine-tuning.
 
     The config is checked before the weights are downloaded.
@@ -42,20 +40,18 @@ def load_warm_start(name: str, target: Target) -> WarmStart:
             f"No config.json of {target.path} can be read, so the drafter cannot be checked against the model. "
             "Export where that folder or the Hub can be reached."
         )
-    model = TargetModel(target.path, target.architectures, target.config)
     path = Path(name).expanduser()
     is_local = path.exists()
     checkpoint = open_checkpoint(path if is_local else _download(name, [CONFIG]))
-    trainable = checkpoint.trainable(name, model)
+    trainable = checkpoint.trainable(name, target)
     if not is_local:
         _download(name, ["model*.safetensors", INDEX, trained.FILE])
-    weights = checkpoint.trainable_weights(model)
+    weights = checkpoint.trainable_weights(target)
     return WarmStart(
         name=name if not is_local else path.resolve().name,  # no path of this machine, as the card may be published
         vocabulary=checkpoint.vocabulary,
         is_reduced="d2t" in weights,
-        layer_ids=trainable.layer_ids,
-        steps=trainable.steps,
+        recipe=trainable.recipe,
         write=partial(_write, trainable, weights, _trained_on(checkpoint, path if is_local else None)),
         warnings=partial(_warnings, checkpoint, trainable),
     )

@@ -1,7 +1,7 @@
 """Freeze a checked, shuffled training set in a trainer's format."""
 
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -55,7 +55,6 @@ def _parser() -> cli.Parser:
 
 
 def _export(flags: Namespace) -> int:
-    from pipeline.drafters.target import require_one_model
     from pipeline.export.build import build
 
     if flags.new_holdout and flags.holdout is None and not flags.holdout_from:
@@ -64,7 +63,7 @@ def _export(flags: Namespace) -> int:
     folders = _chosen_folders(outs, flags.dataset)
     settings = {out: _settings_of(out) for out in outs}
     if not flags.accept_changes:
-        require_one_model(settings)
+        _require_one_model(settings)
     options = _options(flags, outs[0], settings[outs[0]], folders, _configs(flags.config, settings.values()))
     for folder in folders:
         _warn_of_unsealed(folder, folder.path if len(outs) > 1 else folder.name)
@@ -96,6 +95,20 @@ def _settings_of(out: Path) -> "Settings":
     )
 
 
+def _require_one_model(settings: Mapping[Path, "Settings"]) -> None:
+    """Raise an error unless every OUT shares a model identity with the first OUT."""
+    from pipeline.core.identity import Identity, differences
+
+    (first_out, first), *others = settings.items()
+    for out, other in others:
+        found = [differences(Identity(**a), Identity(**b)) for a in first.identities for b in other.identities]
+        if all(found):
+            raise UsageError(
+                f"{one_line(out)} was not made by the model of {one_line(first_out)}: {one_line(found[0][0])}. "
+                "A drafter learns one model, so export them apart. If it is the same model, pass --accept-changes."
+            )
+
+
 def _configs(named: Path | None, settings: Iterable["Settings"]) -> list["Config"]:
     """Return the config of --config, or else those that the runs used, or else the default config."""
     from pipeline.core.config import load_config
@@ -108,7 +121,8 @@ def _configs(named: Path | None, settings: Iterable["Settings"]) -> list["Config
 def _options(
     flags: Namespace, out: Path, settings: "Settings", folders: Sequence["Folder"], configs: Sequence["Config"]
 ) -> "Options":
-    from pipeline.drafters.target import find_target
+    from pipeline.drafters.checkpoint import DEFAULT_KIND
+    from pipeline.drafters.target import find_target_model
     from pipeline.drafters.warm_start import load_warm_start
     from pipeline.export import mix
     from pipeline.export.training_set import Options
@@ -118,22 +132,27 @@ def _options(
         raise UsageError(f"--from-drafter makes a checkpoint for speculators. Leave out --format {flags.format}.")
     shares = mix.parse(flags.mix, sorted({folder.name for folder in folders})) if flags.mix else None
     needs_size = flags.format == "specforge" and not flags.target_vocab_size
-    target = find_target(settings, flags.target_vocab_size, download=needs_size or bool(flags.from_drafter))
-    if needs_size and not target.vocab_size:
+    model_path = settings.identities[0].get("model_path") or settings.identities[0]["model"]
+    target = find_target_model(model_path, settings.models, download=needs_size or bool(flags.from_drafter))
+    target_size = flags.target_vocab_size or target.vocab_size
+    if needs_size and not target_size:
         raise UsageError(
             f"t2d needs the size of the model's vocabulary, and no config.json of {one_line(target.path)} can be "
             "read. Pass --target-vocab-size with its `vocab_size`."
         )
-    draft_size = flags.draft_vocab_size or min(DRAFT_VOCAB_SIZE, target.vocab_size or DRAFT_VOCAB_SIZE)
-    if target.vocab_size and draft_size > target.vocab_size:
+    draft_size = flags.draft_vocab_size or min(DRAFT_VOCAB_SIZE, target_size or DRAFT_VOCAB_SIZE)
+    if target_size and draft_size > target_size:
         raise UsageError(
-            f"--draft-vocab-size {draft_size} is larger than the model's vocabulary of {target.vocab_size}. Lower it."
+            f"--draft-vocab-size {draft_size} is larger than the model's vocabulary of {target_size}. Lower it."
         )
+    warm_start = None if flags.from_drafter is None else load_warm_start(flags.from_drafter, target)
     return Options(
         to=flags.to or out.resolve().with_name(f"{out.resolve().name}-{flags.format}"),
         format=flags.format,
         target=target,
+        target_vocab_size=target_size,
         draft_vocab_size=draft_size,
+        recipe=warm_start.recipe if warm_start else DEFAULT_KIND.recipe_for_new(target, draft_size),
         seed=flags.seed,
         max_length=flags.max_length,
         drop_truncated=flags.drop_truncated,
@@ -150,7 +169,7 @@ def _options(
             if flags.keep_secrets or all(config.datasets.get(folder.name, config).keep_secrets for config in configs)
         },
         force=flags.force,
-        warm_start=None if flags.from_drafter is None else load_warm_start(flags.from_drafter, target),
+        warm_start=warm_start,
     )
 
 

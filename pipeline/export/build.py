@@ -119,7 +119,7 @@ def _count(
 def _require_trainable(options: Options, contents: Contents) -> None:
     if not contents.rows:
         raise PipelineError("\n".join(["Nothing to export.", *card.why_empty(contents)]))
-    size = options.target.vocab_size
+    size = options.target_vocab_size
     if size and contents.highest_token >= size and options.format != "messages":
         raise UsageError(
             f"The data holds token {contents.highest_token}, so its vocabulary exceeds {size}. "

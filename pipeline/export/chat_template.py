@@ -1,19 +1,19 @@
 """Whether a model's chat template drops the reasoning when a trainer renders a finished conversation with it."""
 
-import re
 from pathlib import Path
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipeline.core import files
-from pipeline.drafters.target import Target, local_folder
-
-_DROPS_REASONING = re.compile(r"kimi.?k2", re.IGNORECASE)  # for a model whose template is not on this machine
+from pipeline.drafters.target import TargetModel, local_folder
 
 
-def drops_reasoning(target: Target, turns: int) -> bool:
-    """Render a conversation with this many answers, and return whether the reasoning of any answer is missing."""
+def drops_reasoning(target: TargetModel, turns: int) -> bool:
+    """Render a conversation with this many answers, and return whether the reasoning of any answer is missing.
+
+    If the template is not on this machine or cannot be rendered here, the table of families decides.
+    """
     thoughts = [f"The thought of turn {turn}." for turn in range(turns)]
     messages = []
     for thought in thoughts:
@@ -26,7 +26,7 @@ def drops_reasoning(target: Target, turns: int) -> bool:
             return not all(thought in text for thought in thoughts)
     except (jinja2.TemplateError, TypeError):  # the template needs functions that only transformers provides
         pass
-    return any(map(_DROPS_REASONING.search, [target.path, *target.architectures, *target.served_names]))
+    return bool(target.family and target.family.template_drops_reasoning)
 
 
 def _template_of(folder: Path | None) -> str | None:

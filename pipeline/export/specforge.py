@@ -9,6 +9,7 @@ import numpy as np
 import orjson
 
 from pipeline.export import torch_file
+from pipeline.export.overrides import model_overrides
 from pipeline.export.training_set import Contents, Options
 from pipeline.store.schema import Record, mask_of
 
@@ -22,15 +23,15 @@ def write(folder: Path, conversations: Iterable[list[Record]], options: Options,
             mask = np.frombuffer(mask_of(record), np.uint8)
             row = {"id": record["id"], "input_ids": record["input_ids"], "loss_mask": mask}
             file.write(orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
-    assert options.target.vocab_size, "the command refuses this format without it"
+    assert options.target_vocab_size, "the command refuses this format without it"
     draft_ids = contents.vocabulary.most_common(options.draft_vocab_size)
     d2t = draft_ids - np.arange(len(draft_ids))  # draft id + d2t[draft id] = target id
-    t2d = np.isin(np.arange(options.target.vocab_size), draft_ids)
+    t2d = np.isin(np.arange(options.target_vocab_size), draft_ids)
     torch_file.save_tensors(folder / MAPPING, {"d2t": d2t, "t2d": t2d})
 
 
 def next_step(options: Options, contents: Contents) -> tuple[str, str]:
-    command = ["specforge", "train", "--config", "run.yaml", *options.target.overrides()]
+    command = ["specforge", "train", "--config", "run.yaml", *model_overrides(options.target)]
     command += [f"model.vocab_mapping_path={options.to / MAPPING}", f"data.prompts_path={options.to / DATA}"]
     command += [f"data.max_length={options.max_length or contents.longest_row}"]
     advice = (

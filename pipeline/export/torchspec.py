@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pipeline.export.overrides import model_overrides
 from pipeline.export.training_set import Contents, Options
 from pipeline.store.schema import SCHEMA, TRAINING_COLUMNS, Record, to_batch
 
@@ -24,7 +25,7 @@ def write(folder: Path, conversations: Iterable[list[Record]], options: Options,
 
 
 def next_step(options: Options, contents: Contents) -> tuple[str, str]:
-    command = ["python", "-m", "torchspec.train_entry", "--config", "run.yaml", *options.target.overrides()]
+    command = ["python", "-m", "torchspec.train_entry", "--config", "run.yaml", *model_overrides(options.target)]
     # TorchSpec refuses token ids while it defers tokenization, as its config for Kimi-K2.5 does. It also refuses a row
     # that is longer than max_seq_length.
     command += [f"dataset.train_data_path={options.to / DATA}", "dataset.defer_tokenization=false"]

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.core.records import Origin, TokenIds
-from pipeline.drafters.target import Target
+from pipeline.drafters.interface import Recipe
+from pipeline.drafters.target import TargetModel
 from pipeline.drafters.warm_start import WarmStart
 from pipeline.store.attribution import Source
 from pipeline.store.gate import Barred
@@ -23,8 +24,10 @@ _NEVER = np.iinfo(np.int64).max
 class Options:
     to: Path
     format: str
-    target: Target
+    target: TargetModel
+    target_vocab_size: int | None  # None if neither the user nor the model's config.json gives it
     draft_vocab_size: int
+    recipe: Recipe  # how speculators is to train the drafter
     seed: int
     max_length: int | None
     drop_truncated: bool

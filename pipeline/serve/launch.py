@@ -15,7 +15,7 @@ from pipeline.core.families import family_of
 from pipeline.drafters import serving
 from pipeline.drafters.checkpoint import open_checkpoint
 from pipeline.drafters.interface import Checkpoint
-from pipeline.drafters.target_model import TargetModel, read_target_model
+from pipeline.drafters.target import TargetModel, read_target_model
 from pipeline.serve.shown import secrets_in, shown_command, split_flags
 
 MEMORY_FRACTION = "0.85"

@@ -8,7 +8,8 @@ import yaml
 
 from lab import real
 from lab.commands import with_trainers
-from pipeline.drafters.target import Target
+from pipeline.drafters.target import find_target_model
+from pipeline.export.overrides import model_overrides
 from support import ROOT, Project
 
 pytestmark = pytest.mark.slow
@@ -34,7 +35,7 @@ def seen(exported):
     project, commands = exported
     job = {
         **commands,
-        "kimi_overrides": Target("moonshotai/Kimi-K2.5", None, remote_code=True, nested_weights=True).overrides(),
+        "kimi_overrides": model_overrides(find_target_model("moonshotai/Kimi-K2.5", (), download=False)),
         "draft_sizes": DRAFT_SIZES,
         "target_size": json.loads((real.toy_model() / "config.json").read_text())["vocab_size"],
         "run_yaml": yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1]),

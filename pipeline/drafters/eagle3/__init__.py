@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from pipeline.client.speculation import PORTABLE_BACKEND, drafter_flags
 from pipeline.core.errors import UsageError
-from pipeline.drafters.eagle3 import configs, weight_checks
+from pipeline.drafters.eagle3 import configs, recipes, weight_checks
 from pipeline.drafters.eagle3.configs import SglangConfig, SpeculatorsConfig, Verifier
 from pipeline.drafters.eagle3.weight_checks import EMBEDDING, HEAD, MAP, TARGET_COPIES
-from pipeline.drafters.interface import CONFIG, Checkpoint, Trainable, indented, parse_config
+from pipeline.drafters.interface import CONFIG, Checkpoint, Recipe, Trainable, indented, parse_config
 from pipeline.drafters.notes import Notes, Training
-from pipeline.drafters.target_model import USUAL_DTYPE, TargetModel, context_length, stated_dtype
+from pipeline.drafters.target import USUAL_DTYPE, TargetModel, context_length, stated_dtype
 from pipeline.drafters.weights import BFLOAT16, Tensor, Weights
 
 FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
@@ -38,7 +38,7 @@ class Eagle3(Checkpoint):
 
     @classmethod
     def recognise(cls, folder: Path, config: dict[str, Any]) -> Self | None:
-        if config.get("speculators_model_type") == "eagle3":
+        if config.get("speculators_model_type") == configs.SPECULATOR_TYPE:
             trained = parse_config(SpeculatorsConfig, config, folder)
             converted = configs.to_sglang(trained, USUAL_DTYPE, Training())
             return cls(folder, parse_config(SglangConfig, converted, folder), trained)
@@ -46,6 +46,10 @@ class Eagle3(Checkpoint):
         if is_eagle3 and "transformer_layer_config" not in config:
             return cls(folder, parse_config(SglangConfig, config, folder), None)
         return None
+
+    @classmethod
+    def recipe_for_new(cls, target: TargetModel, draft_vocab_size: int) -> Recipe:
+        return recipes.recipe_for_new(target, draft_vocab_size)
 
     @property
     def needs_converting(self) -> bool:
@@ -141,7 +145,7 @@ class Eagle3(Checkpoint):
         if "factor" not in (layer.rope_parameters or layer.rope_scaling or {}) and target.context_length:
             layer.max_position_embeddings = max(layer.max_position_embeddings, target.context_length)
         positions = context_length(layer.model_dump())
-        return Trainable(configs.speculators_json(config), config.layer_ids, config.steps, positions)
+        return Trainable(configs.speculators_json(config), recipes.recipe_for_fine_tuning(config, target), positions)
 
     def trainable_weights(self, target: TargetModel) -> Weights:
         """Return the weights, with NaN in place of those that SGLang takes from the model.

@@ -11,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from pipeline.client.speculation import DRAFT_STEPS, PORTABLE_BACKEND
 from pipeline.core.families import runs_on_deepseek_v2_code
 from pipeline.drafters.notes import Notes, Training
-from pipeline.drafters.target_model import TargetModel
+from pipeline.drafters.target import TargetModel
 
+SPECULATOR_TYPE = "eagle3"  # the name of this kind in speculators
 LLAMA = "LlamaForCausalLMEagle3"
 MLA = "Eagle3DeepseekV2ForCausalLM"
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
@@ -61,7 +62,7 @@ class Proposal(BaseModel):
 
 
 class Speculation(BaseModel):
-    algorithm: str = "eagle3"
+    algorithm: str = SPECULATOR_TYPE
     default_proposal_method: str = "greedy"
     proposal_methods: list[Proposal] = Field(default=[Proposal()], min_length=1)
     verifier: Verifier = Verifier()
@@ -241,7 +242,7 @@ def speculators_json(config: SpeculatorsConfig) -> dict[str, Any]:
         **config.model_dump(),
         "transformer_layer_config": config.transformer_layer_config.model_dump(exclude_unset=True),
         "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
+        "speculators_model_type": SPECULATOR_TYPE,
         # The trainer keeps the weights in this dtype. In bfloat16, a small fine-tuning step would be rounded away.
         "dtype": "float32",
     }

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.drafters.eagle3.configs import SglangConfig
-from pipeline.drafters.target_model import TargetModel
+from pipeline.drafters.target import TargetModel
 from pipeline.drafters.weights import Tensor
 
 Shape = tuple[int, ...]

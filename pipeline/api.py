@@ -11,11 +11,11 @@ import orjson
 
 from pipeline.core.errors import PipelineError, UsageError
 from pipeline.export.messages import as_messages
-from pipeline.planning import lookup
 from pipeline.rules import checks
 from pipeline.status.state import read_status
 from pipeline.store.layout import Folder, chosen_folders
 from pipeline.store.rejects import read_rejects
+from pipeline.store.walk import walk_conversations
 
 __all__ = ["PipelineError", "check_reply", "open"]
 
@@ -36,8 +36,8 @@ class Out:
 
     def conversations(self, dataset: str | None = None) -> Iterator[dict[str, Any]]:
         """Each conversation that has ended, as a line of `export --format messages` with its `ending` added."""
-        places = (place for folder in self._folders(dataset) for place in lookup.locate_all(folder))
-        stored = (found.turns for found in lookup.load(places) if found.turns and found.turns[-1]["ending"])
+        walked = (one.turns for folder in self._folders(dataset) for one in walk_conversations(folder))
+        stored = (turns for turns in walked if turns[-1]["ending"])
         return (orjson.loads(orjson.dumps(as_messages(turns))) | {"ending": turns[-1]["ending"]} for turns in stored)
 
     def rejects(self, dataset: str | None = None) -> Iterator[dict[str, Any]]:

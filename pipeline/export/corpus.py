@@ -125,9 +125,7 @@ def without_copies(entries: Iterable[Entry], contents: Contents) -> list[Entry]:
 
 
 def _checked_shards(folder: Folder) -> Iterator[tuple[Path, list[list[Record]]]]:
-    inspector = Inspector(folder)
-    for path in inspector.paths():
-        verdict, conversations = inspector.check_rows(path)
+    for verdict, conversations in Inspector(folder).walk():
         if verdict.problems:
             raise PipelineError(
                 f"{one_line(verdict.path)} is bad ({counted(verdict.problems)}), so nothing was exported. Run "

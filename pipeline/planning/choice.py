@@ -7,9 +7,10 @@ import re
 import unicodedata
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,8 +25,7 @@ from pipeline.store.layout import Folder
 from pipeline.store.removed import fingerprint, read_removed, texts_in
 from pipeline.store.schema import prompt_of
 from pipeline.store.settings import read_settings
-from pipeline.store.shards import Seal
-from pipeline.store.snapshot import read_consistently
+from pipeline.store.walk import ShardFilter, every_shard, list_shards, walk_shards
 
 LISTED_MATCHES = 5
 _SAMPLE_AND_TURN = re.compile(r"(?<=[0-9a-f]{24})(\.\d+)?(-\d+)?$")
@@ -72,7 +72,7 @@ def choose(folders: Sequence[Folder], choice: Choice, everywhere: bool) -> Chose
             found.append(_with_text(folder, choice.matching, everywhere, chosen))
         if choice.model:
             # Not in quarantine: another model may have made that conversation again.
-            rows = entries(folder, False, lambda seal: choice.model in seal.tally.models, chosen.unreadable)
+            rows = entries(folder, False, lambda tally: choice.model in tally.models, chosen.unreadable)
             found.append({conversation for conversation, row in rows if row.get("model") == choice.model})
         if choice.superseded:
             found.append(superseded_ids(folder, strict=True))
@@ -80,12 +80,14 @@ def choose(folders: Sequence[Folder], choice: Choice, everywhere: bool) -> Chose
     return chosen
 
 
-def entries(
-    folder: Folder, everywhere: bool, needs_rows: Callable[[Seal], bool], unreadable: set[Path]
-) -> Iterator[Entry]:
-    """Yield every row, reject and line of the dataset. One that a live run moves meanwhile may come twice.
+def entries(folder: Folder, everywhere: bool, needs_rows: ShardFilter, unreadable: set[Path]) -> Iterator[Entry]:
+    """Yield every row, reject and line of the dataset, also the damaged ones that a search must still find.
 
-    Journals come before shards, and journals that appear meanwhile are read too, so no row is missed.
+    A shard that `needs_rows` turns down is not opened, and gives only the ids of its conversations. Shards that cannot
+    be read whole are added to `unreadable`.
+
+    A live run moves rows from journals to shards, so the journals are read first. No row is missed that way, but a row
+    may come twice.
     """
     if everywhere:
         yield from entries_of_log(folder.path / LINES)
@@ -99,14 +101,20 @@ def entries(
     for path in logs():
         if path not in first or path.name.endswith("-open.jsonl"):  # a writer rewrites that journal in place
             yield from entries_of_log(path)
-    for shard in shards_of(folder) if everywhere else read_consistently([folder], folder.sealed):
-        yield from entries_of_shard(folder, shard, needs_rows, unreadable)
+    to_open = {}
+    for path, seal in list_shards(folder, partial(shards_of, folder) if everywhere else folder.sealed).items():
+        if seal and path.parent == folder.shards and not needs_rows(seal.tally):
+            yield from ((conversation, {}) for conversation in seal.tally.prompt_ids)
+        else:
+            to_open[path] = seal
+    for shard in walk_shards(folder, to_open):
+        yield from entries_of_shard(shard, unreadable)
 
 
 def _with_text(folder: Folder, text: str, everywhere: bool, chosen: Chosen) -> set[str]:
     pattern = re.compile(r"\s+".join(map(re.escape, _folded(text).split())))
     found = set()
-    for conversation, entry in entries(folder, everywhere, lambda _: True, chosen.unreadable):
+    for conversation, entry in entries(folder, everywhere, every_shard, chosen.unreadable):
         if matches := [one for one in _texts_of(entry) if pattern.search(_folded(one))]:
             found.add(conversation)
             chosen.texts.update(map(fingerprint, matches))

@@ -1,111 +1,86 @@
-"""Find conversations for `show`, in shards, journals and rejects. Only the shards that hold one are opened."""
+"""Find the conversations that `show` prints, each together with its latest rejected turn."""
 
-from collections.abc import Iterable, Iterator, Sequence, Set
-from dataclasses import dataclass, field
-from itertools import groupby
-from pathlib import Path
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, replace
 
-from pipeline.core.errors import PipelineError
 from pipeline.core.records import Reject
-from pipeline.core.text import command_line, one_line
 from pipeline.planning.choice import Choice, choose
-from pipeline.store.hashes import checksum
 from pipeline.store.layout import Folder
 from pipeline.store.rejects import read_rejects
-from pipeline.store.schema import Record, conversation_of, conversations, is_whole
-from pipeline.store.shards import read_rows
-from pipeline.store.snapshot import read_newest, take_snapshot
-
-
-@dataclass
-class Location:
-    """Where one conversation is."""
-
-    folder: Folder
-    id: str
-    shard: Path | None = None
-    shard_has_truncated: bool = False
-    journalled: list[Record] = field(default_factory=list)
-    reject: Reject | None = None  # its latest
-
-    @property
-    def full_id(self) -> str:
-        return f"{self.folder.name}-{self.id}"
+from pipeline.store.schema import Record
+from pipeline.store.snapshot import Snapshot, take_snapshot
+from pipeline.store.walk import ShardFilter, every_shard, refuse_damage, walk_conversations
 
 
 @dataclass(frozen=True)
 class Found:
-    location: Location
+    """A conversation that is stored, or whose first turn was rejected."""
+
+    dataset: str
+    id: str
     turns: list[Record]
+    is_in_shard: bool
+    reject: Reject | None  # None if no turn was rejected, or if the rejected turn has been stored since
 
     @property
-    def reject(self) -> Reject | None:
-        """A reject no longer counts once its turn has been stored."""
-        reject = self.location.reject
-        return reject if reject and reject.turn >= len(self.turns) else None
+    def full_id(self) -> str:
+        return f"{self.dataset}-{self.id}"
 
 
-def locate_all(folder: Folder, only: Set[str] | None = None) -> list[Location]:
-    """Return where each conversation is, or `only` these. Raises PipelineError if a lost shard may hold any of them."""
-    locations: dict[str, Location] = {}
-    snapshot = take_snapshot(folder)
-    for shard, seal in snapshot.seals.items():
-        for identifier in seal.tally.prompt_ids:
-            locations[identifier] = Location(folder, identifier, shard, seal.tally.truncated > 0)
-    for identifier, turns in snapshot.journalled.conversations.items():
-        locations.setdefault(identifier, Location(folder, identifier, journalled=turns))
-    for reject in read_rejects(folder):
-        locations.setdefault(reject.conversation_id, Location(folder, reject.conversation_id)).reject = reject
-    if snapshot.lost and (only is None or not only <= locations.keys()):
-        raise _damaged(folder, snapshot.lost[0])
-    return [place for place in locations.values() if only is None or place.id in only]
+@dataclass(frozen=True)
+class Selection:
+    """Some conversations of one dataset. Their rows have not been read yet."""
+
+    folder: Folder
+    ids: Set[str]
+    snapshot: Snapshot
+    rejects: dict[str, Reject]  # the latest reject of each conversation of the dataset
+
+    def only(self, ids: Set[str]) -> "Selection":
+        return replace(self, ids=self.ids & ids)
+
+    def stored(self) -> "Selection":
+        """Return the selection without the conversations that have no stored turn."""
+        return self.only(self.snapshot.stored_ids())
+
+    def load(self, needs_shard: ShardFilter = every_shard) -> Iterator[Found]:
+        """Yield the stored conversations, and then those whose first turn was rejected."""
+        for stored in walk_conversations(self.folder, self.ids, needs_shard=needs_shard, snapshot=self.snapshot):
+            reject = self.rejects.get(stored.id)
+            reject = reject if reject and reject.turn >= len(stored.turns) else None
+            yield Found(self.folder.name, stored.id, stored.turns, stored.shard is not None, reject)
+        not_stored = self.ids - self.snapshot.stored_ids()
+        for name, reject in self.rejects.items():
+            if name in not_stored:
+                yield Found(self.folder.name, name, [], is_in_shard=False, reject=reject)
+
+    def rejected(self, reason: str | None) -> Iterator[Found]:
+        """Yield the conversations that have a rejected turn. `reason` limits them to one reason."""
+        candidates = {name for name, reject in self.rejects.items() if reason in (None, reject.reason)}
+        return (found for found in self.only(candidates).load() if found.reject)
+
+    def truncated(self) -> Iterator[Found]:
+        """Yield the conversations whose last reply ran out of tokens."""
+        candidates = self.stored().load(lambda tally: tally.truncated > 0)
+        return (found for found in candidates if found.turns[-1]["finish_reason"] == "length")
 
 
-def locate(folders: Sequence[Folder], choice: Choice) -> list[Location]:
-    """With no condition, all."""
-    if not choice.conditions:
-        return [place for folder in folders for place in locate_all(folder)]
-    chosen = choose(folders, choice, everywhere=False)
-    for shard in chosen.unreadable:
-        raise _damaged(folders[0], shard)
-    if choice == Choice(choice.ids):
-        return [place for folder, ids in chosen.conversations.items() for place in locate_all(folder, ids)]
-    # A search is complete only if no shard is lost, which `locate_all` checks.
-    return [place for folder, ids in chosen.conversations.items() for place in locate_all(folder) if place.id in ids]
+def select(folders: Sequence[Folder], choice: Choice) -> list[Selection]:
+    """Return the conversations of each dataset that meet the choice. A choice with no condition takes them all.
 
-
-def rejected(locations: Sequence[Location], reason: str | None = None) -> Iterator[Found]:
-    possible = (place for place in locations if place.reject and reason in (None, place.reject.reason))
-    return (found for found in load(possible) if found.reject)
-
-
-def truncated(locations: Sequence[Location]) -> Iterator[Found]:
-    possible = (place for place in locations if place.shard_has_truncated or place.journalled)
-    return (found for found in load(possible) if found.turns[-1]["finish_reason"] == "length")
-
-
-def load(locations: Iterable[Location]) -> Iterator[Found]:
-    """Neighbours in one shard are read together."""
-    for (folder, shard), neighbours in groupby(locations, lambda place: (place.folder, place.shard)):
-        stored = _whole_conversations(folder, shard) if shard else {}
-        absent = set()
-        for place in neighbours:
-            if shard and place.id not in stored:
-                absent.add(place.id)
-            else:
-                yield Found(place, stored.get(place.id, place.journalled))
-        if shard and absent:  # the shard is damaged, or another command has moved or erased these conversations
-            moved = locate_all(folder, absent)
-            if any(place.shard == shard for place in moved):
-                raise _damaged(folder, shard)
-            yield from load(moved)
-
-
-def _whole_conversations(folder: Folder, shard: Path) -> dict[str, list[Record]]:
-    data = read_newest(folder, shard)[2] or b""
-    intact = (record for record, _ in read_rows(data) if record["checksum"] == checksum(record))
-    return {conversation_of(turns[0]): turns for turns in conversations(intact) if is_whole(turns)}
-
-
-def _damaged(folder: Folder, shard: Path) -> PipelineError:
-    return PipelineError(f"{one_line(shard)} is damaged or missing. Run `{command_line('validate', folder.out)}`.")
+    Raises PipelineError if a damaged or missing shard may hold a conversation that belongs in the result.
+    """
+    chosen = choose(folders, choice, everywhere=False) if choice.conditions else None
+    for shard in chosen.unreadable if chosen else ():
+        refuse_damage(folders[0], shard)
+    selections = []
+    for folder in folders:
+        snapshot = take_snapshot(folder)
+        rejects = {reject.conversation_id: reject for reject in read_rejects(folder)}
+        known = snapshot.stored_ids() | rejects.keys()
+        ids = chosen.conversations[folder] if chosen else known
+        has_found_named_ids = chosen and choice == Choice(choice.ids) and ids <= known
+        if snapshot.lost and not has_found_named_ids:
+            refuse_damage(folder, snapshot.lost[0])
+        selections.append(Selection(folder, ids & known, snapshot, rejects))
+    return selections

@@ -7,9 +7,10 @@ of `ingest`, which were never in a plan.
 from pipeline.core import files
 from pipeline.core.records import Origin
 from pipeline.planning.plan import HEADER, LINES, damaged, is_damaged, prompt_ids, read_plan
-from pipeline.store.inventory import Inventory, read_stored, take_inventory
+from pipeline.store.inventory import Inventory, take_inventory
 from pipeline.store.layout import Folder
-from pipeline.store.schema import conversation_of, prompt_of
+from pipeline.store.schema import prompt_of
+from pipeline.store.walk import OnDamage, refuse_damage, walk_conversations, warn_of_damage
 
 
 def superseded_ids(folder: Folder, inventory: Inventory | None = None, *, strict: bool = False) -> set[str]:
@@ -19,7 +20,8 @@ def superseded_ids(folder: Folder, inventory: Inventory | None = None, *, strict
     """
     if not files.exists(folder.path / HEADER) and not files.exists(folder.path / LINES):
         return set()
-    outside = generated_outside(folder, inventory or take_inventory(folder), set(prompt_ids(folder.path)))
+    on_damage = refuse_damage if strict else warn_of_damage
+    outside = _generated_outside(folder, inventory or take_inventory(folder), set(prompt_ids(folder.path)), on_damage)
     if outside and is_damaged(folder.path):
         if strict:
             raise damaged(f"The plan in {folder.path}", "which conversations are superseded")
@@ -34,10 +36,10 @@ def describe_new_plan(folder: Folder, earlier: set[str], ids: set[str], barred: 
     if not earlier:
         return []
     new = f"{len(ids - earlier):,} prompts are new"
-    superseded = generated_outside(folder, take_inventory(folder), ids | barred)
+    superseded = _generated_outside(folder, take_inventory(folder), ids | barred, warn_of_damage)
     if not superseded:
         return [f"{new}, and no stored conversation is superseded."]
-    rows = sum(map(len, read_stored(folder, superseded)))
+    rows = sum(len(stored.turns) for stored in walk_conversations(folder, superseded, on_damage=warn_of_damage))
     return [
         f"warning: {new}, and {len(superseded):,} stored conversations ({rows:,} rows) are superseded: their prompts "
         "have left the plan. They stay in OUT, and `export` will ask whether to train on them. "
@@ -45,7 +47,7 @@ def describe_new_plan(folder: Folder, earlier: set[str], ids: set[str], barred: 
     ]
 
 
-def generated_outside(folder: Folder, inventory: Inventory, prompts: set[str]) -> set[str]:
+def _generated_outside(folder: Folder, inventory: Inventory, prompts: set[str], on_damage: OnDamage) -> set[str]:
     """The generated conversations whose prompt is not among `prompts`."""
     found: set[str] = set()
     beside_ingested: set[str] = set()  # only their rows tell which is which
@@ -53,5 +55,7 @@ def generated_outside(folder: Folder, inventory: Inventory, prompts: set[str]) -
         if tally.retokenized < tally.rows:
             outside = (one for one in tally.prompt_ids if prompt_of(one) not in prompts)
             (beside_ingested if tally.retokenized else found).update(outside)
-    firsts = (turns[0] for turns in read_stored(folder, beside_ingested))
-    return found | {conversation_of(first) for first in firsts if first["origin"] == Origin.GENERATED}
+    for stored in walk_conversations(folder, beside_ingested, on_damage=on_damage) if beside_ingested else ():
+        if stored.turns[0]["origin"] == Origin.GENERATED:
+            found.add(stored.id)
+    return found

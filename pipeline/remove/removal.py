@@ -27,11 +27,12 @@ from pipeline.store.rejects import DISCARDED, RETRIED
 from pipeline.store.removed import Removed, openings, read_removed, write_removed
 from pipeline.store.schema import prompt_of
 from pipeline.store.settings import upgrade
+from pipeline.store.shards import Tally
 
 # Our files that hold only ids, counts and settings.
 _WITHOUT_TEXT = {
     *(layout.SETTINGS, layout.STATE, layout.INFO, layout.REMOVED, REMOVING),
-    *(plan.HEADER, EXCLUDED_IDS, layout.EXCLUSIONS, layout.HOLDOUT, DISCARDED, ATTEMPTS),
+    *(plan.HEADER, EXCLUDED_IDS, layout.EXCLUSIONS, layout.HOLDOUT, layout.WITHHELD_LIST, DISCARDED, ATTEMPTS),
 }
 _OF_RUNS = (".run-", "..run-", ".speed-", "..speed-")  # heartbeats and speeds, and their drafts
 
@@ -52,10 +53,11 @@ def remove(folders: Sequence[Folder], choice: Choice, erase: bool) -> Removal:
     if erase:
         _refuse_live_runs(out)
     read_removed(out)  # if it is damaged, nothing is changed
-    wanted, unreadable = _to_remove(folders, choice)
     with write_lock(out) if erase else nullcontext():
+        # The search holds the lock too. Otherwise it could miss rows that `export --exclude` is moving between shards.
+        wanted, unreadable = _to_remove(folders, choice)
         if erase:
-            _finish(out)  # that of another `remove`, which was killed while this one was choosing
+            _finish(out)  # another `remove` may have been killed while this command waited for the lock
             write_removed(out, wanted, REMOVING)
         removal = _finish(out) if erase else _sweep(out, wanted, erase=False)
         if choice.matching:
@@ -122,7 +124,7 @@ def _sweep(out: Path, wanted: Removed, erase: bool) -> Removal:
         swept.found[folder.path / plan.LINES] = sum(one in prompts for one in plan.prompt_ids(folder.path))
         if erase:
             plan.erase_prompts(folder.path, prompts)
-            _delete_drafts(folder)
+            _delete_temporary_files(folder)
         if plan.is_damaged(folder.path):
             swept.unreadable.add(folder.path / plan.LINES)
         places = removal.places[name] = Counter()
@@ -146,16 +148,16 @@ def _sweep_stranded(folder: Folder, erase: bool) -> int:
     return len(stranded)
 
 
-def _delete_drafts(folder: Folder) -> None:
+def _delete_temporary_files(folder: Folder) -> None:
     """What a draft holds is still where it was being copied from."""
     for directory in (folder.path, folder.shards, folder.journals, folder.unfinished, folder.quarantine):
-        for path in filter(_is_our_draft, files.matching(directory, ".*.tmp")):
+        for path in filter(_is_our_temporary_file, files.matching(directory, ".*.tmp")):
             path.unlink()
         if directory.exists():
             files.sync_directory(directory)
 
 
-def _is_our_draft(path: Path) -> bool:
+def _is_our_temporary_file(path: Path) -> bool:
     name = path.name[1:].removesuffix(".tmp")
     is_ours = has_our_name(path) or name in {*_WITHOUT_TEXT, plan.LINES, "rejects.jsonl", RETRIED}
     return is_ours and path == files.temporary_path(path.with_name(name))
@@ -170,16 +172,22 @@ def _unknown_files(out: Path, folders: Sequence[Folder]) -> Iterator[Path]:
         for path in top.rglob("*") if top.is_dir() else [top]:
             is_bookkeeping = path.name in _WITHOUT_TEXT or path.name.startswith(_OF_RUNS)
             is_bookkeeping |= has_our_name(path) and path.suffix in (".json", ".lock")
-            if not (path in swept or is_bookkeeping or _is_our_draft(path)) and path.is_file() and path.stat().st_size:
+            if (
+                not (path in swept or is_bookkeeping or _is_our_temporary_file(path))
+                and path.is_file()
+                and path.stat().st_size
+            ):
                 yield path
 
 
 def first_words(folder: Folder, prompts: set[str]) -> dict[str, str]:
     """What the user says in each of these prompts, so that a person can tell which they are."""
     found: dict[str, str] = {}
-    for conversation, entry in entries(
-        folder, True, lambda seal: not (prompts - found.keys()).isdisjoint(map(prompt_of, seal.tally.prompt_ids)), set()
-    ):
+
+    def has_a_missing_prompt(tally: Tally) -> bool:
+        return not (prompts - found.keys()).isdisjoint(map(prompt_of, tally.prompt_ids))
+
+    for conversation, entry in entries(folder, True, has_a_missing_prompt, set()):
         if (prompt := prompt_of(conversation)) in prompts - found.keys() and (text := _user_text(entry)):
             found[prompt] = text
     return found

@@ -47,14 +47,12 @@ class DatasetStats:
 
 
 def gather(folder: Folder) -> DatasetStats:
-    inspector = Inspector(folder)
     gate = replace(read_gate(folder.out), holdout=read_holdout(folder.out) or Holdout())
     barred = Counter[str]()
     rows = [np.zeros(0, ROW)]
     samples: list[list[Record]] = []
     bad_shards = 0
-    for path in inspector.paths():
-        verdict, conversations = inspector.check_rows(path)
+    for verdict, conversations in Inspector(folder).walk():
         bad_shards += bool(verdict.problems)
         bars = [(turns, gate.bars_rows(turns)) for turns in conversations]
         barred.update(bar.reason for turns, bar in bars if bar for _ in turns)

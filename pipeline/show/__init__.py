@@ -11,7 +11,7 @@ from pipeline import cli
 from pipeline.core.errors import UsageError, suggest
 
 if TYPE_CHECKING:
-    from pipeline.planning.lookup import Found, Location
+    from pipeline.planning.lookup import Found, Selection
 
 NARROWEST = 20  # columns
 
@@ -45,10 +45,10 @@ def _show(flags: Namespace) -> int:
             raise UsageError(f"There is no reason named {flags.reason}. {suggest(flags.reason, Reason)}")
         flags.rejected = True
     choice = Choice.of(flags)
-    locations = lookup.locate(chosen_folders(flags.out, flags.dataset), choice)
+    selections = lookup.select(chosen_folders(flags.out, flags.dataset), choice)
     width = max(shutil.get_terminal_size().columns, NARROWEST) if sys.stdout.isatty() else None
     shown = 0
-    for found in _narrowed(locations, flags, is_chosen=choice.conditions > 0):
+    for found in _narrowed(selections, flags, is_chosen=choice.conditions > 0):
         cli.say("\n".join(display.lines_of(found, width)))
         shown += 1
     if not shown:
@@ -58,19 +58,25 @@ def _show(flags: Namespace) -> int:
     return 0
 
 
-def _narrowed(locations: list["Location"], flags: Namespace, is_chosen: bool) -> Iterable["Found"]:
-    from pipeline.planning import lookup
+def _narrowed(selections: list["Selection"], flags: Namespace, is_chosen: bool) -> Iterable["Found"]:
+    """Apply --rejected, --truncated and --random, and return the conversations to print."""
 
-    if flags.rejected or flags.truncated:
-        matching = lookup.rejected(locations, flags.reason) if flags.rejected else lookup.truncated(locations)
-        if not flags.random:
-            return matching
-        locations = [found.location for found in matching]
+    def matching(selection: "Selection") -> Iterable["Found"]:
+        if flags.rejected:
+            return selection.rejected(flags.reason)
+        return selection.truncated() if flags.truncated else selection.load()
+
+    is_filtered = flags.rejected or flags.truncated
+    if not flags.random and (is_filtered or is_chosen):
+        return (found for selection in selections for found in matching(selection))
+    if is_filtered:
+        selections = [selection.only({found.id for found in matching(selection)}) for selection in selections]
     elif not is_chosen:
-        locations = [place for place in locations if place.shard or place.journalled]
-    elif not flags.random:
-        return lookup.load(locations)
-    return lookup.load(random.sample(locations, min(flags.random or 1, len(locations))))
+        selections = [selection.stored() for selection in selections]
+    population = [(selection.folder, name) for selection in selections for name in selection.ids]
+    drawn = random.sample(population, min(flags.random or 1, len(population)))
+    selections = [one.only({name for folder, name in drawn if folder == one.folder}) for one in selections]
+    return (found for selection in selections for found in selection.load())
 
 
 def main(argv: Sequence[str] | None = None) -> int:

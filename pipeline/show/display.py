@@ -75,7 +75,7 @@ def lines_of(found: Found, width: int | None) -> Iterator[str]:
 
     Headings start at the margin and all other text is indented, so nothing that a model wrote can pass for a heading.
     """
-    yield f"=== {one_line(found.location.full_id)}: {_state(found)}"
+    yield f"=== {one_line(found.full_id)}: {_state(found)}"
     if found.turns:
         yield from _pieces(tools_of(found.turns), width)
     for record in found.turns:
@@ -92,7 +92,7 @@ def _state(found: Found) -> str:
     if not found.turns:
         return "rejected"
     ending = found.turns[-1]["ending"] or "not finished"
-    return ending if found.location.shard else f"{ending}, still in a journal"
+    return ending if found.is_in_shard else f"{ending}, still in a journal"
 
 
 def _figures(record: Record) -> str:

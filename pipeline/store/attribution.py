@@ -6,10 +6,10 @@ time from which rows were made from it.
 
 import time
 from dataclasses import asdict, dataclass, replace
-from pathlib import PurePosixPath
 from typing import Any
 
 from pipeline.core.config import NO_LICENCE
+from pipeline.store.older_formats import source_history
 from pipeline.store.schema import Record
 
 
@@ -26,7 +26,7 @@ UNKNOWN = Source("not recorded")
 
 def note_source(about: dict[str, Any], source: Source, origin: str) -> None:
     """Record in a dataset's part of settings.json that rows of this origin come from `source` from now on."""
-    history = about["sources"] = _history(about)
+    history = about["sources"] = source_history(about)
     latest = next((entry for entry in reversed(history) if entry["origin"] == origin), None)
     if not latest or Source(**latest["source"]) != source:
         history.append({"source": asdict(source), "origin": origin, "since_ms": time.time_ns() // 1_000_000})
@@ -34,7 +34,7 @@ def note_source(about: dict[str, Any], source: Source, origin: str) -> None:
 
 def source_of(about: dict[str, Any], first_turn: Record, is_superseded: bool) -> Source:
     """Return the source of a stored conversation. `about` is its dataset's part of settings.json."""
-    history = [entry for entry in _history(about) if entry["origin"] in (first_turn["origin"], None)]
+    history = [entry for entry in source_history(about) if entry["origin"] in (first_turn["origin"], None)]
     if not history:
         return UNKNOWN
     then = next((entry for entry in reversed(history) if entry["since_ms"] <= first_turn["created_ms"]), history[0])
@@ -43,16 +43,3 @@ def source_of(about: dict[str, Any], first_turn: Record, is_superseded: bool) ->
         return UNKNOWN if then["origin"] is None else source
     # The prompt is still in the same source, so a new licence is a correction.
     return latest if replace(source, licence=latest.licence) == latest else source
-
-
-def _history(about: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return the list of sources. Formats 1 and 2 recorded only the latest source, and gave it no origin."""
-    if "sources" in about or "source" not in about:
-        return list(about.get("sources", ()))
-    path = PurePosixPath(about["source"])
-    if path.is_absolute():  # `--input` recorded its file with the licence of the configured dataset that it replaced
-        source = Source(path.name)
-    else:
-        name = about["source"] if len(path.parts) == 2 and not about["source"].startswith((".", "~")) else path.name
-        source = Source(name, about.get("licence") or NO_LICENCE, about.get("subset"), about.get("revision"))
-    return [{"source": asdict(source), "origin": None, "since_ms": 0}]

@@ -5,7 +5,7 @@ so even a torn one can be erased. A file is rewritten only if nothing else in it
 """
 
 import re
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,11 @@ from pipeline.core import files
 from pipeline.core.records import conversation_id
 from pipeline.store import jsonl, shards, views
 from pipeline.store.layout import Folder, has_our_name, is_withheld
-from pipeline.store.recovery import finish_sealing
 from pipeline.store.rejects import RETRIED
 from pipeline.store.schema import conversation_of, from_batch, prompt_of
-from pipeline.store.shards import Seal, read_rows, read_seal, seal_path, whole_batches
-from pipeline.store.snapshot import read_consistently, read_newest
+from pipeline.store.shards import finish_sealing, read_seal, seal_path, whole_batches
+from pipeline.store.snapshot import read_consistently
+from pipeline.store.walk import OpenedShard, open_shard
 
 Entry = tuple[str, dict[str, Any]]  # a conversation's id, and one of its rows, rejects or lines, by key
 
@@ -63,28 +63,19 @@ def entries_of_log(path: Path) -> Iterator[Entry]:
             yield from ((one, {"content": line.decode(errors="replace")}) for one in _prompts_in(line))
 
 
-def entries_of_shard(
-    folder: Folder, shard: Path, needs_rows: Callable[[Seal], bool], unreadable: set[Path]
-) -> Iterator[Entry]:
-    """Where the rows are not needed, the checksum file gives the ids alone."""
-    seal, data = read_seal(shard) if shard.parent == folder.shards else None, None
-    if not seal or needs_rows(seal):
-        shard, _, data = read_newest(folder, shard)
-        data = data or b""
-    if data is None:
-        yield from ((conversation, {}) for conversation in (seal.tally.prompt_ids if seal else ()))
-    elif (batches := whole_batches(data)) is None:
-        unreadable.add(shard)
-        yield from ((conversation_of(record), record) for record, _ in read_rows(data))
-    else:
-        yield from ((conversation_of(record), record) for batch in batches for record, _ in from_batch(batch))
+def entries_of_shard(shard: OpenedShard, unreadable: set[Path]) -> Iterator[Entry]:
+    """Yield every row that can be decoded, even a changed one. A shard that may hide more is added to `unreadable`."""
+    if (batches := whole_batches(shard.data or b"")) is None:
+        unreadable.add(shard.path)
+    rows = shard.rows if batches is None else (row for batch in batches for row in from_batch(batch))
+    return ((conversation_of(record), record) for record, _ in rows)
 
 
 def sweep(folder: Folder, prompts: Set[str], erase: bool) -> Sweep:
     """Find these prompts, and with `erase` erase them. To erase, call this under `write_lock` with no writer alive."""
     if erase:
         finish_sealing(folder)
-        _delete_replaced(folder)
+        views.delete_replaced(folder)
     result = Sweep()
     for path in logs_of(folder):
         sweep_log(path, prompts, erase, result)
@@ -113,8 +104,8 @@ def _sweep_shard(folder: Folder, shard: Path, prompts: Set[str], erase: bool, re
     seal = read_seal(shard)
     if seal and prompts.isdisjoint(map(prompt_of, seal.tally.prompt_ids)):
         return
-    shard, seal, data = read_newest(folder, shard)
-    batches = whole_batches(data or b"")
+    opened = open_shard(folder, shard)
+    shard, seal, batches = opened.path, opened.seal, whole_batches(opened.data or b"")
     if batches is None:
         result.unreadable.add(shard)
         return
@@ -135,7 +126,7 @@ def _sweep_shard(folder: Folder, shard: Path, prompts: Set[str], erase: bool, re
         shards.prepare_batches(replacement, kept[0].schema, kept)
         shards.prepare_seal(replacement, [record for batch in kept for record, _ in from_batch(batch)])
         shards.publish_shard(replacement)
-        _delete_replaced(folder)
+        views.delete_replaced(folder)
     else:  # it gets no new checksum, which would hide its damage
         shards.prepare_batches(shard, kept[0].schema, kept)
         files.publish(shard)
@@ -146,9 +137,3 @@ def _without(batch: pa.RecordBatch, prompts: Set[str]) -> pa.RecordBatch:
     rows = zip(batch["prompt_id"].to_pylist(), batch["id"].to_pylist(), strict=True)
     named = ({prompt_id, *_prompts_in(orjson.dumps({"id": row_id}))} for prompt_id, row_id in rows)
     return batch.filter(pa.array(map(prompts.isdisjoint, named), pa.bool_()))
-
-
-def _delete_replaced(folder: Folder) -> None:
-    views.refresh(folder.out)
-    for path in folder.replaced_files():
-        path.unlink()

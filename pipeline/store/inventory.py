@@ -1,6 +1,6 @@
 """What a dataset's folder holds, derived from its shards, journals and rejects."""
 
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,9 +8,10 @@ from pipeline.core.records import Row
 from pipeline.store.journal import edited
 from pipeline.store.layout import Folder, is_withheld
 from pipeline.store.rejects import read_rejects
-from pipeline.store.schema import Record, conversation_of, conversations, to_row
-from pipeline.store.shards import Tally, read_seals, sound_rows
-from pipeline.store.snapshot import Snapshot, read_newest, take_snapshot
+from pipeline.store.schema import Record, to_row
+from pipeline.store.shards import Tally, read_seals
+from pipeline.store.snapshot import take_snapshot
+from pipeline.store.walk import walk_conversations, warn_of_damage
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def take_inventory(folder: Folder) -> Inventory:
     snapshot = take_snapshot(folder)
     tallies = [seal.tally for seal in snapshot.seals.values()]
     journalled = snapshot.journalled.conversations
-    done = {conversation for tally in tallies for conversation in tally.prompt_ids}
+    done = snapshot.sealed_ids()
     unsealed = {conversation: turns for conversation, turns in journalled.items() if conversation not in done}
     finished = [turns for turns in unsealed.values() if turns[-1]["ending"]]
     if finished:
@@ -64,60 +65,19 @@ def take_inventory(folder: Folder) -> Inventory:
     )
 
 
-def read_stored(folder: Folder, wanted: Set[str]) -> Iterator[list[Record]]:
-    """These conversations, of those that have ended. Only the shards that hold one are opened."""
-    if not wanted:
-        return
-    snapshot = take_snapshot(folder)
-    unsealed = snapshot.journalled.conversations
-    for shard, seal in snapshot.seals.items():
-        if not wanted.isdisjoint(seal.tally.prompt_ids):
-            for turns in conversations(_rows_of(folder, shard)):
-                if conversation_of(turns[0]) in wanted:
-                    unsealed.pop(conversation_of(turns[0]), None)
-                    yield turns
-    yield from (turns for name, turns in unsealed.items() if name in wanted and turns[-1]["ending"])
-
-
 def read_ended(folder: Folder, ending: str) -> Iterator[list[Row]]:
     """The stored conversations that have this ending, a shard at a time.
 
     Of one that was reopened and has not ended again, this gives the newest turns, and the last has no ending.
     """
     snapshot = take_snapshot(folder)
-    seals, journalled = snapshot.seals, snapshot.journalled
-    sealed = {conversation for seal in seals.values() for conversation in seal.tally.prompt_ids}
-    unsealed = [turns for conversation, turns in journalled.conversations.items() if conversation not in sealed]
-    shards = (shard for shard, seal in seals.items() if ending in seal.tally.endings)
-
-    def stored() -> Iterator[list[Record]]:
-        for shard in shards:
-            yield from conversations(_rows_of(folder, shard))
-        yield from unsealed
-
-    for turns in stored():
-        if turns[-1]["ending"] == ending:
-            newest = edited(turns, journalled.edits.get(conversation_of(turns[0]), ()))
+    for stored in walk_conversations(
+        folder, needs_shard=lambda tally: ending in tally.endings, on_damage=warn_of_damage, snapshot=snapshot
+    ):
+        if stored.turns[-1]["ending"] == ending:
+            newest = edited(stored.turns, snapshot.journalled.edits.get(stored.id, ()))
             if newest[-1]["ending"] in (None, ending):
                 yield [to_row(_detached(record)) for record in newest]
-
-
-def last_checksums(folder: Folder, snapshot: Snapshot, wanted: Collection[str]) -> dict[str, str]:
-    """Return the checksum of the newest turn of each wanted conversation that has any turn."""
-    journalled = snapshot.journalled
-    found = {name: journalled.conversations[name] for name in wanted if name in journalled.conversations}
-    for shard, seal in snapshot.seals.items():
-        if any(conversation in wanted for conversation in seal.tally.prompt_ids):
-            for turns in conversations(_rows_of(folder, shard)):
-                if (conversation := conversation_of(turns[0])) in wanted:
-                    found[conversation] = list(map(_detached, turns))
-    return {name: edited(turns, journalled.edits.get(name, ()))[-1]["checksum"] for name, turns in found.items()}
-
-
-def _rows_of(folder: Folder, shard: Path) -> list[Record]:
-    """Return a shard's rows. A damaged shard gives none: `validate` and the start of a run deal with it."""
-    _, seal, data = read_newest(folder, shard)
-    return (sound_rows(data, seal) or []) if seal else []
 
 
 def _detached(record: Record) -> Record:

@@ -28,6 +28,7 @@ REMOVING = "removing.json"
 EXCLUSIONS = "exclusions.json"
 HOLDOUT = "holdout.json"
 WITHHELD = ".withheld"  # in the name of a shard that the views leave out
+WITHHELD_LIST = "withheld.json"  # names a dataset's withheld shards, so that the loss of one is noticed
 MARKER = ".dataset"
 REASON_SUFFIX = ".reason.json"
 
@@ -35,6 +36,7 @@ _OUR_NAME = re.compile(r"\.?(\d{8}T\d{6}_\w+\.)?\d{8}T\d{6}_\w+-")  # see `uniqu
 _WITH_SHARE = re.compile(r"\w+-(\d+)-of-([1-9]\d*)\.\w+")
 _REPLACEMENT = re.compile(r"(.+)-r(\d+)")
 _LISTED_SHARD = re.compile(r"([^./][^/]*)/shards/[^/]+\.arrow")  # in OUT's state.json
+_OUR_FILE_PREFIXES = ("plan.json", "excluded.json", "rejects.", "discarded.")
 log = logging.getLogger(__name__)
 
 
@@ -141,7 +143,7 @@ class Folder:
     def listed_names(self) -> set[str]:
         """Return the names of the shards that this dataset's view or OUT's view lists."""
         in_out = (name for name in listed_files(self.out / STATE) if name.startswith(f"{self.name}/shards/"))
-        own = listed_files(self.path / STATE) if self.is_there() else []
+        own = listed_files(self.path / STATE) + listed_files(self.path / WITHHELD_LIST) if self.is_there() else []
         names = {name.rpartition("/")[2] for name in (*own, *in_out)}
         return {name for name in names if name.endswith(".arrow")}
 
@@ -302,7 +304,7 @@ def check_writable(folder: Folder) -> None:
         raise _foreign(folder.path)
     for name in sorted(files.names_in(folder.path)):
         path = folder.path / name
-        is_our_file = name in (STATE, INFO) or name.startswith(("plan.json", "excluded.json", "rejects.", "discarded."))
+        is_our_file = name in (STATE, INFO, WITHHELD_LIST) or name.startswith(_OUR_FILE_PREFIXES)
         is_our_directory = path in (folder.shards, folder.journals, folder.unfinished)
         if is_our_file or (is_our_directory and (files.names_in(path) or not path.is_dir())):
             raise _foreign(path)

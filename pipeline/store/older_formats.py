@@ -1,16 +1,88 @@
 """Read what only the earlier formats of OUT stored."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Set
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
 
 from pipeline.core import files
+from pipeline.core.config import NO_LICENCE
+from pipeline.core.errors import UsageError
+from pipeline.rules import checks
 from pipeline.rules.overlap import Index
 from pipeline.store.exclusions import Exclusion, unknown_exclusions
-from pipeline.store.layout import EXCLUSIONS, all_folders
+from pipeline.store.hashes import ADDED_COLUMNS
+from pipeline.store.layout import EXCLUSIONS, FORMAT_VERSION, SETTINGS, all_folders
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 EXCLUDED_IDS = "excluded.json"  # in format 2, each dataset's list of the prompts that `exclude` had matched
 # The shipped B7_sharegpt names this file. Plans of version 1 were drawn before it did, and stay as they are.
 _SHAREGPT_FILES = ["ShareGPT_V4.3_unfiltered_cleaned_split.json"]
+
+
+def is_older_format(out: Path) -> bool:
+    """Return whether an earlier release wrote OUT, and this release has not written to it yet."""
+    return (files.read_checked(out / SETTINGS) or {}).get("format", FORMAT_VERSION) < FORMAT_VERSION
+
+
+def refuse_older_writers(out: Path) -> None:
+    """Refuse to write to OUT while a run of an earlier release is writing to it."""
+    for folder in all_folders(out):
+        # A writer puts its format in its lock file. A writer of format 1 leaves the file empty.
+        formats = [path.read_bytes() for path in folder.writer_locks() if files.is_held(path)]
+        if any(written != b"%d\n" % FORMAT_VERSION for written in formats):
+            raise UsageError(
+                f"An earlier version of eagle3-pipeline is generating {folder.name} in {out}, and cannot read what "
+                "this version writes. Stop it or let it finish, then run the same command again."
+            )
+
+
+def format_1_schema(current: "pa.Schema") -> "pa.Schema":
+    """Return the columns of a shard of format 1, given those of today's shards."""
+    for name in ADDED_COLUMNS:
+        current = current.remove(current.get_field_index(name))
+    return current.remove_metadata()
+
+
+def is_format_1_schema(schema: "pa.Schema") -> bool:
+    """Return whether a shard has none of the columns that later formats added."""
+    return ADDED_COLUMNS.keys().isdisjoint(schema.names)
+
+
+def was_continued_in_other_mode(record: Mapping[str, Any], thinking_ends: Set[int]) -> bool:
+    """Return whether a row was begun in one thinking mode, and continued and stored in the other.
+
+    Earlier releases did this when the share of a variant was edited between two runs. `thinking_ends` has the token ids
+    with which the chat template ends a prompt that asks for thinking.
+    """
+    if not thinking_ends or not record["continued_from"]:
+        return False
+    prompt_asks = int(record["input_ids"][record["prompt_tokens"] - 1]) in thinking_ends
+    # Some templates end the prompts of both modes alike, so the reply must show the mix-up too, or be truncated.
+    reply_shows = record["finish_reason"] == "length" or checks.has_reasoning_end(record["content"])
+    return prompt_asks != record["thinking"] and reply_shows
+
+
+def source_history(about: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return a dataset's list of sources, given its part of a settings.json of any format.
+
+    Formats 1 and 2 recorded only the latest source, and did not say whether `run` or `ingest` had used it.
+    """
+    if "sources" in about or "source" not in about:
+        return list(about.get("sources", ()))
+    path = PurePosixPath(about["source"])
+    source = {"name": path.name, "licence": NO_LICENCE, "subset": None, "revision": None}
+    # An absolute path came from `--input`, and was recorded with the licence of the dataset that it replaced.
+    if not path.is_absolute():
+        is_hub_id = len(path.parts) == 2 and not about["source"].startswith((".", "~"))
+        source = {
+            "name": about["source"] if is_hub_id else path.name,
+            "licence": about.get("licence") or NO_LICENCE,
+            "subset": about.get("subset"),
+            "revision": about.get("revision"),
+        }
+    return [{"source": source, "origin": None, "since_ms": 0}]
 
 
 def current_plan_header(folder: Path, body: dict[str, Any]) -> dict[str, Any]:

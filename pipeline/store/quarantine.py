@@ -27,24 +27,16 @@ from pipeline.store.layout import (
     unique_name,
     write_lock,
 )
-from pipeline.store.recovery import copy_aside, finish_sealing, move_aside, recover
+from pipeline.store.recovery import copy_aside, move_aside, recover
 from pipeline.store.rejects import unreadable_rejects
 from pipeline.store.removed import read_removed
 from pipeline.store.schema import Record, conversation_of
 from pipeline.store.settings import read_settings, upgrade, write_settings
-from pipeline.store.shards import read_seals, seal_path
+from pipeline.store.shards import finish_sealing, read_seals, seal_path
 from pipeline.store.snapshot import SealCache
 from pipeline.store.unfinished import read_log, write_log
-from pipeline.store.verify import (
-    EVERY_SHARE,
-    Damage,
-    Inspector,
-    Selector,
-    Verdict,
-    check_bookkeeping,
-    check_shards,
-    is_selected,
-)
+from pipeline.store.validation import check_bookkeeping, check_shards
+from pipeline.store.verify import EVERY_SHARE, Damage, Inspector, Selector, Verdict, is_selected
 from pipeline.store.withholding import seal_shards, sort_shards
 
 log = logging.getLogger(__name__)

@@ -12,18 +12,12 @@ from pipeline.core import files
 from pipeline.store import views
 from pipeline.store.journal import Journalled, edited, read_journals, write_journal
 from pipeline.store.layout import REASON_SUFFIX, Folder, has_our_name, unique_name, writer_of
-from pipeline.store.schema import Record, conversation_of, conversations, size_of
-from pipeline.store.shards import (
-    SHARD_BYTES,
-    SHARD_ROWS,
-    half_sealed,
-    read_seals,
-    read_sound_shard,
-    seal_path,
-)
+from pipeline.store.schema import Record, conversation_of, size_of
+from pipeline.store.shards import SHARD_BYTES, SHARD_ROWS, finish_sealing, read_seals
 from pipeline.store.snapshot import take_snapshot
 from pipeline.store.unfinished import read_log, still_current, write_log
 from pipeline.store.verify import Damage, Verdict, unreadable_lines
+from pipeline.store.walk import open_shard
 from pipeline.store.withholding import replace_shard, seal_shards
 
 
@@ -44,14 +38,6 @@ def recover(folder: Folder, shard_rows: int = SHARD_ROWS) -> list[Verdict]:
     verdicts += _prune_unfinished(folder)
     _remove_leftovers(folder)
     return verdicts
-
-
-def finish_sealing(folder: Folder) -> None:
-    """Publish the checksum file of a shard that a crash left without it. Call this under `write_lock`."""
-    for draft in files.matching(folder.shards, ".*.json.tmp"):
-        shard = draft.with_name(draft.name[1:].removesuffix(".json.tmp") + ".arrow")
-        if files.exists(shard) and half_sealed(shard):
-            files.publish(seal_path(shard))
 
 
 def _store(folder: Folder, found: Journalled, shard_rows: int) -> list[Verdict]:
@@ -103,12 +89,12 @@ def _apply_edits(folder: Folder, edits: dict[str, list[Record]]) -> tuple[list[R
         here = {name: remaining.pop(name) for name in seal.tally.prompt_ids if name in remaining}
         if not here:
             continue
-        old_records = read_sound_shard(shard, seal)
-        if old_records is None:  # wait until quarantine has salvaged what it can
+        old = open_shard(folder, shard)
+        if not old.is_sound:  # wait until quarantine has salvaged what it can
             waiting += chain(*here.values())
             continue
         records: list[Record] = []
-        for stored in conversations(old_records):
+        for stored in old.intact_conversations():
             own = here.get(conversation_of(stored[0]), [])
             newest = edited(stored, own)
             baseless += [edit for edit in own if edit["revision"] > newest[-1]["revision"]]
@@ -117,7 +103,7 @@ def _apply_edits(folder: Folder, edits: dict[str, list[Record]]) -> tuple[list[R
             else:
                 records += stored
                 waiting += [edit for edit in own if stored[-1]["revision"] < edit["revision"] <= newest[-1]["revision"]]
-        if [record["checksum"] for record in records] != [record["checksum"] for record in old_records]:
+        if [record["checksum"] for record in records] != [record["checksum"] for record, _ in old.rows]:
             replace_shard(folder, shard, records)
     return waiting, [*baseless, *chain(*remaining.values())]
 
@@ -144,8 +130,8 @@ def _remove_leftovers(folder: Folder) -> None:
     """Delete dead writers' locks and drafts. The rows of a draft are still where they were being copied from."""
     live = folder.live_writers()
     directories = (folder.shards, folder.journals, folder.unfinished)
-    drafts = [path for directory in directories for path in files.matching(directory, ".*.tmp")]
-    for path in (*drafts, *folder.writer_locks()):
+    temporaries = [path for directory in directories for path in files.matching(directory, ".*.tmp")]
+    for path in (*temporaries, *folder.writer_locks()):
         if has_our_name(path) and writer_of(path) not in live:
             path.unlink()
 

@@ -46,7 +46,6 @@ SCHEMA = pa.schema(
     },
     metadata={"eagle3_pipeline_format": str(FORMAT_VERSION)},
 )
-FORMAT_1_SCHEMA = pa.schema([field for field in SCHEMA if field.name not in ADDED_COLUMNS])
 
 Record = dict[str, Any]  # a row by column name, without its mask
 RECORD_KEYS = frozenset(SCHEMA.names) - {"loss_mask"}

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core import files
-from pipeline.core.errors import UsageError
 from pipeline.store import layout
-from pipeline.store.layout import FORMAT_VERSION, all_folders, back_up_unless_ours, refuse_later_format
+from pipeline.store.layout import FORMAT_VERSION, back_up_unless_ours, refuse_later_format
+from pipeline.store.older_formats import refuse_older_writers
 
 SETTINGS = layout.SETTINGS
 
@@ -29,11 +29,6 @@ def read_settings(out: Path) -> Settings | None:
     return Settings(**{name: body[name] for name in Settings.__dataclass_fields__ if name in body})
 
 
-def is_older_format(out: Path) -> bool:
-    """Return whether an earlier release wrote OUT, and this release has not written to it yet."""
-    return (files.read_checked(out / SETTINGS) or {}).get("format", FORMAT_VERSION) < FORMAT_VERSION
-
-
 def write_settings(out: Path, settings: Settings) -> None:
     """Call this under `write_lock`."""
     back_up_unless_ours(out / SETTINGS)
@@ -47,13 +42,6 @@ def upgrade(out: Path) -> None:
     """
     body = files.read_checked(out / SETTINGS)
     refuse_later_format(out / SETTINGS, body)
-    for folder in all_folders(out):
-        # A writer puts its format in its lock file. Those of format 1 left it empty.
-        formats = [path.read_bytes() for path in folder.writer_locks() if files.is_held(path)]
-        if any(written != b"%d\n" % FORMAT_VERSION for written in formats):
-            raise UsageError(
-                f"An earlier version of eagle3-pipeline is generating {folder.name} in {out}, and cannot read what "
-                "this one writes. Stop it or let it finish, then run the same command again."
-            )
+    refuse_older_writers(out)
     if body and body["format"] < FORMAT_VERSION:
         files.write_json(out / SETTINGS, files.with_checksum({**body, "format": FORMAT_VERSION}))

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,10 +12,11 @@ import pyarrow as pa
 
 from pipeline.core import files
 from pipeline.core.records import Origin
-from pipeline.store.hashes import ADDED_COLUMNS
 from pipeline.store.layout import FORMAT_VERSION, WITHHELD, Folder, refuse_later_format, shard_version
-from pipeline.store.schema import FORMAT_1_SCHEMA, SCHEMA, Record, conversation_of, conversations, from_batch, to_batch
+from pipeline.store.older_formats import format_1_schema, is_format_1_schema
+from pipeline.store.schema import SCHEMA, Record, conversation_of, conversations, from_batch, to_batch
 
+FORMAT_1_SCHEMA = format_1_schema(SCHEMA)
 SHARD_ROWS = 1000
 SHARD_BYTES = 32 << 20
 BATCH_ROWS = 64  # damage to a batch's header costs that batch and no more
@@ -78,6 +80,29 @@ class Seal:
         return orjson.dumps(files.with_checksum(body), option=orjson.OPT_APPEND_NEWLINE)
 
 
+@dataclass(frozen=True)
+class Measured:
+    """What a shard's bytes really are, for comparison with its seal."""
+
+    size: int
+    sha256: str
+    has_known_columns: bool
+
+    @classmethod
+    def of_bytes(cls, data: bytes) -> "Measured":
+        return cls(len(data), hashlib.sha256(data).hexdigest(), _declares_our_columns(data))
+
+    @classmethod
+    def of_file(cls, shard: Path) -> "Measured | None":
+        """Measure a file without holding it in memory. Returns None if there is no such file."""
+        with suppress(FileNotFoundError, IsADirectoryError):
+            if files.exists(shard):
+                with shard.open("rb") as file:
+                    start = file.read(1 << 16)
+                return cls(shard.stat().st_size, sha256_of(shard), _declares_our_columns(start))
+        return None
+
+
 def seal_path(shard: Path) -> Path:
     return shard.with_suffix(".json")
 
@@ -119,8 +144,8 @@ def prepare_batches(shard: Path, schema: pa.Schema, batches: Iterable[pa.RecordB
 
 
 def prepare_seal(shard: Path, records: Sequence[Record]) -> None:
-    draft = files.temporary_path(shard)
-    seal = Seal(sha256_of(draft), draft.stat().st_size, records[0]["dataset"], Tally.of(records))
+    temporary = files.temporary_path(shard)
+    seal = Seal(sha256_of(temporary), temporary.stat().st_size, records[0]["dataset"], Tally.of(records))
     with files.writing_temporary(seal_path(shard)) as file:
         file.write(seal.encode(shard))
 
@@ -142,9 +167,17 @@ def half_sealed(shard: Path) -> bool:
     return not files.exists(seal_path(shard)) and files.exists(files.temporary_path(seal_path(shard)))
 
 
-def has_known_columns(shard: Path) -> bool:
-    with shard.open("rb") as file:
-        return _declares_our_columns(file.read(1 << 16))
+def half_sealed_shards(folder: Folder) -> list[Path]:
+    """Return the shards that are published while their seal still has its temporary name."""
+    stems = (path.name[1:].removesuffix(".json.tmp") for path in files.matching(folder.shards, ".*.json.tmp"))
+    shards = (folder.shards / f"{stem}.arrow" for stem in stems)
+    return [shard for shard in shards if files.exists(shard) and half_sealed(shard)]
+
+
+def finish_sealing(folder: Folder) -> None:
+    """Publish the seal of each shard that a crash left without one. Call this under `write_lock`."""
+    for shard in half_sealed_shards(folder):
+        files.publish(seal_path(shard))
 
 
 def _declares_our_columns(data: bytes) -> bool:
@@ -157,19 +190,6 @@ def _declared_schema(data: bytes) -> pa.Schema | None:
         return pa.ipc.read_schema(pa.py_buffer(data))
     except _ARROW_ERRORS:
         return None
-
-
-def read_sound_shard(shard: Path, seal: Seal) -> list[Record] | None:
-    """Return all of a shard's rows, or None if the shard is gone or is not exactly as it was written."""
-    return sound_rows(files.read_bytes(shard), seal)
-
-
-def sound_rows(data: bytes | None, seal: Seal) -> list[Record] | None:
-    """Like `read_sound_shard`, for a shard's content that has been read already."""
-    if data is None or hashlib.sha256(data).hexdigest() != seal.sha256 or not _declares_our_columns(data):
-        return None
-    records = [record for record, _ in read_rows(data)]
-    return records if len(records) == seal.tally.rows else None
 
 
 def whole_batches(data: bytes) -> list[pa.RecordBatch] | None:
@@ -212,7 +232,7 @@ def _schemas_to_try(data: bytes) -> list[pa.Schema]:
     declared = _declared_schema(data)
     if declared is not None and len(declared) > len(FORMAT_1_SCHEMA):
         try:
-            ours = SCHEMA if any(name in ADDED_COLUMNS for name in declared.names) else FORMAT_1_SCHEMA
+            ours = FORMAT_1_SCHEMA if is_format_1_schema(declared) else SCHEMA
             if len(declared) > len(ours) and all(declared.field(column.name).equals(column) for column in ours):
                 return [declared]
         except (KeyError, ValueError):

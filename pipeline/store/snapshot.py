@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from pipeline.core import files
 from pipeline.store.journal import Journalled, read_journals
-from pipeline.store.layout import Folder, shard_version
+from pipeline.store.layout import Folder
 from pipeline.store.shards import Seal, read_seal
 
 T = TypeVar("T")
@@ -27,6 +27,14 @@ class Snapshot:
     seals: dict[Path, Seal]  # the sound checksum files, by shard
     journalled: Journalled
     lost: list[Path]  # shards that should be there, but are gone or have no sound checksum file
+
+    def sealed_ids(self) -> set[str]:
+        """Return the ids of the conversations that are in a shard."""
+        return {conversation for seal in self.seals.values() for conversation in seal.tally.prompt_ids}
+
+    def stored_ids(self) -> set[str]:
+        """Return the ids of the conversations that have a turn in a shard or in a journal."""
+        return self.sealed_ids() | self.journalled.conversations.keys()
 
 
 def read_consistently(folders: Iterable[Folder], read: Callable[[], T]) -> T:
@@ -70,30 +78,3 @@ def take_snapshot(folder: Folder) -> Snapshot:
     lost += [name for name, seal in seals.items() if not seal]
     sound = {folder.shards / name: seal for name, seal in seals.items() if seal}
     return Snapshot(sound, journalled, [folder.shards / name for name in lost])
-
-
-def newest_version(folder: Folder, shard: Path) -> Path:
-    """Return `shard`, or its replacement if it was replaced after it was listed."""
-    if files.exists(shard):
-        return shard
-    original, number = shard_version(shard.stem)
-    for other in read_consistently([folder], folder.sealed):
-        other_original, other_number = shard_version(other.stem)
-        if other_original == original and other_number > number:
-            return other
-    return shard
-
-
-def read_newest(folder: Folder, shard: Path) -> tuple[Path, Seal | None, bytes | None]:
-    """Return the path, checksum file and content of `shard`, or of its replacement. A missing shard has no content."""
-    while True:
-        try:
-            # A replaced shard is deleted before its checksum file, so the two are read in the opposite order.
-            seal, data = read_seal(shard), files.read_bytes(shard)
-        except OSError:
-            if newest_version(folder, shard) == shard:
-                raise
-            seal = data = None
-        if data is not None or (newest := newest_version(folder, shard)) == shard:
-            return shard, seal, data
-        shard = newest

@@ -24,10 +24,11 @@ import xxhash
 from pipeline.core import files
 from pipeline.core.records import Share, TokenIds, Unfinished
 from pipeline.store import jsonl
-from pipeline.store.inventory import last_checksums
+from pipeline.store.journal import edited
 from pipeline.store.layout import Folder, share_of
 from pipeline.store.schema import Record
 from pipeline.store.snapshot import Snapshot, take_snapshot
+from pipeline.store.walk import walk_conversations, warn_of_damage
 
 SLACK_BYTES = 16 << 20  # a log with less than this of dropped replies is not worth rewriting
 
@@ -107,7 +108,10 @@ def write_log(path: Path, replies: Iterable[Kept]) -> None:
 
 def still_current(folder: Folder, snapshot: Snapshot, replies: dict[str, Kept]) -> dict[str, Kept]:
     """Return the replies that follow their conversation's newest turn."""
-    newest = last_checksums(folder, snapshot, replies) if replies else {}
+    newest = {
+        stored.id: edited(stored.turns, snapshot.journalled.edits.get(stored.id, ()))[-1]["checksum"]
+        for stored in walk_conversations(folder, replies.keys(), on_damage=warn_of_damage, snapshot=snapshot)
+    }
     return {name: kept for name, kept in replies.items() if kept.after == newest.get(name)}
 
 

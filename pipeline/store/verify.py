@@ -3,14 +3,12 @@
 Only bytes that were read can be damage. A read that fails raises OSError, which ends the command.
 """
 
-import hashlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import orjson
 
@@ -18,26 +16,17 @@ from pipeline.core import files
 from pipeline.core.records import Message, Reason, Share, last_user_message
 from pipeline.rules import checks
 from pipeline.rules.copies import CopiedReplies
-from pipeline.store import views
-from pipeline.store.gate import Gate
 from pipeline.store.hashes import checksum
-from pipeline.store.journal import read_journal, read_journals
 from pipeline.store.layout import (
-    EXCLUSIONS,
-    HOLDOUT,
-    REMOVED,
-    SETTINGS,
-    STATE,
     Folder,
-    all_folders,
-    is_withheld,
-    listed_files,
 )
+from pipeline.store.older_formats import was_continued_in_other_mode
 from pipeline.store.schema import Record, conversation_of, conversations, is_whole, mask_of, to_row
 from pipeline.store.settings import read_settings
-from pipeline.store.shards import Seal, half_sealed, has_known_columns, read_rows, read_seal, seal_path, sha256_of
-from pipeline.store.snapshot import newest_version, read_consistently, read_newest
-from pipeline.store.unfinished import parts_of, read_log
+from pipeline.store.shards import Measured, Seal, half_sealed, read_seal, seal_path
+from pipeline.store.snapshot import read_consistently
+from pipeline.store.unfinished import parts_of
+from pipeline.store.walk import OpenedShard, list_shards, newest_version, open_shard, walk_shards
 
 Selector = Callable[[str, int], bool]  # whether to take what this server generated at this time (Unix time in ms)
 
@@ -154,7 +143,7 @@ class Inspector:
         """The quick check: the file's checksum and columns, and the conversation ids in its checksum file."""
         path = newest_version(self.folder, path)
         seal = read_seal(path)
-        verdict = self._of_file(path, seal, lambda: sha256_of(path))
+        verdict = self._of_file(path, seal, Measured.of_file(path) if path.suffix == ".arrow" else None)
         if verdict.problems and newest_version(self.folder, path) != path:
             return self.check_file(path)  # another rank replaced it while it was being read
         if seal and not verdict.problems:
@@ -163,17 +152,21 @@ class Inspector:
             self._seen.update(seal.tally.prompt_ids)
         return verdict
 
+    def walk(self) -> Iterator[tuple[Verdict, list[list[Record]]]]:
+        """Check every row of the dataset. Yields each shard's verdict, with the conversations that proved intact."""
+        return map(self._check_opened, walk_shards(self.folder, list_shards(self.folder, self._list_paths)))
+
     def check_rows(self, path: Path) -> tuple[Verdict, list[list[Record]]]:
-        """The full check, and the conversations that it proved intact."""
-        path, seal, content = read_newest(self.folder, path) if path.suffix == ".arrow" else (path, None, None)
-        data = content or b""
-        verdict = self._of_file(path, seal, lambda: hashlib.sha256(data).hexdigest())
-        if verdict.problems and newest_version(self.folder, path) != path:
-            return self.check_rows(path)  # a run replaced it while it was being read
+        """Check every row of one shard. Returns the verdict, and the conversations that proved intact."""
+        return self._check_opened(open_shard(self.folder, path))
+
+    def _check_opened(self, shard: OpenedShard) -> tuple[Verdict, list[list[Record]]]:
+        path, seal = shard.path, shard.seal
+        verdict = self._of_file(path, seal, None if shard.data is None else Measured.of_bytes(shard.data))
         if Damage.FOREIGN_FILE in verdict.problems:
             verdict.bad_rows = verdict.rows
             return verdict, []
-        rows = list(read_rows(data))
+        rows = shard.rows
         sound = [turns for turns in conversations(self._good_rows(rows, verdict)) if self._is_sound(turns, verdict)]
         if not seal and not sound and files.exists(path) and not files.exists(seal_path(path)):
             verdict.problems = Counter({Damage.FOREIGN_FILE: 1})
@@ -183,27 +176,24 @@ class Inspector:
             verdict.problems[Damage.UNREADABLE_ROWS] = verdict.bad_rows
         return verdict, sound
 
-    def _of_file(self, path: Path, seal: Seal | None, digest: Callable[[], str]) -> Verdict:
-        try:
-            damage = self._damage(path, seal, digest)
-        except FileNotFoundError:
-            damage = Damage.MISSING_FILE
+    def _of_file(self, path: Path, seal: Seal | None, found: Measured | None) -> Verdict:
+        damage = self._damage(path, seal, found)
         return Verdict(path, seal.tally.rows if seal else 0, 0, Counter([damage] if damage else []))
 
-    def _damage(self, path: Path, seal: Seal | None, digest: Callable[[], str]) -> Damage | None:
+    def _damage(self, path: Path, seal: Seal | None, found: Measured | None) -> Damage | None:
         if path.suffix != ".arrow" or path.is_dir():
             return Damage.FOREIGN_FILE
-        if not files.exists(path):
+        if not found:
             return Damage.MISSING_FILE
         if not seal:
             return Damage.BAD_CHECKSUM_FILE
         if not self._belongs(seal.dataset, seal.tally.models):
             return Damage.FOREIGN_FILE
-        if path.stat().st_size < seal.size:
+        if found.size < seal.size:
             return Damage.CUT_SHORT
-        if digest() != seal.sha256:
+        if found.sha256 != seal.sha256:
             return Damage.CHANGED_BYTES
-        return None if has_known_columns(path) else Damage.UNKNOWN_COLUMNS
+        return None if found.has_known_columns else Damage.UNKNOWN_COLUMNS
 
     def _belongs(self, dataset: str, models: Collection[str]) -> bool:
         return dataset == self.folder.name and (self._models is None or set(models) <= set(self._models))
@@ -225,22 +215,13 @@ class Inspector:
             return Damage.FOREIGN_FILE
         if mask != mask_of(record):
             return Damage.WRONG_MASK
-        if self._is_in_other_mode(record):
+        if was_continued_in_other_mode(record, self._thinking_ends):
             return Damage.WRONG_MODE
         told += orjson.loads(record["new_messages"])
         if reason := checks.check(to_row(record).completion, checks.prompt_text(told)):
             return reason
         is_copy = self._replies.is_copy(last_user_message(told), record["reasoning"], record["content"])
         return Reason.COPIED_REPLY if is_copy else None
-
-    def _is_in_other_mode(self, record: Record) -> bool:
-        """Earlier releases continued a reply after a variant's share was edited, and split it for its new mode."""
-        if not self._thinking_ends or not record["continued_from"]:
-            return False
-        prompt_asks = int(record["input_ids"][record["prompt_tokens"] - 1]) in self._thinking_ends
-        # Some templates end both modes' prompts alike, so the reply must show it too, or have been cut short.
-        reply_shows = record["finish_reason"] == "length" or checks.has_reasoning_end(record["content"])
-        return prompt_asks != record["thinking"] and reply_shows
 
     def _is_sound(self, turns: list[Record], verdict: Verdict) -> bool:
         if conversation_of(turns[0]) in self._seen or len({record["id"] for record in turns}) < len(turns):
@@ -262,91 +243,5 @@ def _shard_of(name: str, names: Collection[str]) -> str:
     return shard if name.endswith(".json") and (name[:8].isdecimal() or shard in names) else name
 
 
-def check(
-    out: Path, folders: Sequence[Folder], select: Selector | None = None, gate: Gate | None = None
-) -> list[Verdict]:
-    """Check every shard, journal and view, as `validate` does."""
-    verdicts = []
-    for folder in folders:
-        verdicts += check_shards(Inspector(folder, select), gate)
-        verdicts += check_journals(folder)
-        verdicts += selected_unsealed(folder, select) if select else ()
-    return verdicts + check_bookkeeping(out, folders)
-
-
-def check_shards(inspector: Inspector, gate: Gate | None = None) -> list[Verdict]:
-    """Check every row. With a `gate`, also count the conversations that it bars in shards that are not withheld."""
-    folder = inspector.folder
-
-    def check_one(path: Path) -> Verdict:
-        verdict, sound = inspector.check_rows(path)
-        if gate and not is_withheld(verdict.path.name):
-            verdict.problems.update(Damage.NOT_WITHHELD for turns in sound if gate.bars_rows(turns))
-        return verdict
-
-    return [verdict for verdict in map(check_one, inspector.paths()) if not _was_quarantined(folder, verdict)]
-
-
-def _was_quarantined(folder: Folder, verdict: Verdict) -> bool:
-    """Whether a missing shard was only moved aside, by a quarantine that ran meanwhile or was cut short."""
-    return Damage.MISSING_FILE in verdict.problems and files.exists(folder.quarantine / verdict.path.name)
-
-
-def check_journals(folder: Folder) -> list[Verdict]:
-    """The journals and the logs of unfinished replies that dead runs left, where they have unreadable lines."""
-    unreadable = read_journals(folder.orphans(folder.journals)).unreadable
-    unreadable.update({path: read_log(path).unreadable for path in folder.orphans(folder.unfinished)})
-    return [unreadable_lines(path, lines) for path, lines in unreadable.items() if lines]
-
-
-def selected_unsealed(folder: Folder, select: Selector) -> list[Verdict]:
-    """Return the journals and the logs of unfinished replies that hold something which `select` chooses."""
-    chosen = {path: [is_selected(row, select) for row in read_journal(path)] for path in folder.journal_files()}
-    for path in files.matching(folder.unfinished, "[!.]*.jsonl"):
-        chosen[path] = [any(select(*part) for part in kept.parts) for kept in read_log(path).replies.values()]
-    return [
-        Verdict(path, len(rows), sum(rows), Counter({Damage.SELECTED: sum(rows)}))
-        for path, rows in chosen.items()
-        if any(rows)
-    ]
-
-
 def unreadable_lines(path: Path, lines: int) -> Verdict:
     return Verdict(path, lines, lines, Counter({Damage.UNREADABLE_LINES: lines}))
-
-
-def check_bookkeeping(out: Path, folders: Collection[Folder]) -> list[Verdict]:
-    """Check the views of OUT and of `folders`, the settings, and what OUT remembers."""
-    # A live run can make a good view look bad for a moment, so a bad one is checked again in a consistent read.
-    views_found = _bad_views(out, folders) and read_consistently(all_folders(out), lambda: _bad_views(out, folders))
-    bad = dict.fromkeys(views_found, Damage.BAD_STATE)
-    if any(folder.sealed_names() for folder in all_folders(out)) and read_settings(out) is None:
-        bad[out / SETTINGS] = Damage.BAD_SETTINGS
-    records = {REMOVED: Damage.BAD_REMOVED, EXCLUSIONS: Damage.BAD_EXCLUSIONS, HOLDOUT: Damage.BAD_HOLDOUT}
-    for name, damage in records.items():
-        if files.exists(out / name) and files.read_checked(out / name) is None:
-            bad[out / name] = damage
-    return [Verdict(path, problems=Counter([damage])) for path, damage in bad.items()]
-
-
-def _bad_views(out: Path, folders: Collection[Folder]) -> list[Path]:
-    states = views.expected(out)
-    # While a writer is alive, and after it has crashed, a view may lack the newest shards.
-    may_lag = any(folder.writer_locks() or folder.journal_files() for folder in all_folders(out))
-    return [
-        directory / STATE
-        for directory in (*(folder.path for folder in folders), out)
-        if (state := states.get(directory))
-        and not views.is_current(directory, state)
-        and not (may_lag and _only_lags(out, directory, state))
-    ]
-
-
-def _only_lags(out: Path, directory: Path, wanted: dict[str, Any]) -> bool:
-    """Whether the view is missing, or lists only shards that it should list or that have just been replaced."""
-    if not files.exists(directory / STATE):
-        return True
-    allowed = {directory / entry["filename"] for entry in wanted["_data_files"]}
-    allowed.update(path for folder in all_folders(out) for path in folder.replaced_files())
-    listed = listed_files(directory / STATE)
-    return bool(listed) and all(directory / name in allowed for name in listed)

@@ -15,10 +15,12 @@ from pipeline.core import files
 from pipeline.store.layout import (
     INFO,
     STATE,
+    WITHHELD_LIST,
     Folder,
     all_folders,
     back_up_unless_ours,
     is_withheld,
+    listed_files,
     missing_folders,
     shard_version,
 )
@@ -43,18 +45,25 @@ def _shards_to_list(folder: Folder) -> list[str]:
     names = [*folder.sealed_names(), *vanished]
     if vanished:
         names.sort(key=lambda name: shard_version(name.removesuffix(".arrow")))
-    return [f"shards/{name}" for name in names if not is_withheld(name)]
+    return [f"shards/{name}" for name in names]
 
 
-def expected(out: Path, forget: Container[Folder] = ()) -> dict[Path, dict[str, Any]]:
-    """Return the state that each view should have, by the view's folder.
-
-    OUT's view keeps the shards of a dataset whose folder is missing, unless that dataset is in `forget`.
-    """
-    states, spread = {}, []
+def expected(out: Path) -> dict[Path, dict[str, Any]]:
+    """Return the state that each view should have, by the view's folder."""
     present = all_folders(out)
-    for folder in (*present, *(missing for missing in missing_folders(out) if missing not in forget)):
-        names = _shards_to_list(folder)
+    return _states(out, present, _shards_by_folder(out, present, forget=()))
+
+
+def _shards_by_folder(out: Path, present: list[Folder], forget: Container[Folder]) -> dict[Folder, list[str]]:
+    """Return the shards of each dataset. A dataset whose folder is missing keeps its shards, unless it is forgotten."""
+    missing = (folder for folder in missing_folders(out) if folder not in forget)
+    return {folder: _shards_to_list(folder) for folder in (*present, *missing)}
+
+
+def _states(out: Path, present: list[Folder], shards: dict[Folder, list[str]]) -> dict[Path, dict[str, Any]]:
+    states, spread = {}, []
+    for folder, all_names in shards.items():
+        names = [name for name in all_names if not is_withheld(name)]
         if folder in present:
             states[folder.path] = state_of(names, for_torch=False)
         spread += [((index + 0.5) / len(names), f"{folder.name}/{name}") for index, name in enumerate(names)]
@@ -82,8 +91,29 @@ def write_view(directory: Path, state: dict[str, Any]) -> None:
 
 def refresh(out: Path, forget: Container[Folder] = ()) -> int:
     """Bring every view up to date, and return the number of shards in OUT. Call this under `write_lock`."""
-    states = expected(out, forget)
+    present = all_folders(out)
+    shards = _shards_by_folder(out, present, forget)
+    states = _states(out, present, shards)
     for directory, state in states.items():
         if not is_current(directory, state):
             write_view(directory, state)
+    for folder in present:
+        _list_withheld(folder, [name for name in shards[folder] if is_withheld(name)])
     return len(states[out]["_data_files"])
+
+
+def _list_withheld(folder: Folder, names: list[str]) -> None:
+    path = folder.path / WITHHELD_LIST
+    if names == listed_files(path):
+        return
+    if names:
+        files.write_json(path, {"_data_files": [{"filename": name} for name in names]})
+    else:
+        path.unlink()
+
+
+def delete_replaced(folder: Folder) -> None:
+    """Delete the shards that a newer version has replaced, once no view lists them. Call this under `write_lock`."""
+    refresh(folder.out)
+    for path in folder.replaced_files():
+        path.unlink()

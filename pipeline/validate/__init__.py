@@ -174,8 +174,9 @@ def _note(flags: Namespace, line: str) -> None:
 def _check(flags: Namespace, folders: Sequence["Folder"], select: "Selector | None") -> list["Verdict"]:
     from pipeline.store.gate import read_gate
     from pipeline.store.layout import EXCLUSIONS
-    from pipeline.store.settings import is_older_format
-    from pipeline.store.verify import Damage, Verdict, check
+    from pipeline.store.older_formats import is_older_format
+    from pipeline.store.validation import check
+    from pipeline.store.verify import Damage, Verdict
 
     try:
         gate, gate_error = read_gate(flags.out), None
@@ -198,7 +199,7 @@ def _check(flags: Namespace, folders: Sequence["Folder"], select: "Selector | No
 def _quarantine(flags: Namespace, folders: Sequence["Folder"], select: "Selector | None") -> list["Verdict"]:
     from pipeline.store.layout import writer_of
     from pipeline.store.quarantine import check_and_quarantine
-    from pipeline.store.verify import selected_unsealed
+    from pipeline.store.validation import selected_unsealed
 
     for folder in folders:
         live = folder.live_writers()

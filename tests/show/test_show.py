@@ -4,6 +4,7 @@ import pytest
 from exporting import copy_of, generated
 
 from pipeline.planning import lookup
+from pipeline.planning.choice import Choice
 from pipeline.show import display
 from pipeline.store.journal import write_journal
 from pipeline.store.layout import Folder
@@ -120,7 +121,8 @@ def test_control_characters_stay_text_and_no_message_can_forge_a_heading(stored)
 def test_a_terminal_gets_wrapped_lines_and_a_pipe_whole_ones(stored):
     row = row_asking(stored, "Long")
     assert row["reasoning"] in show(stored, row["id"])
-    (found,) = lookup.truncated(lookup.locate_all(Folder(stored.out, "d")))
+    (selection,) = lookup.select([Folder(stored.out, "d")], Choice())
+    (found,) = selection.truncated()
     text = [line for line in display.lines_of(found, 60) if line.startswith(" ")]
     assert max(map(len, text)) <= 60
     assert " ".join(text).split() == ["Long", *row["reasoning"].split()]

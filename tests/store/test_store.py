@@ -21,7 +21,8 @@ from pipeline.store.layout import Folder, write_lock
 from pipeline.store.quarantine import mend
 from pipeline.store.rejects import read_rejects, retried_ids, retry_rejects
 from pipeline.store.unfinished import read_unfinished
-from pipeline.store.verify import Inspector, check
+from pipeline.store.validation import check
+from pipeline.store.verify import Inspector
 from pipeline.store.writer import Writer
 from support import command, flip
 
@@ -45,8 +46,7 @@ def shapes(rows):
 
 
 def exported(folder):
-    inspector = Inspector(folder)
-    return [one for path in inspector.paths() for turns in inspector.check_rows(path)[1] for one in turns]
+    return [one for _, intact in Inspector(folder).walk() for turns in intact for one in turns]
 
 
 def problems(folder):

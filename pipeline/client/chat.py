@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, JsonValue
 
 from pipeline.client.connection import Connection, parse
 from pipeline.client.request import NO_IDS, Progress, Request, token_ids
+from pipeline.core.families import TAGGED_CALLS, THINK
 from pipeline.core.records import Completion, Failure, Message, Reason, TokenIds
 from pipeline.rules import checks
 
@@ -199,18 +200,21 @@ class _ChatReply:
             self._progress.add(text, token_ids(ids), len(ids or ()) or 1)
 
     def _add_message(self, message: _Message) -> str:
-        """Returns the new text as the model wrote it. Tool calls get Hermes' tags, so that the rules can find them."""
+        """Add a message or a delta to the reply, and return its text as a model would have written it.
+
+        The server has removed the model's own tags. The usual ones are put back, so that the rules can find the parts.
+        """
         reasoning, content = message.reasoning_content or message.reasoning or "", message.content or ""
         self._reasoning += filter(None, [reasoning])
         closes_reasoning = content and self._reasoning and not self._content
         self._content += filter(None, [content])
-        text = reasoning + ("</think>" if closes_reasoning else "") + content
+        text = reasoning + (THINK.end if closes_reasoning else "") + content
         for position, piece in enumerate(message.tool_calls or ()):
             # In a whole reply, older SGLang's `index` is the tool's place in the request, and may repeat.
             is_streamed = self._progress is not None and piece.index is not None
             index = (piece.index or 0) if is_streamed else position
             if index not in self._calls:
-                text += "</tool_call><tool_call>" if self._calls else "<tool_call>"
+                text += f"{TAGGED_CALLS.call_end if self._calls else ''}{TAGGED_CALLS.call_start}"
             call = self._calls.setdefault(index, ToolCall())
             arguments = "" if piece.function.arguments is None else json_text(piece.function.arguments)
             call.id = call.id or piece.id or ""

@@ -16,7 +16,8 @@ from pipeline.client.chat import ToolCall, calls_json, chat_body, finish_of
 from pipeline.client.connection import Connection, parse
 from pipeline.client.rendering import Renderer
 from pipeline.client.request import NO_IDS, Progress, Request, token_ids
-from pipeline.client.splitting import KIMI_CALLS, OPEN, Splitter, split_reasoning
+from pipeline.client.splitting import PLAIN_THINK_TAGS, Splitter, split_reasoning
+from pipeline.core.families import REPLY_PART_STARTS, TAGGED_CALLS, TOOL_MARKUPS
 from pipeline.core.records import Completion, Failure, Reason, TokenIds
 
 PARSED_AT_ONCE = 16  # replies. Each is copied several times meanwhile, and a thousand may end together.
@@ -146,9 +147,9 @@ class NativeRoute:
             output_ids, text = np.concatenate([earlier, reply.ids]), reply.text
             if len(earlier):
                 text = await self._whole_text(output_ids, reply.meta.finish_reason, sampling)
-            if ending.rstrip().endswith(OPEN):
-                text = OPEN + text
-            reasoning, content, calls = await self._split(text, request)
+            # If the chat template has opened the reasoning, the reply lacks the tag that the splitter looks for.
+            opening = next((tags.start for tags in PLAIN_THINK_TAGS if ending.rstrip().endswith(tags.start)), "")
+            reasoning, content, calls = await self._split(opening + text, request)
         return Completion(
             prompt_ids=prompt_ids,
             output_ids=output_ids,
@@ -169,7 +170,7 @@ class NativeRoute:
         return {
             **self.sampling_defaults,
             # Tool calls, and gpt-oss's channels, are marked by special tokens.
-            "skip_special_tokens": request.tools is None and not ending.endswith("<|start|>assistant"),
+            "skip_special_tokens": request.tools is None and not ending.endswith(REPLY_PART_STARTS),
             **{_RENAMED.get(key, key): extra[key] for key in (*_SAMPLING, *_RENAMED) if key in extra},
             **({} if request.seed is None else {"sampling_seed": request.seed}),
             "temperature": request.generation.temperature,
@@ -211,10 +212,11 @@ class NativeRoute:
         if not request.tools:
             return reasoning, content, []
         content, calls = await self.splitter.calls(content, request.tools)
-        # Kimi's template shows a call's id, so it must be the one that the chat endpoint would give.
+        # Kimi's chat template shows each call's id to the model, so the id must be what the chat endpoint would give.
+        markup = next((each for each in TOOL_MARKUPS if each.opener and each.opener in text), TAGGED_CALLS)
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in request.messages)
         numbered = [
-            ToolCall(f"functions.{name}:{number}" if KIMI_CALLS in text else f"call_{number:024}", name, arguments)
+            ToolCall(markup.call_id.format(name=name, number=number), name, arguments)
             for number, (name, arguments) in enumerate(calls, earlier_calls)
         ]
         return reasoning, content, numbered

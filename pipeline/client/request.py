@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pipeline.core.config import Generation
+from pipeline.core.families import THINKING_SWITCHES
 from pipeline.core.records import Completion, Failure, Message, Reason, TokenIds, Unfinished
 from pipeline.rules import checks
 from pipeline.rules.copies import CopiedReplies
@@ -31,9 +32,9 @@ class Request:
 
     @property
     def template_kwargs(self) -> dict[str, Any]:
-        """Kimi and DeepSeek read `thinking`; Qwen and GLM read `enable_thinking`."""
+        """Return the variables for the chat template. Every family's thinking switch is set; a template reads its own."""
         given: Any = self.generation.extra_body.get("chat_template_kwargs", {})
-        return {**given, "thinking": self.generation.thinking, "enable_thinking": self.generation.thinking}
+        return {**given, **dict.fromkeys(THINKING_SWITCHES, self.generation.thinking)}
 
     @property
     def headers(self) -> dict[str, str]:

@@ -1,4 +1,8 @@
-"""Split /generate's text into reasoning, answer and tool calls: by the server's parsers, or here behind a router."""
+"""Split the text from /generate into reasoning, answer and tool calls.
+
+SGLang's own parsers do this where they can be reached. A router does not forward their endpoints, so behind a router
+the text is split here. That works for a plain answer after think tags, and for the tool calls of Kimi-K2 and Qwen3.
+"""
 
 import json
 import re
@@ -10,42 +14,47 @@ from pydantic import BaseModel, JsonValue
 
 from pipeline.client.chat import json_text
 from pipeline.client.connection import Connection, parse
+from pipeline.core.families import KIMI_CALLS, TAGGED_CALLS, THINK, THINK_TAGS, any_of
 
-OPEN, CLOSE = "<think>", "</think>"
-KIMI_CALLS = "<|tool_calls_section_begin|>"
+OPEN, CLOSE = THINK.start, THINK.end
+PLAIN_THINK_TAGS = tuple(tags for tags in THINK_TAGS if tags.answer_is_plain)
+_KIMI_SECTION = re.compile(any_of([KIMI_CALLS.opener]))
 _KIMI_CALL = re.compile(
-    r"<\|tool_call_begin\|>\s*(?:(?:functions\.)?([^\s<|]+):)?\d+\s*<\|tool_call_argument_begin\|>\s*(.*?)\s*<\|tool_call_end\|>",
+    rf"{any_of([KIMI_CALLS.call_start])}\s*(?:(?:functions\.)?([^\s<|]+):)?\d+\s*"
+    rf"{any_of([KIMI_CALLS.arguments_start])}\s*(.*?)\s*{any_of([KIMI_CALLS.call_end])}",
     re.S,
 )
-_JSON_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.S)
+_TAGGED_CALL = re.compile(f"{any_of([TAGGED_CALLS.call_start])}(.*?){any_of([TAGGED_CALLS.call_end])}", re.S)
 
-Calls = list[tuple[str, str]]  # name, arguments
+Calls = list[tuple[str, str]]  # the name and the arguments of each call
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    if not text.lstrip().startswith(OPEN):
+    """Return the reasoning and the rest of the text. The reasoning is empty unless the text opens with a think tag."""
+    tags = next((tags for tags in PLAIN_THINK_TAGS if text.lstrip().startswith(tags.start)), None)
+    if not tags:
         return "", text
-    reasoning, closed, content = text.lstrip().removeprefix(OPEN).partition(CLOSE)
-    if closed:
-        return reasoning, content
-    reasoning, marker, calls = reasoning.partition(KIMI_CALLS)  # Kimi may call a tool without closing the block
-    return reasoning, marker + calls
+    reasoning, closed, content = text.lstrip().removeprefix(tags.start).partition(tags.end)
+    if not closed and (section := _KIMI_SECTION.search(reasoning)):  # Kimi may call a tool without the closing tag.
+        return reasoning[: section.start()], reasoning[section.start() :]
+    return reasoning, content
 
 
 def split_calls(content: str, tools: str = "[]") -> tuple[str, Calls]:
-    """Kimi's markers, and the <tool_call> JSON of Qwen3."""
+    """Return the answer and the tool calls that follow it. If no call can be read, all of `content` is the answer."""
     named = ((name or _tool_for(arguments, tools), arguments) for name, arguments in _KIMI_CALL.findall(content))
-    if KIMI_CALLS in content and (calls := [(name, arguments) for name, arguments in named if name]):
-        return content.partition(KIMI_CALLS)[0], calls
+    section = _KIMI_SECTION.search(content)
+    if section and (calls := [(name, arguments) for name, arguments in named if name]):
+        return content[: section.start()], calls
     with suppress(ValueError, KeyError, TypeError):
-        if parsed := [json.loads(call) for call in _JSON_CALL.findall(content)]:
+        if parsed := [json.loads(call) for call in _TAGGED_CALL.findall(content)]:
             calls = [(str(call["name"]), json.dumps(call["arguments"], ensure_ascii=False)) for call in parsed]
-            return content.partition("<tool_call>")[0].strip(), calls
+            return _TAGGED_CALL.split(content)[0].strip(), calls
     return content, []
 
 
 def _tool_for(arguments: str, tools: str) -> str | None:
-    """Kimi may give a call only a number. SGLang then takes the first tool whose parameters fit the arguments best."""
+    """Return the tool whose parameters fit the arguments best. SGLang does this if Kimi numbers a call but omits its name."""
     functions = [tool["function"] for tool in json.loads(tools)]
     if len(functions) == 1:
         return functions[0]["name"]
@@ -74,7 +83,7 @@ class _Parsed(BaseModel):
 
 @dataclass(frozen=True)
 class Splitter:
-    """Asks the server's parsers by name. Where a name is None, as behind a router, the text is split here."""
+    """Splits text with the server's parsers. If a parser's name is None, as behind a router, the text is split here."""
 
     connection: Connection
     reasoning_parser: str | None

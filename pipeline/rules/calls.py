@@ -1,45 +1,54 @@
-"""Tool calls, as a model marks them in its text and as a row stores them."""
+"""Find tool calls in a model's raw text, and read them from the JSON that a row stores."""
 
 import re
 from collections.abc import Sequence
 
 import orjson
 
-# What opens and closes one call: for Kimi-K2, for Hermes, Qwen and GLM, in DeepSeek's two markups, and for Kimi-K3.
-_CALL_START = r"<\|tool_call_begin\|>|<tool_call>|<｜tool▁call▁begin｜>|<｜DSML｜invoke|<\|open\|>call\s+\w+="
-_CALL_END = r"<\|tool_call_end\|>|</tool_call>|<｜tool▁call▁end｜>|</｜DSML｜invoke>|<\|close\|>call"
-_OTHER_MARKS = (
-    r"<\|tool_calls_section_begin\|>|<｜tool▁calls▁begin｜>|<｜DSML｜",  # the sections of Kimi-K2 and DeepSeek
-    r"<\|call\|>",  # gpt-oss
-    # These count only with the start of a call after them, so that a reply may name the marker.
-    r"<\|open\|>tools<\|sep\|>\s*<\|",  # Kimi-K3
-    r"<minimax:tool_call>\s*<invoke",
-    r"\[TOOL_CALLS\](?:\s*\[\s*\{|\w+(?:\[ARGS\]|\{))",  # Mistral
-    r"<\|python_tag\|>\s*\{",  # Llama 3
-)
-MARKS = re.compile("|".join([_CALL_START, *_OTHER_MARKS]))
-_KIMI_CALL_NUMBER = re.compile(r'\d+\s*(?=<\|tool_call_argument_begin\|>)|index="\d+"(?=<\|sep\|>)')
+from pipeline.core.families import KIMI_CALLS, TOOL_MARKUPS, ToolMarkup, any_of
 
-REPEATS = 32  # calls that an earlier call of the same reply has made already. Fewer may be rolls of a die.
+
+def _start_pattern(markup: ToolMarkup, *markers: str | None) -> str:
+    """Return a regular expression for these start markers of `markup`, where what follows them looks like a call."""
+    lookahead = f"(?={markup.followed_by})" if markup.followed_by else ""
+    return "|".join(re.escape(marker) + lookahead for marker in markers if marker)
+
+
+_WITH_BOTH_ENDS = [markup for markup in TOOL_MARKUPS if markup.call_start and markup.call_end]
+_CALL_START = re.compile("|".join(_start_pattern(markup, markup.call_start) for markup in _WITH_BOTH_ENDS))
+_CALL_END = re.compile(any_of(markup.call_end for markup in _WITH_BOTH_ENDS))
+# Matches the sign of a tool call in any model's markup. If a markup has no start marker, its end marker is the sign.
+MARKS = re.compile(
+    "|".join(
+        _start_pattern(markup, markup.call_start, markup.section_start) or any_of([markup.call_end])
+        for markup in TOOL_MARKUPS
+    )
+)
+# Kimi-K2 writes a running number before each call's arguments, and Kimi-K3 writes it as an attribute.
+_CALL_NUMBER = re.compile(rf'\d+\s*(?={any_of([KIMI_CALLS.arguments_start])})|index="\d+"')
+
+# A reply loops if this many of its calls repeat an earlier call. Fewer repeats may be wanted, as when a die is rolled.
+REPEATS = 32
 
 
 def written(text: str) -> list[str]:
-    """The complete calls in raw text, without the number that Kimi gives each."""
-    pieces = (re.split(_CALL_END, piece, maxsplit=1) for piece in re.split(_CALL_START, text)[1:])
-    return [_KIMI_CALL_NUMBER.sub("", call, count=1) for call, *after_end in pieces if after_end]
+    """Return the text of each complete call in raw text. Running numbers are removed, so equal calls have equal text."""
+    pieces = (_CALL_END.split(piece, maxsplit=1) for piece in _CALL_START.split(text)[1:])
+    return [_CALL_NUMBER.sub("", call, count=1) for call, *after_end in pieces if after_end]
 
 
 def parsed(tool_calls: str) -> list[tuple[str, str]]:
-    """The name and the arguments of each call in a row's JSON."""
+    """Return the name and the arguments of each call in a row's `tool_calls` column."""
     return [(call["function"]["name"], call["function"]["arguments"]) for call in orjson.loads(tool_calls)]
 
 
 def keep_repeating(calls: Sequence[object]) -> bool:
+    """Say whether so many of a reply's calls are duplicates that the reply is a loop."""
     return len(calls) - len(set(calls)) >= REPEATS
 
 
 def count_undeclared(tool_calls: str | None, tools: str | None) -> int:
-    """How many of a row's calls name a tool that its prompt does not declare. Both are the row's JSON columns."""
+    """Count the calls that name a tool which the prompt does not declare. Both arguments are JSON columns of a row."""
     if not tool_calls:
         return 0
     declared = {tool["function"]["name"] for tool in orjson.loads(tools or "[]")}

@@ -1,7 +1,11 @@
-"""Is this generation good? The same pure functions judge a reply as it grows, a row as it is written, and `validate`.
+"""The rules that decide whether a reply is good.
 
-Each function returns the first rule that is broken, or None. A false reject biases the data, so it costs more than a
-miss: where a text could be healthy, it passes. `prompt` is the text that the reply may quote, from `prompt_text`.
+The same pure functions judge a reply while it is streamed, a row before it is written, and stored rows in `validate`.
+Each check returns the first rule that the reply breaks, or None. Rejecting a good reply biases the data, which is worse
+than keeping a bad reply, so a text that could be healthy passes.
+
+Many checks take `prompt`, the text from `prompt_text`. Something that looks like a fault passes if the reply quotes it
+from the prompt.
 """
 
 import re
@@ -9,6 +13,7 @@ from collections.abc import Iterable
 
 import orjson
 
+from pipeline.core.families import REPLY_PART_STARTS, THINK_TAGS, any_of
 from pipeline.core.records import Completion, Message, Reason, TokenIds
 from pipeline.rules import calls, loops, turns
 from pipeline.rules.gibberish import has_gibberish
@@ -16,18 +21,18 @@ from pipeline.rules.loops import Part
 
 FINISH_REASONS = ("stop", "tool_calls", "length")
 NAN = "nan"  # the finish reason given to a reply that the server ended for NaN logits
-REASONING_ENDS = ("</think>", "◁/think▷", "<|end|>")
-TOOL_CALL_MARKS = calls.MARKS
-LARGEST_TOKEN_ID = 2**21 - 1  # eight times Gemma's vocabulary of 262,144. Kimi's is 163,840.
-FLOOD, FLOOD_AT_END = 1024, 256  # characters of white space in a row
-REPEATED_OPENING = 64  # characters after a second closing tag that the answer already had
+LARGEST_TOKEN_ID = 2**21 - 1  # This is eight times Gemma's vocabulary of 262,144 tokens. Kimi has 163,840.
+FLOOD = 1024  # This many white-space characters in a row are a fault anywhere in a text.
+FLOOD_AT_END = 256  # This many are a fault at the end of a text.
+REPEATED_OPENING = 64  # An answer is repeated if this many characters after a second closing tag also stand before it.
 
-_REASONING_END = re.compile("|".join(map(re.escape, REASONING_ENDS)))
-_REASONING_STARTS = ("<think>", "◁think▷", "<|start|>")
-_CLOSED_AT_ONCE = re.compile(r"\s*(<think>\s*)?</think>")
+_REASONING_END = re.compile(any_of(tags.end for tags in THINK_TAGS))
+_REASONING_START = re.compile(any_of([*(tags.start for tags in THINK_TAGS), *REPLY_PART_STARTS]))
+_CLOSED_AT_ONCE = re.compile(rf"\s*(?:(?:{_REASONING_START.pattern})\s*)?(?:{_REASONING_END.pattern})")
 _GARBAGE_RUNS = ("!" * 200, "\ufffd" * 8)
-_ZERO_TOKENS = bytes(4 * 16 + 3)  # sixteen ids of 0, wherever their bytes are aligned
-_RECENT_TOKENS = 4 * loops.SUSPECTED.id_tokens  # of a growing reply, which is checked more often than this
+_ZERO_TOKENS = bytes(4 * 16 + 3)  # These bytes cover sixteen ids of 0, however they are aligned.
+# Only the newest ids of a growing reply are checked. Checks come more often than this, so no id is skipped.
+_RECENT_TOKENS = 4 * loops.SUSPECTED.id_tokens
 
 MEANINGS = {
     Reason.ABORTED: "the server aborted the generation",
@@ -54,7 +59,7 @@ MEANINGS = {
 
 
 def prompt_text(messages: Iterable[Message]) -> str:
-    """What the model was told. Its own earlier replies excuse nothing."""
+    """Return the text that a reply may quote. The model's earlier replies are left out, as they may be faulty too."""
     return "\n".join(str(message.get("content")) for message in messages if message.get("role") != "assistant")
 
 
@@ -67,15 +72,7 @@ def check(completion: Completion, prompt: str = "") -> Reason | None:
         or _check_ids(completion.prompt_ids, completion.output_ids)
         or _check_stop_token(completion.output_ids, completion.stop_token)
         or _check_dropped_call(completion)
-        or check_text(
-            completion.reasoning,
-            completion.content,
-            called=completion.tool_calls is not None,
-            cut=cut,
-            thinking=completion.thinking,
-            has_tools=completion.tools is not None,
-            prompt=prompt,
-        )
+        or _check_text_of(completion, prompt)
         or check_calls(completion.tool_calls, cut=cut, prompt=prompt)
         or _check_id_loop(completion, cut=cut)
     )
@@ -84,11 +81,11 @@ def check(completion: Completion, prompt: str = "") -> Reason | None:
 def check_growing(
     text: str, output_ids: TokenIds, checked: int, *, thinking: bool = True, suspect: bool = True, prompt: str = ""
 ) -> Reason | None:
-    """Judge the start of a reply, by the rules that no continuation can satisfy.
+    """Judge a reply that is still being generated, by the rules that no further text could satisfy.
 
-    With `suspect`, a repetition that may yet end by itself counts as a loop too. `text` is the raw reply so far: the
-    reasoning, its closing tag, the answer and the tool calls. `checked` was its length at the last call. `output_ids`
-    is empty on a stream that gives no ids until the end.
+    `text` is the raw reply so far: the reasoning, its closing tag, the answer and the tool calls. `checked` is the
+    length that `text` had at the previous call. `output_ids` is empty if the stream sends its ids only at the end.
+    With `suspect`, a repetition that might still end by itself also counts as a loop.
     """
     recent_ids = output_ids[-_RECENT_TOKENS:]
     if reason := _check_ids(recent_ids[:0], recent_ids):
@@ -112,7 +109,15 @@ def check_growing(
     return Reason.LOOP if loops.has_id_loop(recent_ids, text, loops.SUSPECTED if suspect else loops.CERTAIN) else None
 
 
+def check_with_or_without_ids(completion: Completion, prompt: str = "") -> Reason | None:
+    """Judge a finished generation. If the server sent no token ids, apply only the rules that need none."""
+    if len(completion.prompt_ids) and len(completion.output_ids):
+        return check(completion, prompt)
+    return check_finish(completion.finish_reason) or _check_text_of(completion, prompt)
+
+
 def check_finish(finish_reason: str) -> Reason | None:
+    """Judge the reason that the server gives for ending a reply."""
     if finish_reason == NAN:
         return Reason.GARBAGE
     return None if finish_reason in FINISH_REASONS else Reason.ABORTED
@@ -128,9 +133,9 @@ def check_text(
     has_tools: bool = False,
     prompt: str = "",
 ) -> Reason | None:
-    """The rules for a finished reply that need no token ids, which therefore apply to other tools' data too.
+    """Judge a finished reply by its text alone. These rules need no token ids, so they apply to other tools' data too.
 
-    `called` says that the reply has tool calls, and `cut` that its tokens ran out.
+    `called` says that the reply has tool calls, and `cut` says that the reply reached its limit of tokens.
     """
     for text in (reasoning, content):
         if reason := _check_characters(text, prompt, finished=True):
@@ -154,7 +159,7 @@ def check_text(
 
 
 def check_calls(tool_calls: str | None, *, cut: bool, prompt: str = "") -> Reason | None:
-    """Judge the JSON list of a finished reply's tool calls. If the tokens ran out, the last may be incomplete."""
+    """Judge the JSON list of a finished reply's tool calls. The last call of a `cut` reply may be incomplete."""
     if tool_calls is None:
         return None
     try:
@@ -171,7 +176,20 @@ def check_calls(tool_calls: str | None, *, cut: bool, prompt: str = "") -> Reaso
 
 
 def has_reasoning_end(text: str) -> bool:
-    return any(end in text for end in REASONING_ENDS)
+    """Say whether `text` has the tag with which any model closes its reasoning."""
+    return bool(_REASONING_END.search(text))
+
+
+def _check_text_of(completion: Completion, prompt: str) -> Reason | None:
+    return check_text(
+        completion.reasoning,
+        completion.content,
+        called=completion.tool_calls is not None,
+        cut=completion.finish_reason == "length",
+        thinking=completion.thinking,
+        has_tools=completion.tools is not None,
+        prompt=prompt,
+    )
 
 
 def _check_counts(completion: Completion) -> Reason | None:
@@ -197,19 +215,19 @@ def _check_stop_token(output_ids: TokenIds, stop_token: int | None) -> Reason | 
 
 
 def _check_dropped_call(completion: Completion) -> Reason | None:
-    """Each call that the ids open must have been parsed, or still be in the text: quoted, or not parsed at all."""
+    """Check that each tool call in the token ids was either parsed or left in the text, as a quoted call is."""
     if not completion.calls_in_ids or completion.finish_reason == "length":
         return None
     tool_calls = completion.tool_calls or "[]"
-    in_text = len(TOOL_CALL_MARKS.findall(completion.reasoning + completion.content + tool_calls))
+    in_text = len(calls.MARKS.findall(completion.reasoning + completion.content + tool_calls))
     return Reason.DROPPED_TOOL_CALL if completion.calls_in_ids > len(calls.parsed(tool_calls)) + in_text else None
 
 
 def _has_unparsed_call(reasoning: str, content: str, called: bool) -> bool:
-    """The reasoning may name a mark, or draft a call that the reply then makes."""
+    """Say whether a raw tool call is left in the text. The reasoning may mention a marker, or plan a call it makes."""
     if called:
         return bool(calls.written(content))
-    return bool(TOOL_CALL_MARKS.search(content) or calls.written(reasoning))
+    return bool(calls.MARKS.search(content) or calls.written(reasoning))
 
 
 def _check_id_loop(completion: Completion, *, cut: bool) -> Reason | None:
@@ -220,7 +238,7 @@ def _check_id_loop(completion: Completion, *, cut: bool) -> Reason | None:
 
 
 def _parts(text: str, thinking: bool) -> list[tuple[Part, int, int]]:
-    """Where the reasoning, the answer and the tool calls of a raw reply start and end."""
+    """Return the offsets at which the reasoning, the answer and the tool calls of a raw reply start and end."""
     closing = _REASONING_END.search(text) if thinking else None
     if thinking and not closing:
         calls_start = _first_call(text, 0)  # Kimi may call a tool without closing its reasoning
@@ -235,13 +253,13 @@ def _parts(text: str, thinking: bool) -> list[tuple[Part, int, int]]:
 
 
 def _first_call(text: str, start: int) -> int:
-    mark = TOOL_CALL_MARKS.search(text, start)
+    mark = calls.MARKS.search(text, start)
     return mark.start() if mark else len(text)
 
 
 def _check_characters(text: str, prompt: str, *, finished: bool) -> Reason | None:
-    """A run of one character is a fault, unless the prompt has such a run."""
-    # A shorter run of '!' is a banner in code, unless nothing follows it.
+    """Find a long run of '!', of U+FFFD or of white space. The run passes if the prompt has such a run too."""
+    # Code may have a banner of a few dozen '!', so a shorter run is a fault only at the very end of the text.
     ends_in_bangs = finished and "!!!!" in text and (text.endswith("!" * 32) or not text.strip("! \n"))
     if (ends_in_bangs and "!" * 32 not in prompt) or any(run in text and run not in prompt for run in _GARBAGE_RUNS):
         return Reason.GARBAGE
@@ -250,7 +268,7 @@ def _check_characters(text: str, prompt: str, *, finished: bool) -> Reason | Non
 
 
 def _has_flood(text: str) -> bool:
-    # Any run of FLOOD characters covers one of these blocks.
+    # A run of FLOOD characters covers at least one whole block, so only blank blocks need a closer look.
     block = FLOOD // 2
     for start in range(0, len(text), block):
         if text[start : start + block].isspace():
@@ -261,7 +279,7 @@ def _has_flood(text: str) -> bool:
 
 
 def _check_finished(text: str, part: Part, prompt: str, *, cut: bool) -> Reason | None:
-    """`cut` says that the tokens ran out in this part. Any other part has ended by itself."""
+    """Find loops and gibberish in one part of a finished reply. `cut` says that the tokens ran out in this part."""
     if reason := _check_words(text, part, prompt, 0, suspect=cut):
         return reason
     return Reason.LOOP if cut and loops.ends_in_loop(text, part) else None
@@ -274,11 +292,12 @@ def _check_words(text: str, part: Part, prompt: str, checked: int, *, suspect: b
 
 
 def _repeats_answer(content: str, *, finished: bool) -> bool:
+    """Say whether the answer is followed by another closing tag and then by the same answer again."""
     closing = _REASONING_END.search(content)
     if not closing:
         return False
     first, second = content[: closing.start()].strip(), content[closing.end() :].strip()
-    is_quoted = any(start in first for start in _REASONING_STARTS) or first.count("```") % 2
+    is_quoted = _REASONING_START.search(first) or turns.has_turn_marker(first) or first.count("```") % 2
     if is_quoted or not any(character.isalnum() for character in second[:REPEATED_OPENING]):
         return False
     if len(second) >= REPEATED_OPENING:

@@ -2,24 +2,19 @@
 
     About two hours.<|im_end|><|im_user|>user<|im_middle|>Thanks. And spelt?<|im_end|> ...
 
-A reply that explains a chat template has the same markers. It quotes them, or opens a turn before it ends one.
+A reply that explains a chat template has the same markers, and must pass. Such a reply quotes the markers, or its
+first marker opens a turn.
 """
 
 import re
 
-# The markers of Kimi-K2 and ChatML, Kimi-K3, DeepSeek, Llama 3 and 4, Gemma, gpt-oss, Phi and Mistral.
-_TURN_END = (
-    r"<\|(?:im_end|end_of_msg|eot_id|eot|end|return|endoftext|end_of_text)\|>|<｜end▁of▁sentence｜>|<end_of_turn>"
-    r"|</s>|\[EOS\]"
-)
-_TURN_START = (
-    r"<\|(?:im_start|im_user|im_assistant|im_system|start_header_id|header_start|user|assistant)\|>"
-    r"|<\|open\|>message|<｜(?:User|Assistant|begin▁of▁sentence)｜>|<start_of_turn>|\[INST\]"
-    r"|<\|start\|>(?:user|system)"  # gpt-oss opens another assistant message within its own turn
-)
+from pipeline.core.families import TURN_MARKERS, any_of
+
+_TURN_END = any_of(end for markers in TURN_MARKERS for end in markers.ends)
+_TURN_START = any_of(start for markers in TURN_MARKERS for start in markers.starts)
 _STARTS_TURN = re.compile(_TURN_START)
 _ENDS_TURN_AND_GOES_ON = re.compile(rf"(?:{_TURN_END})\s*(?:{_TURN_START}|(?:[Uu]ser|Human|[Aa]ssistant)[:\n])")
-_MENTION = re.compile(r"""(?:[ \t]|\s["'“(])\Z""")  # what stands before a marker that a sentence only names
+_MENTION = re.compile(r"""(?:[ \t]|\s["'“(])\Z""")  # A space or a quotation mark stands before a mere mention.
 
 
 def runs_past_turn(text: str, prompt: str) -> bool:
@@ -29,7 +24,7 @@ def runs_past_turn(text: str, prompt: str) -> bool:
 
 
 def quotes_turn_end(text: str) -> bool:
-    """Say whether `text` has a marker that ends a turn, and only quotes the first such marker."""
+    """Say whether `text` has a marker that ends a turn, and the first such marker is only quoted."""
     found = re.search(_TURN_END, text)
     return found is not None and _is_quoted(text[: found.start()])
 

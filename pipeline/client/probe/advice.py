@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from pipeline.core.families import AUTO, KIMI_K2_5, Family, family_of
+from pipeline.core.families import AUTO, KIMI_K2_5, THINK_TAGS, Family, family_of
 from pipeline.core.records import Completion, Failure, Reason
-from pipeline.rules import checks
 
 PASS_TOKENIZER = (
     "Pass --trust-remote-code if it has code of its own, as Kimi's does. Else pass --tokenizer with the tokenizer and "
@@ -139,8 +138,8 @@ def of_reasoning(reason: Reason, reply: Completion, facts: Facts) -> Finding:
         return Finding(Problem.THINKING_OFF, seen, cure, flags if lacks_parser else "")
     if reason == Reason.EMPTY_ANSWER:
         seen = "the reply has no answer"
-    elif checks.has_reasoning_end(reply.content):
-        seen = 'the reply has "</think>" in content and no reasoning_content'
+    elif closing_tag := next((tags.end for tags in THINK_TAGS if tags.end in reply.content), None):
+        seen = f'the reply has "{closing_tag}" in content and no reasoning_content'
     else:
         seen = "the reply has all its text in content and no reasoning_content"
     if facts.reasoning_parser or reply.claims_reasoning or reason == Reason.EMPTY_ANSWER:

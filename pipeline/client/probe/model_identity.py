@@ -11,11 +11,10 @@ from pydantic import BaseModel
 from pipeline.client.client import SpecialTokens
 from pipeline.client.connection import Connection, parse
 from pipeline.client.request import Request, Route
-from pipeline.client.splitting import KIMI_CALLS
 from pipeline.core.config import Generation
+from pipeline.core.families import THINK_TAGS, TOOL_MARKUPS
 from pipeline.core.identity import OTHER_TEMPLATE, Identity, differences
 from pipeline.core.records import Failure, Message, Reason
-from pipeline.rules import checks
 
 DATE_TOKENS = 16
 # Stored identities were rendered from this conversation. Changing it would refuse every existing OUT.
@@ -109,17 +108,25 @@ async def render_template(route: Route, added: str = "") -> list[int]:
 
 
 async def find_special_tokens(route: Route, template: list[int], stop: int | None) -> SpecialTokens:
-    """A tag is one token if adding it to a prompt adds one id."""
+    """Return the ids of the model's special tokens, by trying the markers of every family."""
 
-    async def first_id(*tags: str) -> int | None:
-        for tag in tags:
-            tagged = await render_template(route, tag)
-            if len(tagged) == len(template) + 1:
-                return next((new for new, old in zip(tagged, template, strict=False) if new != old), None)
-        return None
+    async def id_of(marker: str | None) -> int | None:
+        """Return the marker's id if the marker is a single token, which is so if it makes a prompt one id longer."""
+        longer = await render_template(route, marker) if marker else template
+        if len(longer) != len(template) + 1:
+            return None
+        return next((new for new, old in zip(longer, template, strict=False) if new != old), None)
 
-    reasoning_end, calls_begin = await first_id(*checks.REASONING_ENDS), await first_id(KIMI_CALLS, "<tool_call>")
-    return SpecialTokens(stop, reasoning_end, calls_begin, call_begin=await first_id("<|tool_call_begin|>"))
+    reasoning_end = None
+    for tags in THINK_TAGS:
+        if (reasoning_end := await id_of(tags.end)) is not None:
+            break
+    # A marker that counts only together with the text after it is of no use as a single id.
+    for markup in (each for each in TOOL_MARKUPS if not each.followed_by):
+        if (calls_begin := await id_of(markup.opener)) is not None:
+            call_begin = await id_of(markup.call_start) if markup.section_start else None
+            return SpecialTokens(stop, reasoning_end, calls_begin, call_begin)
+    return SpecialTokens(stop, reasoning_end)
 
 
 async def differences_at(route: Route, known: Identity, seen: Identity) -> list[str]:

@@ -14,7 +14,7 @@ from pipeline.client.probe.requirements import Requirements
 from pipeline.client.request import Progress, Request
 from pipeline.core.config import Generation
 from pipeline.core.records import Completion, Failure, Reason
-from pipeline.rules import checks
+from pipeline.rules import calls, checks
 
 BUDGET = 512  # tokens. A model that thinks for longer has shown its reasoning by then.
 PATIENCE = 2.5  # times --silence for one reply, which comes whole and may wait in a queue first
@@ -64,7 +64,8 @@ class Asker:
         for text in QUESTIONS:
             request = question(text, generation)
             reply = await self.send(client, request)
-            answers.append(Answer(request, reply, _fault(reply)))
+            # A reply without token ids may pass, because another route may give the ids.
+            answers.append(Answer(request, reply, checks.check_with_or_without_ids(reply)))
             if answers[-1].fault is None:
                 return answers[-1]
         telling = [answer for fault in _ABOUT_REASONING for answer in answers if answer.fault == fault]
@@ -88,15 +89,6 @@ class Asker:
                 raise
             if reply.tool_calls:
                 return True
-            if reply.finish_reason != "length" and checks.TOOL_CALL_MARKS.search(reply.content):
+            if reply.finish_reason != "length" and calls.MARKS.search(reply.content):
                 verdict = False
         return verdict
-
-
-def _fault(reply: Completion) -> Reason | None:
-    """The first rule that is broken, other than the lack of token ids: another route may give those."""
-    reason = checks.check(reply)
-    if reason != Reason.NO_TOKEN_IDS:
-        return reason
-    called, cut = reply.tool_calls is not None, reply.finish_reason == "length"
-    return checks.check_text(reply.reasoning, reply.content, called=called, cut=cut, thinking=reply.thinking)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.client.speculation import CountedCompletion, Counters
 from pipeline.core.errors import PipelineError
 from pipeline.drafters.interface import Checkpoint
-from pipeline.drafters.target_model import read_target_model
+from pipeline.drafters.target import read_target_model
 from pipeline.measure.acceptance import Acceptance, AcceptedDrafts, acceptance, estimated_acceptance
-from pipeline.measure.measurement import Measurement, Trial
+from pipeline.measure.counters import CountedCompletion, Counters
+from pipeline.measure.measurement import MeasuredTurn, Measurement
 from pipeline.measure.results import Position, Results
 
 LENGTHS = {
@@ -22,33 +22,34 @@ LENGTHS = {
     16384: "4,096 to 16,383",
     float("inf"): "16,384 or more",
 }
-NEAR_ONE = 1.1  # an untrained drafter scores between 1.00 and this
-MOST_WEAKEST = 3
-LOW_COVERAGE = 0.95  # a vocabulary of 32,000 usually covers 98% or more
+NEAR_ONE = 1.1  # An untrained drafter scores between 1.00 and this.
+MOST_WEAKEST = 3  # how many of the weakest datasets are named
+LOW_COVERAGE = 0.95  # A draft vocabulary of 32,000 usually covers 98% or more of the replies' tokens.
 # A first draft token that is accepted less often than this share of the trainer's accuracy points to a fault. A sound
 # drafter also scores below the trainer's accuracy, because most passes begin at a token that the drafter has missed.
 FAR_BELOW = 0.6
-Replies = Sequence[tuple[Trial, CountedCompletion]]
+Replies = Sequence[tuple[MeasuredTurn, CountedCompletion]]
 
 
 def summarise(measurement: Measurement) -> Results:
-    replies = [(trial, reply) for trial, reply in _kept(measurement.trials) if reply.counters.verify_passes]
+    """Return all the figures of a measurement."""
+    replies = [(turn, reply) for turn, reply in _kept(measurement.turns) if reply.counters.verify_passes]
     if not replies:
         raise PipelineError("Nothing to measure: no reply was longer than one token. Raise --max-tokens.")
     most = measurement.setup.draft_tokens
     overall = _acceptance(replies, most)
-    datasets = _grouped(((trial.question.dataset, _tally(trial, reply.counters)) for trial, reply in replies), most)
+    datasets = _grouped(((turn.question.dataset, _tally(turn, reply.counters)) for turn, reply in replies), most)
     below = [name for name, found in datasets.items() if found.accept_length < overall.accept_length]
-    speed, without = _speed(measurement.trials), _speed(measurement.baseline) if measurement.baseline else None
+    speed, without = _speed(measurement.turns), _speed(measurement.baseline) if measurement.baseline else None
     results = Results(
         **dict(overall),
         **dict(measurement.setup),
         datasets=datasets,
         prompt_lengths=_by_length(replies, 0, most),
         contexts=_by_length(replies, 0.5, most),
-        parts=_grouped((part for trial, reply in replies for part in _parts(trial, reply)), most, estimated_acceptance),
+        parts=_grouped((part for turn, reply in replies for part in _parts(turn, reply)), most, estimated_acceptance),
         positions=_positions(replies, measurement.setup.depth),
-        left_out=Counter(str(trial.left_out) for trial in measurement.trials if trial.left_out),
+        left_out=Counter(str(turn.left_out) for turn in measurement.turns if turn.left_out),
         tokens_per_second=speed,
         baseline_tokens_per_second=without,
         speed_up=speed / without if without else None,
@@ -63,33 +64,33 @@ def summarise(measurement: Measurement) -> Results:
     return results
 
 
-def reply_records(trials: Sequence[Trial]) -> Iterator[dict[str, Any]]:
+def reply_records(turns: Sequence[MeasuredTurn]) -> Iterator[dict[str, Any]]:
     """Yield the lines of --write-replies."""
-    for trial in trials:
-        reply = trial.reply
+    for turn in turns:
+        reply = turn.reply
         yield {
-            "id": trial.question.prompt.id,
-            "dataset": trial.question.dataset,
-            "turn": trial.turn,
-            "left_out": trial.left_out,
+            "id": turn.question.prompt.id,
+            "dataset": turn.question.dataset,
+            "turn": turn.number,
+            "left_out": turn.left_out,
             **dict(reply.counters if reply else Counters()),
             "prompt_ids": reply.prompt_ids.tolist() if reply else [],
             "output_ids": reply.output_ids.tolist() if reply else [],
         }
 
 
-def _kept(trials: Sequence[Trial]) -> Replies:
-    return [(trial, trial.reply) for trial in trials if trial.reply and not trial.left_out]
+def _kept(turns: Sequence[MeasuredTurn]) -> Replies:
+    return [(turn, turn.reply) for turn in turns if turn.reply and not turn.left_out]
 
 
-def _tally(trial: Trial, counters: Counters) -> AcceptedDrafts:
+def _tally(turn: MeasuredTurn, counters: Counters) -> AcceptedDrafts:
     return AcceptedDrafts(
-        (trial.question.dataset, trial.question.prompt.id), counters.verify_passes, counters.accepted_drafts
+        (turn.question.dataset, turn.question.prompt.id), counters.verify_passes, counters.accepted_drafts
     )
 
 
 def _acceptance(replies: Replies, most: int | None) -> Acceptance:
-    return acceptance([_tally(trial, reply.counters) for trial, reply in replies], most)
+    return acceptance([_tally(turn, reply.counters) for turn, reply in replies], most)
 
 
 def _grouped(
@@ -111,28 +112,29 @@ def _context(reply: CountedCompletion, share: float) -> float:
 def _by_length(replies: Replies, share: float, most: int | None) -> dict[str, Acceptance]:
     """Group the replies by the length of their context at one point, since SGLang counts only whole replies."""
     named = (
-        (next(name for limit, name in LENGTHS.items() if _context(reply, share) < limit), _tally(trial, reply.counters))
-        for trial, reply in sorted(replies, key=lambda pair: _context(pair[1], share))
+        (next(name for limit, name in LENGTHS.items() if _context(reply, share) < limit), _tally(turn, reply.counters))
+        for turn, reply in sorted(replies, key=lambda pair: _context(pair[1], share))
     )
     return _grouped(named, most)
 
 
-def _parts(trial: Trial, reply: CountedCompletion) -> Iterator[tuple[str, AcceptedDrafts]]:
+def _parts(turn: MeasuredTurn, reply: CountedCompletion) -> Iterator[tuple[str, AcceptedDrafts]]:
     """Yield the counts of the reply's reasoning and of its answer.
 
     A sampled answer may end sooner the second time, so its counts are scaled to the length of the first answer.
     """
-    if not trial.answer:
+    if not turn.answer:
         return
-    whole, answer = _tally(trial, reply.counters), _tally(trial, trial.answer)
+    whole, answer = _tally(turn, reply.counters), _tally(turn, turn.answer)
     first_length = reply.completion_tokens - (reply.reasoning_tokens or 0)
-    scale = (first_length - 1) / (trial.answer.completion_tokens - 1)  # the prefill gives one token
+    scale = (first_length - 1) / (turn.answer.completion_tokens - 1)  # the prefill gives one token
     passes = max(whole.verify_passes - scale * answer.verify_passes, 1)
     yield "reasoning", AcceptedDrafts(whole.prompt, passes, whole.accepted_drafts - scale * answer.accepted_drafts)
     yield "answer", answer
 
 
 def _positions(replies: Replies, most: int | None) -> list[Position]:
+    """Return how often the first, the second and each later draft token of a verify pass was accepted."""
     histograms = [reply.counters.histogram for _, reply in replies]
     passes = [sum(column) for column in zip_longest(*histograms, [0] * (most or 0), fillvalue=0)]
     at_least = [sum(passes[drafts:]) for drafts in range(len(passes))]
@@ -145,19 +147,19 @@ def _positions(replies: Replies, most: int | None) -> list[Position]:
 
 def _by_prompt(replies: Replies) -> dict[str, dict[str, tuple[int, int]]]:
     counts: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
-    for trial, reply in replies:
-        of_dataset, prompt = counts[trial.question.dataset], trial.question.prompt.id
+    for turn, reply in replies:
+        of_dataset, prompt = counts[turn.question.dataset], turn.question.prompt.id
         passes, accepted = of_dataset.get(prompt, (0, 0))
         of_dataset[prompt] = (passes + reply.counters.verify_passes, accepted + reply.counters.accepted_drafts)
     return counts
 
 
-def _speed(trials: Sequence[Trial]) -> float:
+def _speed(turns: Sequence[MeasuredTurn]) -> float:
     """Return the tokens per second of one request.
 
     The requests' own times are summed. With wall time, the few long replies at the end would decide the figure.
     """
-    replies = [reply for _, reply in _kept(trials)]
+    replies = [reply for _, reply in _kept(turns)]
     return sum(reply.completion_tokens for reply in replies) / sum(reply.seconds for reply in replies)
 
 
@@ -168,17 +170,18 @@ def _causes(results: Results, replies: Replies, checkpoint: Checkpoint) -> Itera
     if coverage is not None and coverage < LOW_COVERAGE:
         yield (
             "vocabulary_coverage",
-            f"Its vocabulary has only {coverage:.1%} of the replies' tokens, and it can propose no other. Fine-tuning "
-            "keeps a vocabulary, so begin from a drafter with a larger one, or train a new one on this traffic.",
+            f"The drafter's vocabulary has only {coverage:.1%} of the replies' tokens, and it cannot propose the rest. "
+            "Fine-tuning keeps the vocabulary, so begin from a drafter with a larger vocabulary, or train a new "
+            "drafter on this traffic.",
         )
     if cause := _long_contexts(results, replies, checkpoint):
         yield "long_contexts", cause
     trained_modes = training.export.reasoning if training.export else None
-    if trained_modes and (modes := {trial.question.generation.reasoning for trial, _ in replies} - {*trained_modes}):
+    if trained_modes and (modes := {turn.question.generation.reasoning for turn, _ in replies} - {*trained_modes}):
         yield (
             "thinking_mode",
-            f"It was trained only on `reasoning: {trained_modes[0]}`, and prompts were asked with `reasoning: "
-            f"{modes.pop()}`. Generate data in the mode that you serve.",
+            f"The drafter was trained only on `reasoning: {trained_modes[0]}`, and these prompts were asked with "
+            f"`reasoning: {modes.pop()}`. Generate data in the mode that you serve.",
         )
     first = results.positions[0].accepted if results.positions else None
     # The trainer counts a draft as right if it is the model's best token within the drafter's vocabulary, so its
@@ -186,9 +189,9 @@ def _causes(results: Results, replies: Replies, checkpoint: Checkpoint) -> Itera
     if first is not None and training.accuracy and first < FAR_BELOW * training.accuracy * (coverage or 1):
         yield (
             "below_validation",
-            f"Its first draft is accepted {first:.0%} of the time, and was right {training.accuracy:.0%} of the time "
-            "in the trainer's validation. Either these prompts are unlike the training set, or SGLang does not compute "
-            "what was trained: check the vocabulary map, the target layers and the model.",
+            f"The drafter's first token is accepted {first:.0%} of the time, but was right {training.accuracy:.0%} of "
+            "the time in the trainer's validation. Either these prompts are unlike the training set, or SGLang does "
+            "not compute what was trained: check the vocabulary map, the target layers and the model.",
         )
 
 
@@ -205,6 +208,7 @@ def _long_contexts(results: Results, replies: Replies, checkpoint: Checkpoint) -
         return None
     others = f", against {rest:.2f} for the others" if rest else ""
     return (
-        f"{len(beyond):,} of {len(replies):,} replies lie mostly past the {limit:,} tokens that it was trained for, "
-        f"and have {there.accept_length:.2f}{others}. Fine-tune it on longer rows, with a higher --max-length."
+        f"{len(beyond):,} of {len(replies):,} replies lie mostly past the {limit:,} tokens that the drafter was "
+        f"trained for. Their acceptance length is {there.accept_length:.2f}{others}. Fine-tune the drafter on longer "
+        "rows, with a higher --max-length."
     )

@@ -15,6 +15,7 @@ Almost no draft is accepted, so the drafter is probably mis-converted. Check tha
 
 
 def describe(results: Results, concurrency: int) -> str:
+    """Return the summary of a measurement, for the terminal."""
     groups = {"dataset": results.datasets, "context at mid-reply": results.contexts, "part": results.parts}
     paragraphs = [
         _headline(results, concurrency),
@@ -66,7 +67,9 @@ def _headline(results: Results, concurrency: int) -> str:
     replies = f"{results.replies:,} {'reply' if results.replies == 1 else 'replies'}"
     lines = [f"Acceptance length {results.accept_length:.2f}{most} ({interval}{replies})."]
     if results.left_out:
-        lines.append(f"Left out, as refused or breaking a rule: {counted(results.left_out)}.")
+        lines.append(
+            f"Left out, because the server refused the prompt or the reply broke a rule: {counted(results.left_out)}."
+        )
     speed = f"{results.tokens_per_second:,.1f} tokens/s for each request, with up to {concurrency:,} in flight"
     if results.speed_up:
         without = f"{results.baseline_tokens_per_second:,.1f}"
@@ -89,5 +92,5 @@ def _weakest(results: Results) -> str:
     named = ", ".join(f"{one_line(name)} ({results.datasets[name].accept_length:.2f})" for name in results.weakest)
     interval = results.datasets[results.weakest[0]].interval
     if interval and interval[1] < results.accept_length:
-        return f"Weakest: {named}. Start there with the next data."
+        return f"Weakest: {named}. Generate more data of that kind first."
     return f"Weakest: {named}. The gap may be chance, so measure more prompts before acting on it."

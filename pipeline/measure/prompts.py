@@ -85,7 +85,7 @@ def _held_out(dataset: Dataset, overrides: Mapping[str, Any]) -> list[Question]:
 
 
 def _of_input(dataset: Dataset) -> Iterator[Question]:
-    """Yield the prompts of an input file, but for those that seem to hold a secret."""
+    """Yield the prompts of an input file, except those that seem to hold a secret."""
     census, gate, secrets = Census(), Gate(keep_secrets=dataset.keep_secrets), 0
     for prompt in load_prompts(dataset, census):
         if gate.bars_prompt(dataset.name, prompt):

@@ -1,4 +1,4 @@
-"""`measure`, against a mock that answers with replies recorded from SGLang. tests/test_proof.py uses the real one."""
+"""`measure`, against a mock that answers with replies recorded from SGLang. test_proof.py uses a real server."""
 
 import json
 import shutil
@@ -92,7 +92,9 @@ def serve():
 
 
 @pytest.fixture
-def measure(tmp_path):
+def measure(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.measure.servers.BACK_OFF", (0, 0))
+
     def run(mock, rows, *flags):
         prompts = write_jsonl(tmp_path / "mine.jsonl", rows)
         return command("measure", "--base-url", mock.url, "--prompts", prompts, *flags)
@@ -134,7 +136,7 @@ def test_acceptance_is_a_ratio_of_sums_overall_by_dataset_and_by_prompt_length(s
     assert lengths == [("under 256", 3), ("1,024 to 4,095", 1.5)]
     assert found["weakest"] == ["code"]
     said = measure(mock, rows).out
-    assert said.splitlines()[-1] == "Weakest: code (1.50). Start there with the next data."
+    assert said.splitlines()[-1] == "Weakest: code (1.50). Generate more data of that kind first."
     assert "mis-converted" not in said
 
 
@@ -235,8 +237,8 @@ def test_an_unfit_server_is_exit_3_before_any_question_is_sent(serve, measure, d
         assert (result.code, said in result.err, mock.asked) == (3, True, []), result.text
 
 
-def test_a_passing_failure_is_tried_again_and_a_lasting_one_is_exit_3(serve, measure):
-    failures = [(500, {"error": "out of memory"})] * 4
+def test_a_failed_request_gets_the_eight_tries_that_run_gives_it_and_then_is_exit_3(serve, measure):
+    failures = [(500, {"error": "out of memory"})] * (8 + 7)
     mock = serve(lambda _: failures.pop() if failures else chat())
     result = measure(mock, questions(1))
     assert (result.code, "out of memory" in result.err, result.out) == (3, True, "")
@@ -305,7 +307,7 @@ def test_two_drafters_are_compared_prompt_by_prompt():
     assert high - low > 0.2
 
 
-def writing_temporary(**changes):
+def drafting(**changes):
     return {"/get_server_info": {**recorded("server_info_spec"), **changes}}
 
 
@@ -317,7 +319,7 @@ def test_against_gives_the_paired_difference_overall_and_by_dataset(serve, measu
             number, is_code = int(last_text(body).split()[1]), "code" in last_text(body)
             return looping() if gain and (number, is_code) == (0, False) else chat(10, 4 * number + gain * is_code)
 
-        return serve(answer, **writing_temporary())
+        return serve(answer, **drafting())
 
     rows = held_out("chat", 6) + held_out("code", 5)
     (tmp_path / "first.json").write_text(measure(gaining(0), rows, "--json").out)
@@ -331,26 +333,26 @@ def test_against_gives_the_paired_difference_overall_and_by_dataset(serve, measu
 
 def test_unlike_things_are_not_compared_and_no_question_is_sent(serve, measure, tmp_path):
     rows = held_out("d", 2)
-    (tmp_path / "first.json").write_text(measure(serve(**writing_temporary()), rows, "--json").out)
+    (tmp_path / "first.json").write_text(measure(serve(**drafting()), rows, "--json").out)
     (tmp_path / "old.json").write_text('{"accept_length": 2.5}')
     reworded = [rows[0], {**rows[1], "messages": [{"role": "user", "content": "Question 9"}]}]
     cases = [
-        (writing_temporary(), reworded, (), "the prompts differ"),
-        (writing_temporary(), rows, ("--temperature", 0), "the sampling differs"),
+        (drafting(), reworded, (), "the prompts differ"),
+        (drafting(), rows, ("--temperature", 0), "the sampling differs"),
         (
-            writing_temporary(speculative_num_steps=5, speculative_num_draft_tokens=6),
+            drafting(speculative_num_steps=5, speculative_num_draft_tokens=6),
             rows,
             (),
             "draft_tokens differs (6 and 4)",
         ),
-        (writing_temporary(model_path="/models/other"), rows, (), "the models differ"),
+        (drafting(model_path="/models/other"), rows, (), "the models differ"),
         (
-            {**writing_temporary(model_path=None), "/v1/models": {"data": [{"id": "other"}]}},
+            {**drafting(model_path=None), "/v1/models": {"data": [{"id": "other"}]}},
             rows,
             (),
             "the models differ",
         ),
-        (writing_temporary(), rows, ("--against", tmp_path / "old.json"), "earlier version"),
+        (drafting(), rows, ("--against", tmp_path / "old.json"), "earlier version"),
     ]
     for paths, prompts, flags, said in cases:
         mock = serve(**paths)
@@ -365,7 +367,7 @@ def with_histogram(*histogram, **keys):
 
 
 def test_acceptance_is_shown_by_draft_position_and_by_context(serve, measure):
-    mock = serve(lambda _: with_histogram(5, 4, 1, prompt_tokens=250), **writing_temporary())
+    mock = serve(lambda _: with_histogram(5, 4, 1, prompt_tokens=250), **drafting())
     found = figures(measure(mock, questions(2), "--json", "--no-split"))
     assert [tuple(position.values()) for position in found["positions"]] == [(0.5, 0.5), (0.1, 0.2), (0, 0)]
     assert (list(found["prompt_lengths"]), list(found["contexts"])) == (["under 256"], ["256 to 1,023"])
@@ -394,7 +396,7 @@ def test_a_cause_is_named_only_where_there_is_evidence(serve, measure, tmp_path,
     def answer(body):
         return with_histogram(9, 1, prompt_tokens=500) if last_text(body) < "Question 2" else with_histogram(2, 8)
 
-    mock = serve(answer, **writing_temporary(speculative_draft_model_path=str(drafter)))
+    mock = serve(answer, **drafting(speculative_draft_model_path=str(drafter)))
     result = measure(mock, questions(4), "--json", "--no-split")
     found = figures(result)
     assert found["causes"].keys() == causes
@@ -403,7 +405,7 @@ def test_a_cause_is_named_only_where_there_is_evidence(serve, measure, tmp_path,
 
 
 def test_a_drafter_on_another_machine_is_read_from_a_copy(serve, measure, tmp_path):
-    mock = serve(**writing_temporary())
+    mock = serve(**drafting())
     without = measure(mock, questions(1), "--json")
     assert (figures(without)["drafter"]["digest"], "--drafter DIR" in without.err) == (None, True)
     assert figures(measure(mock, questions(1), "--json", "--drafter", write_served(tmp_path / "d")))["drafter"][
@@ -415,21 +417,21 @@ BLOCK_DRAFTER = {"speculative_algorithm": "DFLASH", "speculative_num_steps": 1, 
 
 
 def test_the_ceiling_is_the_number_of_draft_tokens_and_not_of_steps(serve, measure):
-    result = measure(serve(lambda _: chat(10, 50), **writing_temporary(**BLOCK_DRAFTER)), questions(3))
+    result = measure(serve(lambda _: chat(10, 50), **drafting(**BLOCK_DRAFTER)), questions(3))
     assert "Acceptance length 6.00 of at most 16" in result.out
 
 
 def test_a_figure_past_the_ceiling_is_an_error_unless_the_depth_adapts(serve, measure):
-    result = measure(serve(lambda _: chat(10, 50), **writing_temporary()), questions(3), "--json")
+    result = measure(serve(lambda _: chat(10, 50), **drafting()), questions(3), "--json")
     assert (result.code, "6.00" in result.err, "at most 4" in result.err, result.out) == (1, True, True, "")
-    adapting = serve(lambda _: chat(10, 50), **writing_temporary(speculative_adaptive=True))
+    adapting = serve(lambda _: chat(10, 50), **drafting(speculative_adaptive=True))
     assert figures(measure(adapting, questions(3), "--json"))["accept_length"] == 6
 
 
 @pytest.mark.parametrize("tree", [{}, {"speculative_eagle_topk": 4, "speculative_num_draft_tokens": 16}])
 def test_a_result_of_the_previous_release_can_still_be_compared_with(serve, measure, tmp_path, tree):
     """That release stored steps + 1 as draft_tokens, and had no draft_steps, model_path or data_path."""
-    mock = serve(**writing_temporary(**tree))
+    mock = serve(**drafting(**tree))
     old = {**figures(measure(mock, questions(3), "--json")), "draft_tokens": 4}
     del old["draft_steps"], old["model_path"], old["drafter"]["training"]["data_path"]
     (tmp_path / "old.json").write_text(json.dumps(old))
@@ -446,7 +448,7 @@ def test_a_result_of_the_previous_release_can_still_be_compared_with(serve, meas
     ],
 )
 def test_a_baseline_with_another_model_is_exit_2(serve, measure, name, path, flags, code):
-    mock = serve(**writing_temporary(model_path="/models/Kimi-K2.5"))
+    mock = serve(**drafting(model_path="/models/Kimi-K2.5"))
     pages = {"/v1/models": {"data": [{"id": name}]}, "/get_server_info": {"model_path": path}}
     result = measure(mock, questions(1), "--baseline", serve(usual="chat_spec_no_drafter", **pages).url, *flags)
     assert (result.code, "Speed-up" in result.out, bool(mock.asked)) == (code, not code, not code), result.text
@@ -469,7 +471,7 @@ def drafter_trained_on(data, *flags):
 
 
 def serving(serve, drafter):
-    return serve(**writing_temporary(speculative_draft_model_path=str(drafter)))
+    return serve(**drafting(speculative_draft_model_path=str(drafter)))
 
 
 def test_prompts_that_the_drafter_was_trained_on_are_refused_even_after_its_export_is_gone(serve, measure, tmp_path):

@@ -9,6 +9,7 @@ import uuid
 
 import pytest
 
+from pipeline.rules.redaction import without_credentials
 from pipeline.rules.secrets import holds_secret, masked
 
 ALNUM = string.ascii_letters + string.digits
@@ -185,3 +186,8 @@ def test_no_text_raises_and_the_two_functions_agree():
         first, second = rng.choices(texts, k=2)
         text = first[: rng.randrange(len(first))] + rng.choice("\\.=~é\0") + second[rng.randrange(len(second)) :]
         assert holds_secret(text) == (masked(text) != text)
+
+
+def test_a_credential_is_taken_out_of_the_settings_at_any_depth():
+    settings = {"headers": [[{"x-token": "hunter2", "n": 1}]], "stop": ["a"], "api_key": ["k"]}
+    assert without_credentials(settings) == {"headers": [[{"n": 1}]], "stop": ["a"]}

@@ -1,4 +1,4 @@
-"""Say whether a server is fit for this job, and everything that has to change if it is not."""
+"""Say whether a server is fit for this job, and list everything that has to change if it is not."""
 
 import sys
 from argparse import Namespace
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pipeline.client.request import Route
     from pipeline.planning.counts import ReplyLength
 
-FULL_BATCH = 128  # running replies. Published figures still rise steeply up to here.
+FULL_BATCH = 128  # In published benchmarks, throughput still rises steeply up to this many running requests.
 
 
 def _parser() -> cli.Parser:
@@ -24,26 +24,33 @@ def _parser() -> cli.Parser:
     parser.add_out()
     parser.add_server()
     parser.add_sampling()
-    parser.add_argument("--wait", type=cli.seconds, default=0, metavar="SECONDS", help="for a server that is starting")
+    parser.add_argument(
+        "--wait", type=cli.seconds, default=0, metavar="SECONDS", help="wait this long for a server to start"
+    )
     return parser
 
 
-def _watching(route: "Route") -> str:
+def _streaming(route: "Route") -> str:
+    """Return the report's line on whether replies are streamed, and what follows from that."""
     if not route.streams:
         return (
-            "no, they come whole. A hang is seen late, a loop runs to max_tokens, a proxy's idle timeout cuts long "
-            "replies, and a stop loses those in flight. SGLang 0.5.23 and later can stream with ids."
+            "no, replies come whole. So a hang is noticed late, a loop runs to max_tokens, a proxy's idle timeout cuts "
+            "long replies, and stopping a run loses the replies in flight. SGLang 0.5.23 and later can stream with ids."
         )
     if route.continues:
         return "yes, and an interrupted reply is continued"
-    return "yes, but an interrupted reply starts again. SGLang's own URL allows continuing it, outside a PD deployment."
+    return (
+        "yes, but an interrupted reply starts again. To have it continued, give SGLang's own URL and not a router's. "
+        "That is not possible in a prefill-decode (PD) deployment."
+    )
 
 
 def _room(load: "Load | None", length: "ReplyLength") -> dict[str, str]:
+    """Return the report's lines on how many replies the server can generate at once."""
     from pipeline.client.load import MORE_KV
 
     if not load or not load.kv_tokens:
-        return {"KV pool": "does not say. SGLang's own URL does, and a router does not."}
+        return {"KV pool": "does not say. SGLang reports its size, but a router does not pass that on."}
     replies = load.kv_tokens // length.held
     is_limit = replies < min(load.slots or FULL_BATCH, FULL_BATCH)
     lines = {
@@ -65,21 +72,21 @@ def _report(diagnosis: "Diagnosis", tools: bool, length: "ReplyLength") -> str:
         "reasoning": "as the config asks" + (f" (parser {facts.reasoning_parser})" if facts.reasoning_parser else ""),
         "tool calls": tool_calls if tools else "not needed",
         "token ids": f"from {client.route.name}",
-        "streamed": _watching(client.route),
+        "streamed": _streaming(client.route),
         **_room(diagnosis.load, length),
     }
     table = [f"  {key:12}{one_line(text)}" for key, text in lines.items()]
-    warnings = [f"It {warning}" for warning in diagnosis.warnings]
+    warnings = [f"The server {warning}" for warning in diagnosis.warnings]
     return "\n".join([f"{diagnosis.url} is fit for this job.", *table, *warnings])
 
 
 def _doctor(flags: Namespace) -> int:
-    import asyncio
     from dataclasses import replace
 
     from pipeline.client.probe.diagnosis import examine_all
     from pipeline.client.probe.requirements import Requirements
     from pipeline.core.config import load_config
+    from pipeline.core.event_loop import run_coroutine
     from pipeline.planning.counts import reply_length
     from pipeline.sources.loading import may_declare_tools
 
@@ -89,7 +96,7 @@ def _doctor(flags: Namespace) -> int:
     tools = any(map(may_declare_tools, datasets))
     requirements = replace(Requirements.of(generations, flags, config.server), tools=tools)
     length = reply_length(flags.out, flags.dataset, max(each.max_tokens for each in generations))
-    diagnoses = asyncio.run(examine_all(config.urls(flags.base_url), requirements, flags.wait))
+    diagnoses = run_coroutine(examine_all(config.urls(flags.base_url), requirements, flags.wait))
     cli.say("\n\n".join(_report(diagnosis, tools, length) for diagnosis in diagnoses))
     return NoServerError.exit_code if any(diagnosis.findings for diagnosis in diagnoses) else 0
 

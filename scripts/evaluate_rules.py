@@ -1,9 +1,11 @@
-"""Judge labelled reasoning traces by the rules, whole and as they grow. Exit 1 if the rules fall short.
+"""Measure the rules on labelled replies. Exit 1 if a healthy reply is lost, or too few faulty replies are caught.
 
     python scripts/evaluate_rules.py traces.jsonl.gz
 
-Run it where the package is installed. Each line has `reasoning`, `content`, `finish_reason` and `label`, which is
-"healthy" or names a fault. It may have `prompt`, and a faulty one `loop_start`, an offset in `reasoning`.
+Each reply is judged when complete, and as if it were streamed. Run this script where the package is installed.
+
+Each line has `reasoning`, `content`, `finish_reason` and `label`, which is "healthy" or names a fault. A line may also
+have `prompt`. A faulty line may have `loop_start`, the offset in `reasoning` at which its loop begins.
 """
 
 import argparse
@@ -30,11 +32,11 @@ NO_IDS = np.empty(0, np.int32)
 class Outcome:
     line: int
     healthy: bool
-    length: int  # this and the next three are in characters of the raw reply
+    length: int  # This and the next three fields are in characters of the raw reply.
     loop_start: int | None
-    cut_at: int | None  # on an early try
+    cut_at: int | None  # where the stream would be stopped on any try but the last
     last_try_cut_at: int | None
-    whole: Reason | None
+    whole: Reason | None  # the rule that the complete reply breaks
 
 
 def judge(line: int, trace: dict[str, Any], step: int, earlier: CopiedReplies) -> Outcome:
@@ -48,7 +50,7 @@ def judge(line: int, trace: dict[str, Any], step: int, earlier: CopiedReplies) -
 
 
 def cut_point(text: str, step: int, prompt: str, suspect: bool) -> int | None:
-    """How much of `text` is generated before a rule ends it."""
+    """Return how many characters of `text` are streamed before a rule stops the reply, or None if no rule does."""
     for checked in range(0, len(text), step):
         if checks.check_growing(text[: checked + step], NO_IDS, checked, suspect=suspect, prompt=prompt):
             return min(checked + step, len(text))
@@ -56,12 +58,13 @@ def cut_point(text: str, step: int, prompt: str, suspect: bool) -> int | None:
 
 
 def truncations_rejected(trace: dict[str, Any], step: int) -> int:
-    """At how many places a trace would end in a loop, if its tokens had run out there."""
+    """Count the places at which a trace would be judged a loop if its tokens had run out there."""
     parts = ((trace["reasoning"], loops.Part.REASONING), (trace["content"], loops.Part.ANSWER))
     return sum(loops.ends_in_loop(text[:end], part) for text, part in parts for end in range(step, len(text), step))
 
 
 def report_tails(faulty: list[Outcome]) -> None:
+    """Print how much of the labelled loops is saved by stopping their streams. A tail is a reply from `loop_start`."""
     tails = [(outcome, outcome.loop_start) for outcome in faulty if outcome.loop_start is not None]
     if not tails:
         return

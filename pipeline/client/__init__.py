@@ -1,1 +1,4 @@
-"""From a request to a Completion: the wire, the probe, and the pool of servers. No wire dictionary leaves here."""
+"""Send one request to a server and return a Completion, and probe whether a server is fit for the job.
+
+Only this package knows the servers' JSON. Other packages see the records of `pipeline.core.records`.
+"""

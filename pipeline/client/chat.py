@@ -1,4 +1,4 @@
-"""/v1/chat/completions, whole or streamed, in the dialects of SGLang, its routers and vLLM."""
+"""The route through /v1/chat/completions, streamed or not. It reads the replies of SGLang, its routers and vLLM."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +17,7 @@ PATH = "/v1/chat/completions"
 
 class _Function(BaseModel):
     name: str | None = None
-    arguments: JsonValue = None  # JSON text, but some servers send the object itself
+    arguments: JsonValue = None  # usually JSON text, but some servers send the object itself
 
 
 class _Call(BaseModel):
@@ -60,7 +60,7 @@ class _Metadata(BaseModel):
 
 
 class _Chunk(BaseModel):
-    """One event of a stream. A whole reply is one chunk that has everything."""
+    """One event of a stream. A reply that is not streamed is read as a single chunk."""
 
     choices: list[_Choice] = Field(default_factory=list)
     usage: _Usage | None = None
@@ -100,11 +100,12 @@ class ChatRoute:
 
 
 def _with_both_spellings(message: Message) -> Message:
-    """Some versions of vLLM read only `reasoning` in the history."""
+    """Copy a message's `reasoning_content` to `reasoning`, the only key that some versions of vLLM read."""
     return {**message, "reasoning": message["reasoning_content"]} if "reasoning_content" in message else message
 
 
 def chat_body(model: str, request: Request) -> dict[str, Any]:
+    """Return the JSON body of a chat request that asks for token ids."""
     optional = {
         "tools": request.tools and orjson.Fragment(request.tools),
         "seed": request.seed,
@@ -124,6 +125,7 @@ def chat_body(model: str, request: Request) -> dict[str, Any]:
 
 
 def parse_chat(body: Any, request: Request) -> Completion:
+    """Return the Completion in a chat reply that was not streamed."""
     reply = _ChatReply(None)
     reply.add(body)
     if not reply.is_finished:
@@ -132,7 +134,7 @@ def parse_chat(body: Any, request: Request) -> Completion:
 
 
 def finish_of(reason: str, matched: object) -> tuple[str, int | None]:
-    """The finish reason, and the stop token where the server names one."""
+    """Return the finish reason, and the stop token if the server names one. `matched` is what ended the reply."""
     if matched == "NaN happened":
         return checks.NAN, None
     return reason, matched if isinstance(matched, int) and reason != "length" else None
@@ -150,6 +152,7 @@ class ToolCall:
 
 
 def calls_json(calls: list[ToolCall]) -> str | None:
+    """Return the calls as the JSON that a row stores, or None if there are none."""
     shaped = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments or "{}"}}
         for call in calls
@@ -158,7 +161,7 @@ def calls_json(calls: list[ToolCall]) -> str | None:
 
 
 class _ChatReply:
-    """Puts a reply together from its chunks. With a `progress`, the reply is watched as it grows."""
+    """Puts a reply together from its chunks. With a `progress`, the reply is checked while it is streamed."""
 
     def __init__(self, progress: Progress | None) -> None:
         self._progress = progress
@@ -196,7 +199,7 @@ class _ChatReply:
         ids = choice.response_token_ids or choice.token_ids
         if self._progress is None:
             self._output_ids = token_ids(ids) if ids else self._output_ids
-        elif text or ids or message.tool_calls:  # without ids, SGLang sends a chunk for each token
+        elif text or ids or message.tool_calls:  # A chunk with no ids counts as one token, as it is in SGLang.
             self._progress.add(text, token_ids(ids), len(ids or ()) or 1)
 
     def _add_message(self, message: _Message) -> str:
@@ -210,7 +213,8 @@ class _ChatReply:
         self._content += filter(None, [content])
         text = reasoning + (THINK.end if closes_reasoning else "") + content
         for position, piece in enumerate(message.tool_calls or ()):
-            # In a whole reply, older SGLang's `index` is the tool's place in the request, and may repeat.
+            # In a reply that is not streamed, older SGLang sets `index` to the tool's place in the request. Two calls
+            # of one tool then have the same index, so their position is used instead.
             is_streamed = self._progress is not None and piece.index is not None
             index = (piece.index or 0) if is_streamed else position
             if index not in self._calls:

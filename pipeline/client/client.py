@@ -1,4 +1,4 @@
-"""One generation from one server: fitted to its context, counted, and held to the rules."""
+"""Get one reply from one server: fit the request to the server's context, and check the reply by the rules."""
 
 import asyncio
 import hashlib
@@ -17,11 +17,13 @@ from pipeline.core.records import Completion, Failure, Reason, TokenIds, last_us
 from pipeline.rules import checks
 from pipeline.rules.markup import Markup, check_markup
 
-LEAST_DEADLINE = 600
+LEAST_DEADLINE = 600  # seconds that any reply gets when it is not streamed, on top of the time for its tokens
 DEFAULT_SEED = 42  # what a deterministic SGLang gives a request that has no seed
-SLOWEST = 2  # tokens per second, for one request on a full server
-LEAST_ROOM = 16  # tokens. SGLang keeps a few for itself, and --allow-auto-truncate cuts a prompt to just below that.
-# Servers word a refusal for length in several ways, and give no code for it.
+SLOWEST = 2  # the fewest tokens per second that one request gets on a full server
+# A prompt must leave this many tokens of the context free. SGLang keeps a few tokens for itself, and with
+# --allow-auto-truncate it cuts a longer prompt to just below that.
+LEAST_ROOM = 16
+# Servers have no error code for a request that is too long, so these patterns recognise their messages.
 _CONTEXT = re.compile(r"(?:supports at most|maximum context length (?:of|is)|max_model_len\W*)\s*(\d+)")
 _PROMPT = re.compile(r"(\d+) tokens from the input|(\d+) input tokens|(\d+) in the messages")
 _HOPELESS = re.compile(r"is longer than the m\w+|exceeds the maximum allowed length|prompt is too long")
@@ -29,25 +31,27 @@ _HOPELESS = re.compile(r"is longer than the m\w+|exceeds the maximum allowed len
 
 @dataclass(frozen=True)
 class SpecialTokens:
-    """Ids that the probe has found. None where the model has no such single token."""
+    """The ids of special tokens, as the probe has found them. An id is None if the model has no such single token."""
 
     stop: int | None = None
     reasoning_end: int | None = None
-    calls_begin: int | None = None
-    call_begin: int | None = None  # where `calls_begin` opens a section of several calls, as Kimi's does
+    calls_begin: int | None = None  # the first token of a reply's tool calls
+    call_begin: int | None = None  # the first token of each call, if `calls_begin` opens a section of several calls
 
 
 @dataclass(frozen=True)
 class Client:
+    """Sends requests to one server by one route. The probe fills in what it has learnt about the server."""
+
     route: Route
     model: str
     timeout: float | None = None
     context: int | None = None
     deterministic: bool = False
-    weights: str = ""  # their path and version, as far as the server says
+    weights: str = ""  # the path and the version of the model's weights, as far as the server reports them
     special: SpecialTokens = SpecialTokens()
     markup: Markup = field(default_factory=Markup)
-    # The settings that come from the model's generation_config.json. None if chat applies a file that we cannot read.
+    # The settings that come from the model's generation_config.json. None if the server applies an unreadable file.
     model_defaults: Mapping[str, Any] | None = field(default_factory=dict)
 
     def sampling(self, generation: Generation) -> str:
@@ -55,18 +59,23 @@ class Client:
         return sampling_record(generation, self.model_defaults)
 
     def signature(self, generation: Generation) -> str:
-        """The `made_by` of this client's unfinished replies.
+        """Return the digests that are stored as `made_by` with this client's partial replies.
 
-        A stored `made_by` matches if it is a prefix of this, so a new part must go at the end.
+        A partial reply is continued only if its stored `made_by` is a prefix of this signature. So add any new part at
+        the end, and the replies that are already stored will still match.
         """
         return made_by(self.model, generation.sampling) + _digest(self.weights) + _digest(generation.reasoning)
 
     def adapt(self, request: Request) -> Request:
-        """Drop a `start` that this server may not continue, and keep a deterministic server from repeating itself."""
+        """Return the request as this server needs it.
+
+        A partial reply that this server may not continue is dropped. A deterministic server gets another seed for each
+        retry and each sample, because it would otherwise give the same reply again.
+        """
         if start := request.start:
             signature = self.signature(request.generation)
             may_continue = self.route.continues and signature.startswith(start.made_by)
-            # A start must leave room for a token, also if max_tokens was lowered since.
+            # The partial reply must leave room for one more token, even if max_tokens has been lowered since.
             start = replace(start, output_ids=start.output_ids[: request.max_tokens - 1])
             request = replace(request, start=start if may_continue else None)
         if request.retry_key and self.deterministic:
@@ -96,7 +105,7 @@ class Client:
         return completion
 
     async def send(self, request: Request, progress: Progress) -> Completion:
-        """Any reply. `max_tokens` is lowered until the server takes the request."""
+        """Return a reply without judging it. If the request is too long for the context, lower `max_tokens` to fit."""
         if self.context and request.max_tokens > self.context:
             request = replace(request, max_tokens=self.context)
         while True:
@@ -109,7 +118,7 @@ class Client:
 
     async def _send_once(self, request: Request, progress: Progress) -> Completion:
         deadline = self.timeout
-        if deadline is None and not self.route.streams:  # the pool watches a stream for silence instead
+        if deadline is None and not self.route.streams:  # A stream needs no deadline: silence is detected.
             deadline = LEAST_DEADLINE + request.max_tokens / SLOWEST
         try:
             async with asyncio.timeout(deadline):
@@ -121,10 +130,11 @@ class Client:
         return completion
 
     def _annotated(self, completion: Completion) -> Completion:
+        """Add the facts that follow from the reply's special tokens."""
         ids, stop_token = completion.output_ids, completion.stop_token
         has_stopped = completion.finish_reason != "length"
         if stop_token is None and has_stopped and _position(ids, self.special.stop) is not None:
-            stop_token = self.special.stop  # servers name none after a tool call
+            stop_token = self.special.stop  # Servers do not name the stop token after a tool call.
         openers = (token for token in (self.special.calls_begin, self.special.call_begin) if token is not None)
         return replace(
             completion,
@@ -134,7 +144,7 @@ class Client:
         )
 
     def _reasoning_tokens(self, completion: Completion) -> int | None:
-        """Up to and with the closing tag. Kimi may instead end its reasoning by opening a tool call."""
+        """Count the reasoning's tokens, including its closing tag. Kimi may end it with a tool call instead."""
         if not completion.thinking:
             return 0
         if (end := _position(completion.output_ids, self.special.reasoning_end)) is not None:
@@ -152,7 +162,7 @@ def _check_copy(completion: Completion, request: Request) -> Reason | None:
 
 
 def made_by(model: str, sampling: str | None) -> str:
-    """The start of a client's signature, as far as a stored row shows it. Rows of format 1 have no sampling."""
+    """Return the start of `Client.signature`: the part that a stored row shows. Format 1 recorded no sampling."""
     if sampling is None:
         return _digest(model)
     # max_tokens only says where to stop, and does not change which tokens are drawn. The model's defaults belong to the
@@ -173,20 +183,20 @@ def _position(ids: TokenIds, token: int | None) -> int | None:
 
 
 def _shortened(request: Request, failure: Failure) -> Request:
-    """A request that the server may take after refusing this one. Raises where the refusal is not about length."""
+    """Return a shorter request to send after a refusal. Raise a Failure if no shorter request can help."""
     done = request.tokens_done
     try:
         return replace(request, max_tokens=done + refit(failure, request.max_tokens - done))
     except Failure as refusal:
         if refusal.reason != Reason.PROMPT_TOO_LONG or not request.start or not done:
             raise
-        # The reply so far nearly fills the context. Step back, so that the server has room to end it.
+        # The partial reply nearly fills the context. Drop its last tokens, so that the server has room to end the reply.
         earlier = request.start.output_ids[: -4 * LEAST_ROOM]
         return replace(request, start=replace(request.start, output_ids=earlier))
 
 
 def refit(failure: Failure, asked: int) -> int:
-    """A smaller `max_tokens` to send again with. Raises where none can help."""
+    """Return a smaller `max_tokens`, read from the server's refusal. Raise a Failure if no smaller value can help."""
     message = failure.full_detail
     too_long = Failure(Reason.PROMPT_TOO_LONG, f"the prompt is too long ({failure.summary})", quote=failure.quote)
     if failure.status == 413 or _HOPELESS.search(message):
@@ -195,7 +205,8 @@ def refit(failure: Failure, asked: int) -> int:
         raise failure
     prompt_tokens = int(found[found.lastindex or 0]) if (found := _PROMPT.search(message)) else 0
     room = int(context[1]) - prompt_tokens
-    if room >= asked or "at least" in message:  # vLLM stops counting, and SGLang may reserve more than it says
+    # The numbers may be too hopeful: vLLM stops counting a long prompt, and SGLang may reserve more than it reports.
+    if room >= asked or "at least" in message:
         room = min(room, asked // 2)
     if room < LEAST_ROOM:
         raise too_long

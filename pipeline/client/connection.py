@@ -1,4 +1,4 @@
-"""JSON and event streams over HTTP to one server, through the openai client. What goes wrong becomes a Failure."""
+"""Send HTTP requests to one server through the openai client, and turn every error into a Failure."""
 
 import asyncio
 import os
@@ -22,10 +22,10 @@ from pipeline.core.records import Failure, Reason
 
 CONNECT_TIMEOUT = 10
 INFO_TIMEOUT = 10
-KEEP_ALIVE = 3  # under SGLang's 5 s, so that no request is sent on a connection that is being closed
-MOST_CONNECTIONS = 100_000  # the client needs a number. The pool sets the real limit.
-SPARE_FILES = 128
-LONGEST_RETRY_AFTER = 300
+KEEP_ALIVE = 3  # SGLang closes an idle connection after 5 seconds. We close it sooner, so that no request meets that.
+MOST_CONNECTIONS = 100_000  # The HTTP library needs a number. The scheduler sets the real limit.
+SPARE_FILES = 128  # open files that are kept free for everything but connections
+LONGEST_RETRY_AFTER = 300  # seconds
 _REASONS = {
     **dict.fromkeys((400, 413, 422), Reason.BAD_REQUEST),
     **dict.fromkeys((429, 503), Reason.BUSY),
@@ -35,6 +35,7 @@ Shape = TypeVar("Shape", bound=pydantic.BaseModel)
 
 
 def api_key() -> str:
+    """Return OPENAI_API_KEY, or an empty string if the variable is not set."""
     key = os.environ.get("OPENAI_API_KEY", "").strip()
     if not (key.isascii() and key.isprintable()):
         raise UsageError("OPENAI_API_KEY holds a line break or a character that is not ASCII. Set it again.")
@@ -42,7 +43,7 @@ def api_key() -> str:
 
 
 def allow_connections(wanted: int) -> int:
-    """Raise the limit on open files towards `wanted` connections, and say how many it allows."""
+    """Raise the limit on open files towards `wanted` connections, and return how many connections it allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = wanted + SPARE_FILES
     if soft == resource.RLIM_INFINITY or soft >= needed:
@@ -54,7 +55,7 @@ def allow_connections(wanted: int) -> int:
 
 
 def parse(shape: type[Shape], reply: Any, what: str) -> Shape:
-    """Only a reply of the wrong shape is the server's failure. An error in our own code is never caught as one."""
+    """Return the reply as an instance of `shape`, or raise a Failure that says that the reply is not `what`."""
     try:
         return shape.model_validate(reply)
     except pydantic.ValidationError as error:
@@ -65,11 +66,13 @@ def parse(shape: type[Shape], reply: Any, what: str) -> Shape:
 
 @cache
 def _tls_context() -> ssl.SSLContext:
-    """Loading the system's certificates is slow, so all connections share them."""
+    """Return the TLS context. All connections share one, because loading the system's certificates is slow."""
     return httpx2.create_ssl_context(trust_env=False)
 
 
 class Connection:
+    """The HTTP connections to one server."""
+
     def __init__(self, url: str) -> None:
         self.url = url
         self._key = api_key()
@@ -77,7 +80,7 @@ class Connection:
         self._client = openai.AsyncOpenAI(
             base_url=url,
             api_key=self._key or "none",
-            max_retries=0,  # scheduling/turn.py is the only layer that retries
+            max_retries=0,  # The caller decides whether to retry.
             timeout=httpx2.Timeout(None, connect=CONNECT_TIMEOUT),
             http_client=openai.DefaultAioHttpClient(
                 limits=limits, verify=_tls_context(), trust_env=False, follow_redirects=False
@@ -102,7 +105,7 @@ class Connection:
     async def stream(
         self, path: str, body: dict[str, Any], on_event: Callable[[Any], None], headers: Mapping[str, str]
     ) -> None:
-        """Pass each event to `on_event`. If that raises, the connection closes, which ends the generation."""
+        """Pass each event of a stream to `on_event`. If that raises, the connection closes and the server stops."""
         content, options = _encoded(body), _options(headers)
         with self._as_failures(None):
             events = await self._client.post(
@@ -116,14 +119,14 @@ class Connection:
         async with events:
             with suppress(StopAsyncIteration):
                 while True:
-                    # No variable keeps the event: its list of ids takes ten times the memory of an array.
+                    # The event is not kept in a variable, as its list of ids takes ten times the memory of an array.
                     on_event(await self._next_event(events))
 
     async def close(self) -> None:
         await self._client.close()
 
     def refusal(self, status: int, body: Any, retry_after: float = 0) -> Failure:
-        """An error that the server reports, as an HTTP status or inside a stream."""
+        """Return the Failure for an error that the server reports, as an HTTP status or inside a stream."""
         reason, message = _REASONS.get(status, Reason.SERVER_ERROR), self._redacted(_message(body))
         return Failure(reason, f"HTTP {status}", status=status, retry_after=retry_after, quote=message)
 
@@ -145,7 +148,7 @@ class Connection:
         except openai.APIStatusError as error:
             retry_after = _seconds(error.response.headers.get("Retry-After", "0"))
             raise self.refusal(error.status_code, error.body, retry_after) from None
-        except openai.APIError as error:  # an error event inside HTTP 200
+        except openai.APIError as error:  # The stream began with HTTP 200, and then sent an error event.
             code = str(error.body.get("code")) if isinstance(error.body, dict) else ""
             raise self.refusal(int(code) if code.isdecimal() else 500, error.body) from None
 
@@ -158,6 +161,7 @@ class Connection:
         return Failure(Reason.UNREACHABLE, type(error).__name__, quote=self._redacted(str(error)))
 
     def _redacted(self, text: str) -> str:
+        """Return the text on one line, shortened, and without the API key."""
         text = text.replace(self._key, "[key]") if self._key else text
         return " ".join(text.encode(errors="replace").decode().split())[:500]
 
@@ -178,14 +182,14 @@ def _json(response: httpx2.Response) -> Any:
 
 
 def _message(body: Any) -> str:
-    """Error bodies are {message}, {error: {message}}, {error: "..."} or {detail}."""
+    """Return the message in an error body, which is {message}, {error: {message}}, {error: "..."} or {detail}."""
     while isinstance(body, dict) and (key := next((k for k in ("error", "message", "detail") if body.get(k)), None)):
         body = body[key]
     return str(body or "(no message)")
 
 
 def _seconds(retry_after: str) -> float:
-    """The Retry-After header holds seconds or a date."""
+    """Return the seconds to wait by a Retry-After header, which holds a number of seconds or a date."""
     try:
         seconds = (
             int(retry_after)

@@ -1,4 +1,4 @@
-"""A server's own report of its load. It also shows whether a server that is slow to answer is working."""
+"""Read a server's own report of its load. The report also shows whether a slow server is still working."""
 
 import asyncio
 import math
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Load:
-    """Of all clients. The sizes are 0 where the server does not say."""
+    """The requests of all clients on a server. `kv_tokens` and `slots` are 0 if the server does not report them."""
 
     running: int
     waiting: int
@@ -30,7 +30,7 @@ class Load:
 
     @classmethod
     def parse(cls, reply: Any) -> "Load":
-        """/v1/loads or /get_load: an entry for each data-parallel rank."""
+        """Add up the reply of /v1/loads or /get_load, which has an entry for each data-parallel rank."""
         ranks = reply["loads"] if isinstance(reply, dict) else reply
 
         def total(key: str) -> int:
@@ -47,11 +47,13 @@ class Load:
 
 
 class LoadReader:
+    """Reads one server's load, and remembers which endpoint reports it and when it last changed."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._paths = ["/v1/loads", "/get_load"]
-        self.last: Load | None = None  # None if the last reading failed, and where the server does not tell
-        self.changed_at = -math.inf  # when running requests were last seen to gain tokens, end or begin
+        self.last: Load | None = None  # None if the last reading failed, or if the server reports no load
+        self.changed_at = -math.inf  # when the number of running requests or of their tokens last changed
 
     async def read(self) -> Load | None:
         before, self.last = self.last, await self._fetch()
@@ -67,13 +69,13 @@ class LoadReader:
                 if failure.status not in (404, 405):
                     return None
                 self._paths.pop(0)
-            except (AttributeError, KeyError, TypeError, ValueError):  # another program's page
+            except (AttributeError, KeyError, TypeError, ValueError):  # Some other program answers at this path.
                 self._paths.pop(0)
         return None
 
 
 async def patiently(reply: Awaitable[Result], connection: Connection, seconds: float) -> Result:
-    """Wait for `reply` for `seconds`, and for longer while the server's load shows that it works through a queue."""
+    """Wait for `reply`. Raise a Failure once `seconds` have passed with no reply and no change in the server's load."""
     task, loads, started = asyncio.ensure_future(reply), LoadReader(connection), now()
     try:
         while not (await asyncio.wait([task], timeout=seconds / 4))[0]:
@@ -83,4 +85,4 @@ async def patiently(reply: Awaitable[Result], connection: Connection, seconds: f
         return task.result()
     finally:
         if not task.cancel() and not task.cancelled():
-            task.exception()  # it may have failed in the moment at which its caller was cancelled
+            task.exception()  # Collect an error that came just as we were cancelled, or asyncio would log it.

@@ -1,7 +1,7 @@
-"""The sampling settings that SGLang's chat endpoint adds by itself, and that /generate must be sent to sample alike.
+"""Find the sampling settings that SGLang's chat endpoint adds by itself, so that /generate can be sent the same.
 
-Chat takes `top_k`, `min_p` and `repetition_penalty` from the model's generation_config.json, unless the server was
-started with `--sampling-defaults openai`. /generate never does, and no endpoint tells their values.
+The chat endpoint takes `top_k`, `min_p` and `repetition_penalty` from the model's generation_config.json, unless the
+server was started with `--sampling-defaults openai`. /generate never does so, and no endpoint reports the values.
 """
 
 import json
@@ -15,7 +15,7 @@ import orjson
 from pipeline.core.config import Generation
 
 MODEL_KEYS = ("top_k", "min_p", "repetition_penalty")
-# Chat sends these values where nothing else sets them, so --preferred-sampling-params changes only /generate.
+# The chat endpoint uses these values if nothing else sets them. So --preferred-sampling-params affects only /generate.
 CHAT_DEFAULTS = {
     "top_k": -1,
     "min_p": 0.0,
@@ -42,7 +42,7 @@ def read_model_defaults(model_path: str | None, tokenizer: str | None) -> dict[s
             # A folder with only the tokenizer's files does not show that the model has no such file.
             if name == model_path or _find(name, "config.json"):
                 return {}
-        except Exception:  # no such folder or id, no permission, no network, or not JSON: the cure is the same
+        except Exception:  # The cure is the same for a wrong name, no permission, no network and a damaged file.
             continue
     return None
 

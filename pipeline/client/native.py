@@ -1,6 +1,7 @@
-"""SGLang's native /generate: ids go in and ids come out, so a reply can be watched cheaply and continued.
+"""The route through SGLang's /generate, which takes token ids and returns token ids.
 
-The prompt is rendered by the server's /tokenize. Servers that lack it need a local copy of the tokenizer.
+That makes a streamed reply cheap to check, and lets an interrupted reply be continued. The server's /tokenize turns the
+messages into ids. For a server that lacks /tokenize, a local copy of the tokenizer does so.
 """
 
 import asyncio
@@ -20,9 +21,10 @@ from pipeline.client.splitting import PLAIN_THINK_TAGS, Splitter, split_reasonin
 from pipeline.core.families import REPLY_PART_STARTS, TAGGED_CALLS, TOOL_MARKUPS
 from pipeline.core.records import Completion, Failure, Reason, TokenIds
 
-PARSED_AT_ONCE = 16  # replies. Each is copied several times meanwhile, and a thousand may end together.
-STREAM_INTERVAL = 64  # tokens in a chunk. A chunk for each token costs the server ten times the CPU.
-ENDING_TOKENS = 6  # of a prompt, enough to show whether it opens the think block
+# At most this many replies are parsed at once. Parsing copies a reply several times, and a thousand may end together.
+PARSED_AT_ONCE = 16
+STREAM_INTERVAL = 64  # tokens in a chunk. A chunk for each token would cost the server ten times the CPU.
+ENDING_TOKENS = 6  # This many tokens at the end of a prompt show whether the prompt opens the reasoning.
 _SAMPLING = (
     *("custom_params", "frequency_penalty", "ignore_eos", "logit_bias", "min_p", "no_stop_trim", "presence_penalty"),
     *("repetition_penalty", "skip_special_tokens", "stop", "stop_regex", "stop_token_ids", "top_k"),
@@ -62,7 +64,7 @@ class _Result(BaseModel):
 
 class Tokenizer(Protocol):
     async def render(self, request: Request) -> tuple[TokenIds, str]:
-        """The prompt's ids, and the end of its text."""
+        """Return the prompt's token ids, and the last few characters of the prompt's text."""
 
     async def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str: ...
 
@@ -71,7 +73,7 @@ class Tokenizer(Protocol):
 class ServerTokenizer:
     connection: Connection
     model: str
-    _endings: dict[tuple[int, ...], str] = field(default_factory=dict)  # a template ends its prompts in few ways
+    _endings: dict[tuple[int, ...], str] = field(default_factory=dict)  # the text of each ending seen so far
 
     async def render(self, request: Request) -> tuple[TokenIds, str]:
         body = {key: value for key, value in chat_body(self.model, request).items() if key in _RENDERED}
@@ -93,7 +95,7 @@ class LocalTokenizer:
     async def render(self, request: Request) -> tuple[TokenIds, str]:
         try:
             ids, ending = await asyncio.to_thread(self.renderer.render, request)
-        except Exception as error:  # a template may raise anything
+        except Exception as error:  # A chat template may raise any exception.
             raise Failure(Reason.BAD_REQUEST, "the chat template refuses the prompt", quote=f"{error!s:.300}") from None
         return token_ids(ids), ending
 
@@ -103,14 +105,15 @@ class LocalTokenizer:
 
 @dataclass
 class StreamKind:
-    """What a server's chunks hold. It is learnt once, from the first reply that has two, which is the probe's."""
+    """What the chunks of a server's streams hold. This is learnt from the probe's replies."""
 
-    is_cumulative: bool | None = None  # a chunk repeats all before it, unless there is --incremental-streaming-output
-    smallest_chunk: float = math.inf  # in tokens, of those between a reply's first chunk and its last
+    # True if each chunk repeats the whole reply so far, as it does without --incremental-streaming-output.
+    is_cumulative: bool | None = None
+    smallest_chunk: float = math.inf  # the fewest new tokens in a chunk, not counting a reply's first and last chunks
 
     @property
     def is_wasteful(self) -> bool:
-        """The server ignores `stream_interval`, as sglang-router does, and so sends the whole reply for each token."""
+        """Say whether the whole reply is sent again for each token. sglang-router causes that."""
         return bool(self.is_cumulative) and self.smallest_chunk < STREAM_INTERVAL / 4
 
 
@@ -120,7 +123,7 @@ class NativeRoute:
     model: str
     tokenizer: Tokenizer
     splitter: Splitter
-    sampling_defaults: Mapping[str, Any]  # what chat would add by itself: see sampling.py
+    sampling_defaults: Mapping[str, Any]  # what the chat endpoint would add by itself; see model_defaults.py
     streams: bool
     _parsing: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(PARSED_AT_ONCE), compare=False)
     stream_kind: StreamKind = field(default_factory=StreamKind, compare=False)
@@ -133,10 +136,10 @@ class NativeRoute:
     async def send(self, request: Request, progress: Progress) -> Completion:
         prompt_ids, ending = await self.tokenizer.render(request)
         if request.start and not _ends_alike(request.start.prompt_ids, prompt_ids):
-            request = replace(request, start=None)  # it was begun in the other thinking mode
+            request = replace(request, start=None)  # The partial reply was begun in the other thinking mode.
         sampling = self._sampling(request, ending)
         earlier, text = NO_IDS, ""
-        if request.start:  # with its own prompt, since a template may hold today's date
+        if request.start:  # A partial reply keeps its own prompt, because a template may put today's date in a prompt.
             prompt_ids, earlier = request.start.prompt_ids, request.start.output_ids
             text = await self.tokenizer.decode(earlier.tolist(), sampling["skip_special_tokens"])
         progress.start(prompt_ids, text, earlier)
@@ -193,18 +196,19 @@ class NativeRoute:
         finish = reply.meta.finish_reason
         if finish is None:
             raise Failure(Reason.UNREACHABLE, "the stream ended before the reply did")
-        if finish.status_code:  # a stream reports a full queue or a refused request in this way
+        if finish.status_code:  # This is how a stream reports a full queue or a refused request.
             raise self.connection.refusal(finish.status_code, finish.message)
         return reply
 
     async def _whole_text(self, ids: TokenIds, finish: _Finish, sampling: dict[str, Any]) -> str:
-        """The parts of a continued reply are decoded together, since a character may be split between them."""
+        """Return the text of a continued reply. Its parts are decoded together, as a character may span two."""
         matched = None if sampling.get("no_stop_trim") or finish.type != "stop" else finish.matched
         shown = ids[:-1] if isinstance(matched, int) else ids
         text = await self.tokenizer.decode(shown.tolist(), sampling["skip_special_tokens"])
         return text.partition(matched)[0] if isinstance(matched, str) and matched else text
 
     async def _split(self, text: str, request: Request) -> tuple[str, str, list[ToolCall]]:
+        """Return the reasoning, the answer and the tool calls in a reply's text."""
         if request.generation.thinking:
             reasoning, content = await self.splitter.reasoning(text)
         else:
@@ -227,12 +231,12 @@ def _ends_alike(one: TokenIds, other: TokenIds) -> bool:
 
 
 class _GenerateReply:
-    """What one request to /generate has returned so far. All but its last chunk is held by the progress."""
+    """What one request to /generate has returned so far. The Progress holds every chunk but the last."""
 
     def __init__(self, progress: Progress, kind: StreamKind) -> None:
         self._progress = progress
         self._kind = kind
-        self._tokens = self._characters = 0  # that have come
+        self._tokens = self._characters = 0  # how many have arrived
         self._text_start, self._ids_start = len(progress.text), len(progress.output_ids)
         self._last_text, self._last_ids = "", NO_IDS
         self.meta = _Meta()
@@ -262,7 +266,7 @@ class _GenerateReply:
         if not is_last:
             self._progress.add(text, new_ids, len(new_ids))
             return
-        # The last chunk stays out of the progress: nothing may be continued past a stop token.
+        # The last chunk is kept out of the Progress, so that no reply is ever continued after its stop token.
         self._progress.is_whole = True
         self._last_text += text
         self._last_ids = np.concatenate([self._last_ids, new_ids])

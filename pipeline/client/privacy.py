@@ -8,13 +8,13 @@ import re
 from pipeline.client.request import Request
 from pipeline.core.records import Failure
 
-SHORT_WORD = 3  # letters. A word this short is part of many others, so it counts only where it stands alone.
-_PLAIN_OPENING = re.compile(r"[A-Za-z0-9_ ,.-]*")  # an escaped or quoted echo starts with some other character
+SHORT_WORD = 3  # A word of this many letters is part of many longer words, so it counts only where it stands alone.
+_PLAIN_OPENING = re.compile(r"[A-Za-z0-9_ ,.-]*")  # An escaped or quoted echo starts with some other character.
 _WORD = re.compile(r"[A-Za-z0-9]+")
 
 
 def withhold_users_text(failure: Failure, request: Request, reply_so_far: str) -> None:
-    """Cut the outside text in `failure.detail` at the first word that may come from the request or the reply.
+    """Cut the server's message in `failure.detail` at the first word that may come from the request or the reply.
 
     `failure.full_detail` keeps the whole message, for rejects.jsonl.
     """

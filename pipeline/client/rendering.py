@@ -1,4 +1,4 @@
-"""A prompt's token ids from the model's own tokenizer, rendered as SGLang renders them."""
+"""Turn a request into its prompt's token ids with a local copy of the model's tokenizer, exactly as SGLang does."""
 
 import copy
 import json
@@ -15,7 +15,7 @@ _loading = threading.Lock()
 
 
 class NoExactIds(Exception):
-    """The message says what to install or change."""
+    """A route cannot give the server's exact token ids. The message says what to install or change."""
 
 
 _STANDARD_TYPES = {
@@ -32,9 +32,9 @@ _STANDARD_TYPES = {
 
 @dataclass(frozen=True)
 class ToolStyle:
-    """How SGLang rewrites a tool before its template sees it. It differs by version, so the probe tries each."""
+    """How one version of SGLang rewrites a tool's schema for the chat template. The probe tries each style."""
 
-    fills_in_strict: bool = False  # and puts the keys in its own order
+    fills_in_strict: bool = False  # Such a version also puts the keys in its own order.
     adds_defer_loading: bool = False
     renames_types: bool = False
 
@@ -87,7 +87,7 @@ class Renderer:
         return bool(self._tokenizer.chat_template)
 
     def render(self, request: Request) -> tuple[list[int], str]:
-        """The prompt's ids, and the end of its text."""
+        """Return the prompt's token ids, and the last few characters of the prompt's text."""
         # SGLang gives the template each call's arguments as an object.
         messages = copy.deepcopy(list(request.messages))
         for message in messages:
@@ -97,7 +97,7 @@ class Renderer:
         return self.encode(text), text[-32:]
 
     def text(self, request: Request, add_generation_prompt: bool = True) -> str:
-        """What the chat template makes of the messages as they are."""
+        """Return the text that the chat template makes of the request's messages."""
         tools = [self.tool_style.applied(tool) for tool in json.loads(request.tools)] if request.tools else None
         effort = request.generation.extra_body.get("reasoning_effort")
         switches = ({"reasoning_effort": effort} if effort else {}) | request.template_kwargs
@@ -111,9 +111,9 @@ class Renderer:
             )
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text`, with no BOS or EOS added."""
+        """Return the token ids of `text`, with no BOS or EOS token added."""
         with self._lock:
-            # Kimi's tokenizer adds none, and takes a slower path when it is given any keyword.
+            # The keyword is passed only if needed. Kimi's tokenizer adds no tokens, and is slower with any keyword.
             adds_tokens = bool(self._tokenizer.encode(""))
             return list(self._tokenizer.encode(text, **({"add_special_tokens": False} if adds_tokens else {})))
 
@@ -128,10 +128,10 @@ def _load(name: str, trust_remote_code: bool) -> Any:
     try:
         import transformers
     except ImportError:
-        raise NoExactIds("Install the tokenizer extra: pip install '.[tokenizer]' in the checkout.") from None
+        raise NoExactIds("This needs a local tokenizer. Install it: pip install transformers jinja2 tiktoken") from None
     try:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except Exception as error:  # transformers has no error type of its own for this
+    except Exception as error:  # transformers has no error type of its own for this.
         if "trust_remote_code" in str(error):
             raise NoExactIds(
                 f"The tokenizer {name} has code of its own. To let it run, pass --trust-remote-code."

@@ -1,4 +1,4 @@
-"""What is asked of a server, and the reply while it grows, whichever endpoint carries them."""
+"""A request to a server, and its reply while the reply is streamed. Both are the same for every endpoint."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,26 +13,30 @@ from pipeline.rules import checks
 from pipeline.rules.copies import CopiedReplies
 
 CHECK_EVERY = 256  # tokens between two checks of a growing reply
-CHECK_EVERY_CHARACTERS = 1024  # the same on a stream with no ids, which does not say how many tokens a chunk holds
+CHECK_EVERY_CHARACTERS = 1024  # characters between two checks, on a stream whose chunks have no token ids
 NO_IDS: TokenIds = np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """What to ask for one turn of a conversation."""
+
     messages: Sequence[Message]
     tools: str | None
     generation: Generation
-    max_tokens: int  # for the whole reply, with what `start` holds
+    max_tokens: int  # the limit for the whole reply, including the tokens in `start`
     start: Unfinished | None = None  # the part of the reply that exists already
-    retry_key: str | None = None  # new for each retry; it avoids the prefix cache and a router's choice of worker
+    # A random text that is new for each retry. It keeps the retry off the prefix cache, and lets a router choose
+    # another worker.
+    retry_key: str | None = None
     seed: int | None = None
-    is_last_try: bool = False  # a reply that is only suspected of looping is not cut, since it may end by itself
+    is_last_try: bool = False  # On the last try, a repetition that may still end by itself does not stop the reply.
     sample: int = 0  # which of its prompt's conversations the request belongs to
     earlier_replies: CopiedReplies | None = None  # the run's replies so far, which this reply must not be a copy of
 
     @property
     def template_kwargs(self) -> dict[str, Any]:
-        """Return the variables for the chat template. Every family's thinking switch is set; a template reads its own."""
+        """Return the chat template's variables. Every family's thinking switch is set, and a template reads its own."""
         given: Any = self.generation.extra_body.get("chat_template_kwargs", {})
         return {**given, **dict.fromkeys(THINKING_SWITCHES, self.generation.thinking)}
 
@@ -47,23 +51,23 @@ class Request:
 
 @dataclass(eq=False)
 class Progress:
-    """A reply as far as it has come. The route adds to it, and it holds the growing reply to the rules."""
+    """The reply so far. A route adds each chunk of the stream, and this class checks the growing reply by the rules."""
 
     thinking: bool = True
-    may_cut: bool = True  # the probe's short replies are judged whole
-    is_last_try: bool = False  # this and the next are the request's, and `Client.complete` sets them
+    may_cut: bool = True  # False for the probe's short replies, which are judged only when they are complete
+    is_last_try: bool = False  # `Client.complete` copies this field and `prompt` from the request.
     prompt: str = ""  # the text that the reply may quote
     on_tokens: Callable[[int], None] = lambda count: None
     prompt_ids: TokenIds = field(default_factory=lambda: NO_IDS)
-    tokens: int = 0  # generated for this request, so without those that it continues
+    tokens: int = 0  # tokens that this request has generated, not counting a partial reply that it continues
     weight_version: str | None = None
-    is_whole: bool = False  # the last token has come, and only the parsing is left
+    is_whole: bool = False  # True once the last token has arrived, and only the parsing is left
     # Chunks are joined only when the reply is read, so that a chunk costs the same in a long reply as in a short one.
     _texts: list[str] = field(default_factory=list)
     _ids: list[TokenIds] = field(default_factory=lambda: [NO_IDS])
     _checked_tokens: int = 0
     _checked_text: int = 0
-    _unchecked_characters: int = 0  # only of chunks that came with no ids
+    _unchecked_characters: int = 0  # counts only the chunks that came with no ids
 
     @property
     def text(self) -> str:
@@ -72,13 +76,13 @@ class Progress:
 
     @property
     def output_ids(self) -> TokenIds:
-        """Empty on a stream that gives its ids at the end."""
+        """Return the reply's token ids so far. There are none if the stream sends its ids only at the end."""
         if len(self._ids) > 1:
             self._ids = [np.concatenate(self._ids)]
         return self._ids[0]
 
     def start(self, prompt_ids: TokenIds, text: str, output_ids: TokenIds) -> None:
-        """With what an earlier request has generated, if anything."""
+        """Begin the reply. `text` and `output_ids` hold the partial reply that is being continued, or are empty."""
         self.prompt_ids, self._texts, self._ids = prompt_ids, [text], [output_ids]
 
     def add(self, text: str, ids: TokenIds, tokens: int) -> None:
@@ -99,7 +103,7 @@ class Progress:
         self.on_tokens(tokens)
 
     def check(self) -> Reason | None:
-        """Why the reply so far should be neither finished nor continued."""
+        """Return the rule that the reply so far breaks, or None. A reply that breaks a rule must not be continued."""
         reason = checks.check_growing(
             self.text,
             self.output_ids,
@@ -114,7 +118,7 @@ class Progress:
 
 
 class Route(Protocol):
-    """One way to a server's exact token ids."""
+    """One way to get a reply with its exact token ids from a server: through the chat endpoint or /generate."""
 
     @property
     def name(self) -> str: ...
@@ -124,15 +128,16 @@ class Route(Protocol):
 
     @property
     def continues(self) -> bool:
-        """Whether it can go on from `Request.start`."""
+        """Say whether this route can continue the partial reply in `Request.start`."""
 
     async def send(self, request: Request, progress: Progress) -> Completion: ...
 
     async def render(self, request: Request) -> TokenIds:
-        """The prompt's ids, at the cost of one token at most."""
+        """Return the token ids of the request's prompt. The server generates at most one token for this."""
 
 
 def token_ids(values: Sequence[int] | None) -> TokenIds:
+    """Return a server's list of ids as an array, or raise a Failure if an id does not fit in 32 bits."""
     try:
         return np.array(values or (), np.int32)
     except OverflowError:

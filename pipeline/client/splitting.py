@@ -54,7 +54,7 @@ def split_calls(content: str, tools: str = "[]") -> tuple[str, Calls]:
 
 
 def _tool_for(arguments: str, tools: str) -> str | None:
-    """Return the tool whose parameters fit the arguments best. SGLang does this if Kimi numbers a call but omits its name."""
+    """Return the tool whose parameters fit the arguments best, as SGLang does when Kimi omits a call's name."""
     functions = [tool["function"] for tool in json.loads(tools)]
     if len(functions) == 1:
         return functions[0]["name"]

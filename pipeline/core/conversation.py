@@ -1,4 +1,4 @@
-"""One conversation's turns: what the model is shown next, given what it has said. This is pure."""
+"""Work out a conversation's next turn: which messages the model is shown after each of its replies. No I/O is done."""
 
 import json
 from dataclasses import dataclass
@@ -8,13 +8,15 @@ from pipeline.core.records import Completion, Ending, Message, Prompt, ToolResul
 
 @dataclass(frozen=True)
 class Step:
-    """Either the messages to add before the next generation, or why there is none."""
+    """Either the messages to add before the next generation, or the reason why the conversation ends."""
 
     messages: tuple[Message, ...] = ()
     ending: Ending | None = None
 
 
 class Conversation:
+    """The messages of one conversation so far, and its place in the prompt's script."""
+
     def __init__(self, prompt: Prompt, max_turns: int) -> None:
         self._prompt = prompt
         self._max_turns = max_turns
@@ -25,7 +27,10 @@ class Conversation:
         self.history = list(self.new_messages)
 
     def advance(self, completion: Completion) -> Ending | None:
-        """Take in the model's turn. Resuming is calling this with the stored turns."""
+        """Add the model's reply and the messages that follow it. Return why the conversation ends, if it does.
+
+        To resume a conversation, call this with each of its stored replies.
+        """
         said = assistant_message(completion.reasoning, completion.content, completion.tool_calls)
         step = self._after(said, completion.finish_reason)
         self.turn += 1
@@ -48,7 +53,10 @@ class Conversation:
         return Step(exchange.messages)
 
     def _answer(self, calls: list[Message]) -> Step:
-        """Calls with the recorded arguments choose first, so that parallel calls get their own results."""
+        """Answer each tool call with a result that the source recorded for the same tool.
+
+        Calls whose arguments equal the recorded arguments are matched first, so parallel calls get their own results.
+        """
         chosen: dict[int, ToolResult] = {}
         for exactly in (True, False):
             for index, call in enumerate(calls):
@@ -64,6 +72,7 @@ class Conversation:
 
 
 def _fits(result: ToolResult, function: dict[str, str], exactly: bool) -> bool:
+    """Say whether a recorded result is for this call's tool and, with `exactly`, for the same arguments too."""
     if result.name != function["name"] or not exactly:
         return result.name == function["name"]
     try:

@@ -7,8 +7,9 @@ The parser names, the think tags and the tool markup follow the source of SGLang
 """
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 AUTO = "auto"  # With this parser name, SGLang chooses a parser from the model's chat template.
 
@@ -79,6 +80,8 @@ class Family:
     weights: WeightNames = WeightNames()
     # True if the chat template is known to leave the reasoning out when it renders a finished answer.
     template_drops_reasoning: bool = False
+    # What stands in for config.json if that file cannot be read. It is empty if the family's models differ in size.
+    known_config: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 
 KIMI_CALLS = ToolMarkup(
@@ -99,10 +102,21 @@ _DEEPSEEK_CALLS = ToolMarkup("<｜tool▁call▁begin｜>", "<｜tool▁call▁e
 # Each version of DeepSeek has its own name for the section's tag, so the row holds only the start that they share.
 _DSML_CALLS = ToolMarkup("<｜DSML｜invoke", "</｜DSML｜invoke>", "<｜DSML｜")
 _KIMI_WEIGHTS = WeightNames("language_model.model.embed_tokens.weight", "language_model.lm_head.weight")
+# The part of Kimi-K2's config.json that a trainer needs.
+_KIMI_K2_CONFIG = {
+    **{"architectures": ["DeepseekV3ForCausalLM"], "auto_map": {}},
+    **{"vocab_size": 163840, "hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 61},
+    **{"num_attention_heads": 64, "kv_lora_rank": 512, "rms_norm_eps": 1e-5},
+    **{"max_position_embeddings": 262144, "rope_theta": 50000.0},
+    "rope_scaling": {
+        **{"type": "yarn", "factor": 64.0, "original_max_position_embeddings": 4096},
+        **{"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+}
 
 # Rows that further rows are made from.
-_KIMI_K2 = Family(
-    "Kimi-K2",
+_KIMI = Family(
+    "Kimi",
     r"kimi",
     "kimi_k2",
     "kimi_k2",
@@ -111,7 +125,14 @@ _KIMI_K2 = Family(
     thinking_switch="thinking",
     template_drops_reasoning=True,
 )
-KIMI_K2_5 = replace(_KIMI_K2, name="Kimi-K2.5 and later", pattern=r"kimi.?k2.?[5-9]", weights=_KIMI_WEIGHTS)
+_KIMI_K2 = replace(_KIMI, name="Kimi-K2", pattern=r"kimi.?k2", known_config=_KIMI_K2_CONFIG)
+KIMI_K2_5 = replace(
+    _KIMI_K2,
+    name="Kimi-K2.5 and later",
+    pattern=r"kimi.?k2.?[5-9]",
+    weights=_KIMI_WEIGHTS,
+    known_config={**_KIMI_K2_CONFIG, "architectures": ["KimiK25ForConditionalGeneration"]},
+)
 _DEEPSEEK = Family(
     "DeepSeek-V3.1",
     r"deepseek.*v3[._]1",
@@ -151,7 +172,7 @@ FAMILIES = (
     KIMI_K2_5,
     replace(_KIMI_K2, name="Kimi-K2-Instruct", pattern=r"kimi.?k2.instruct", reasons=False),
     replace(
-        _KIMI_K2,
+        _KIMI,
         name="Kimi-VL and Kimi-Dev",
         pattern=r"kimi.(vl|dev)",
         reasoning_parser="kimi",
@@ -159,6 +180,7 @@ FAMILIES = (
         template_drops_reasoning=False,
     ),
     _KIMI_K2,
+    _KIMI,
     # This row stands above Qwen and Llama, because the models that were distilled from R1 have R1's chat template.
     replace(
         _DEEPSEEK,

@@ -1,4 +1,4 @@
-"""Which model and chat template made some data. Every command asks "the same model?" here."""
+"""The identity of the model and chat template that made some data. Every command compares models with this module."""
 
 import re
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ OTHER_TEMPLATE = "the chat template or the tokenizer differs: the same conversat
 @dataclass(frozen=True)
 class Identity:
     model: str
-    model_path: str | None  # this and weight_version are None where the server does not say
-    template: list[int]
+    model_path: str | None  # This and `weight_version` are None if the server does not report them.
+    template: list[int]  # the token ids that the chat template gives for one fixed conversation
     weight_version: str | None = None
-    provisional: bool = False  # recorded by `ingest`, which sees no server, so `model` may be spelt differently
+    provisional: bool = False  # True if `ingest` recorded it. That sees no server, so `model` may be spelt otherwise.
 
 
 def differences(known: Identity, seen: Identity) -> list[str]:
-    """Why `seen` is not the model of `known`, as phrases for a message. Empty if it is."""
+    """Return a phrase for each way in which `seen` differs from `known`. The list is empty for the same model."""
     found = []
     if not _has_same_name(known, seen):
         found.append(f"the model is {seen.model}, not {known.model}")
@@ -30,7 +30,7 @@ def differences(known: Identity, seen: Identity) -> list[str]:
 
 
 def names_match(name: str, *others: str | None) -> bool:
-    """Whether `name` is one of `others`, whatever its owner or folder: moonshotai/Kimi is /models/kimi."""
+    """Say whether `name` is among `others`, ignoring owners and folders: moonshotai/Kimi matches /models/kimi."""
     short = name.rstrip("/").rpartition("/")[2].casefold()
     # The Hub's cache keeps a model in a folder named models--OWNER--NAME.
     return any(short in re.split("/|--", other.casefold()) for other in others if other)

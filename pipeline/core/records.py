@@ -1,4 +1,4 @@
-"""The vocabulary: what is asked, what comes back, what is stored, and every way that a sample can fail."""
+"""The records that all packages share: prompts, replies, stored rows, and every way in which a request can fail."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,12 +52,12 @@ class Reason(StrEnum):
 class Origin(StrEnum):
     """Where a row's token ids come from."""
 
-    GENERATED = "generated"  # from the server
-    RETOKENIZED = "retokenized"  # from another tool's text, by `ingest`
+    GENERATED = "generated"  # The server returned the ids.
+    RETOKENIZED = "retokenized"  # `ingest` made the ids from another tool's text.
 
 
 class State(StrEnum):
-    """What a job is doing, as `status` tells it."""
+    """What a job is doing, as `status` reports it."""
 
     RUNNING = "running"
     STALLED = "stalled"  # a run is alive and has a server, but no tokens arrive
@@ -67,14 +67,14 @@ class State(StrEnum):
 
 
 class Phase(StrEnum):
-    """What a run holds of one server. scheduling/health.py has the transitions."""
+    """The state of one server during a run. scheduling/health.py has the transitions."""
 
-    PROBING = "probing"  # no work until the probe has passed
+    PROBING = "probing"  # The server gets no work until it has passed the probe.
     SERVING = "serving"
-    CHECKING = "checking"  # it has failed several prompts, and is checked beside its work
-    SILENT = "silent"  # it has requests and sends nothing: it hangs, compiles kernels, or has a long queue
-    PAUSED = "paused"  # it failed the probe
-    EJECTED = "ejected"  # it passes the probe, but fails a prompt that has worked
+    CHECKING = "checking"  # The server has failed several prompts. It keeps working while it is checked.
+    SILENT = "silent"  # The server has requests but sends nothing. It may hang, compile kernels or have a long queue.
+    PAUSED = "paused"  # The server has failed the probe.
+    EJECTED = "ejected"  # The server passes the probe, but fails a prompt that has worked before.
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +85,7 @@ class ServerStatus:
 
 
 def conversation_id(prompt_id: str, sample: int) -> str:
-    """Names the unit of work: one conversation for one prompt. Stored rows depend on this, so it never changes."""
+    """Return the id of one conversation of a prompt. Stored rows depend on this format, so it must never change."""
     return f"{prompt_id}.{sample}" if sample else prompt_id
 
 
@@ -101,7 +101,7 @@ class Ending(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
-    """What a tool returned in the source. `arguments` is the JSON of the call that it answered."""
+    """What a tool returned in the source. `arguments` is the JSON of the call that got this result."""
 
     name: str
     arguments: str
@@ -110,7 +110,7 @@ class ToolResult:
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
-    """Messages to put to the model, and the tool results that the source recorded before its next user turn."""
+    """Messages to send to the model, and the tool results that the source recorded before its next user turn."""
 
     messages: tuple[Message, ...]
     results: tuple[ToolResult, ...] = ()
@@ -128,11 +128,11 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Completion:
-    """One generation, with the two facts of its request that the rules need: `thinking` and `tools`."""
+    """One reply of the model. `thinking` and `tools` are copied from the request, because the rules need them."""
 
     prompt_ids: TokenIds
     output_ids: TokenIds
-    prompt_tokens: int  # this and the next are the server's own counts
+    prompt_tokens: int  # This and `completion_tokens` are the server's own counts.
     completion_tokens: int
     reasoning: str
     content: str
@@ -142,15 +142,15 @@ class Completion:
     thinking: bool
     tools: str | None
     reasoning_tokens: int | None = None  # counted in output_ids; None where the closing tag's id is unknown
-    # The rest is not stored.
-    calls_in_ids: int = 0  # how many tool calls output_ids open
-    weight_version: str | None = None  # where the reply names one
-    claims_reasoning: bool = False  # `usage` counts reasoning tokens. That explains a diagnosis, and decides nothing.
+    # The fields below are not stored.
+    calls_in_ids: int = 0  # how many tokens in output_ids open a tool call
+    weight_version: str | None = None  # None if the server's reply names no version
+    claims_reasoning: bool = False  # True if `usage` counts reasoning tokens. Only the probe's advice uses this.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Row:
-    """A generation in its place. Only the last row of a conversation has an `ending`."""
+    """One reply, with its place in a conversation. Only the last row of a conversation has an `ending`."""
 
     dataset: str
     prompt_id: str
@@ -178,19 +178,19 @@ class Row:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Unfinished:
-    """The start of a reply, kept so that it can be continued. It is never a row, and no trainer sees it."""
+    """A partial reply, which is kept so that it can be continued. It is never a row, and no trainer sees it."""
 
     conversation_id: str
     turn: int
     prompt_ids: TokenIds
     output_ids: TokenIds
-    made_by: str  # digests of the model and the settings; only the same may continue it
+    made_by: str  # digests of the model and the settings. Only the same model and settings may continue the reply.
     server: str = ""  # the server that generated the newest ids
 
 
 @dataclass(frozen=True, slots=True)
 class Reject:
-    """A turn that failed for good. At turn 0 the prompt is rejected; a later one only ends its conversation."""
+    """A turn that has finally failed. At turn 0 the prompt is rejected. At a later turn the conversation just ends."""
 
     prompt_id: str
     turn: int
@@ -220,6 +220,7 @@ class Share:
         return int(prompt_id[:12], 16) % self.world_size == self.rank
 
     def overlaps(self, other: "Share") -> bool:
+        """Say whether any prompt belongs to both shares."""
         return (self.rank - other.rank) % gcd(self.world_size, other.world_size) == 0
 
 
@@ -246,7 +247,7 @@ class Failure(Exception):
         self.summary = summary
         self.quote = quote
         self.completion = completion
-        self.status = status  # of HTTP; 0 where there was none
+        self.status = status  # the HTTP status, or 0 if there was none
         self.retry_after = retry_after  # seconds that the server asked us to wait
 
 
@@ -256,7 +257,7 @@ def last_user_message(messages: Sequence[Message]) -> str:
 
 
 def assistant_message(reasoning: str, content: str, tool_calls: str | None) -> Message:
-    """A generation as a turn of the history, with the server's own tool-call ids."""
+    """Return a reply as a message for the conversation's history. Tool calls keep the ids that the server gave them."""
     message: Message = {"role": "assistant", "content": content}
     if reasoning:
         message["reasoning_content"] = reasoning

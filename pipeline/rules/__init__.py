@@ -1,1 +1,1 @@
-"""What makes a reply good. docs/rules.md says what a user needs to know of it."""
+"""The rules that judge replies and prompts. docs/rules.md describes them for users."""

@@ -32,7 +32,7 @@ REPEATS = 32
 
 
 def written(text: str) -> list[str]:
-    """Return the text of each complete call in raw text. Running numbers are removed, so equal calls have equal text."""
+    """Return each complete call in raw text. Running numbers are removed, so that equal calls have equal text."""
     pieces = (_CALL_END.split(piece, maxsplit=1) for piece in _CALL_START.split(text)[1:])
     return [_CALL_NUMBER.sub("", call, count=1) for call, *after_end in pieces if after_end]
 

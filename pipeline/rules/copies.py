@@ -7,10 +7,10 @@ import xxhash
 
 from pipeline.core.records import Completion
 
-LONG_BYTES = 400  # A model that samples does not write this much twice, unless the text is fixed in advance.
-# An answer can be fixed in advance: a stock refusal, a grid of zeros, the text of a licence. So an answer with little
-# or no reasoning counts only if it is this large when compressed, which is about 1,000 characters of prose, and only
-# from the third question that gets it.
+LONG_BYTES = 400  # A model that samples never writes this much text twice, unless the question fixes the text.
+# Different questions can rightly get the same answer: a stock refusal, a grid of zeros, the text of a licence. So an
+# answer with little or no reasoning is a copy only if it is this large when compressed, which is about 1,000 characters
+# of prose, and only when a third question gets it.
 LONG_COMPRESSED_ANSWER_BYTES = 512
 QUESTIONS_PER_LONG_ANSWER = 2
 
@@ -26,7 +26,7 @@ class CopiedReplies:
     """Finds one long reply under different questions, which a server gives when it mixes up requests or caches."""
 
     def __init__(self) -> None:
-        self._questions: dict[int, tuple[int, ...]] = {}  # digests: the first questions that got each long reply
+        self._questions: dict[int, tuple[int, ...]] = {}  # each long reply's first questions, all as digests
 
     def is_copy(self, question: str, reasoning: str, content: str) -> bool:
         """Remember this reply, and say whether other questions have already got the same one.

@@ -1,11 +1,11 @@
 """Find the jumble of unrelated tokens that a broken server or too high a temperature produces.
 
-Language repeats its small words and its punctuation. So do lists, tables, code and base64, with their separators and
-their few symbols. Gibberish repeats almost nothing. Nor does a list of words with only spaces between them, so a
-second sign is needed: the words are fused from unrelated tokens, or they keep changing script.
+Language repeats its small words and its punctuation. Lists, tables, code and base64 repeat their separators and their
+few symbols. Gibberish repeats almost nothing. But a plain list of words repeats nothing either, so a second sign is
+needed: the words are fused from unrelated tokens, as in "tableRiver", or the text keeps changing its script.
 
-Only the text is used, because some streams give no ids until the end and other tools' data has none. The limits
-separate the replies in tests/small_model_replies.jsonl: sound up to temperature 1, and gibberish from 2.
+Only the text is judged, because some streams send their token ids last, and other tools' data has no ids. The limits
+were set on a small model's replies in the tests' fixtures, which are sound up to temperature 1 and gibberish from 2.
 """
 
 import re
@@ -15,10 +15,11 @@ from itertools import pairwise
 from pipeline.rules.loops import checkpoints
 
 WINDOW = 1536  # characters; the windows overlap by half
-FEWEST_PIECES = 100
-# The shares are of a window's pieces.
+FEWEST_PIECES = 100  # A window with fewer pieces is not judged. `_PIECE` below defines a piece.
+# A window is gibberish if this share of its pieces are distinct, and the share of fused words is in this range.
 DISTINCT_IF_FUSED = 0.95
-FUSED_SHARES = (0.02, 0.25)  # above this range the pieces are camelCase names
+FUSED_SHARES = (0.02, 0.25)  # Above this range, the pieces are camelCase names in code.
+# A window is also gibberish if this share of its pieces are distinct, and it changes this often between enough scripts.
 DISTINCT_IF_SCRIPTS_CHANGE = 0.75
 SCRIPT_CHANGE_SHARE = 0.25
 FEWEST_SCRIPTS = 3
@@ -33,7 +34,7 @@ _KANA = ("HIRAGANA", "KATAKANA")
 
 
 def has_gibberish(text: str, checked: int = 0) -> bool:
-    """Whether a window that ends after the first `checked` characters is gibberish."""
+    """Say whether any window that ends after the first `checked` characters is gibberish."""
     ends = checkpoints(max(checked, WINDOW - 1), len(text), WINDOW // 2)
     return any(_is_gibberish(text[end - WINDOW : end]) for end in ends)
 
@@ -56,6 +57,6 @@ def _keeps_changing_script(pieces: list[str]) -> bool:
 
 
 def _script(letter: str) -> str:
-    """LATIN, CYRILLIC, CJK and so on. Japanese counts as one script."""
+    """Return a letter's script, such as LATIN, CYRILLIC or CJK. All Japanese letters count as CJK."""
     name = unicodedata.name(letter, "CJK")
     return "CJK" if name.startswith(_KANA) else name.partition(" ")[0]

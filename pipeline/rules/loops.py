@@ -1,15 +1,15 @@
-"""Tell a loop from worked steps, data and a refrain.
+"""Find loops: a model that repeats itself without end.
 
-All of them repeat, but only a loop does not end by itself. So most repetition is only suspected: it counts against
-the part of a reply that is still growing or that ran out of tokens. Against a part that has ended, only repetition
-that nobody could have asked for counts. There are three kinds:
+Worked steps, tables and a song's refrain repeat too, but they end by themselves. So most repetition is only a suspected
+loop, which is a fault only in a part of the reply that is still growing or that ran out of tokens. In a part that has
+ended, only a repetition that nobody could have asked for is a fault. There are three kinds of repetition:
 
 - Exact repetition. The distance back to the previous copy of the last few characters is its period.
-- Drift, where a counter or a few words change. It is prose that compresses far better than prose does.
+- Drift, where a counter or a few words change. Such prose compresses far better than normal prose.
 - Repetition of token ids that shows as little text or none, such as an emoji or a special token.
 
-The text is judged at fixed checkpoints, each of which looks back a bounded distance, so the cost is linear. After
-changing a limit, run scripts/evaluate_rules.py.
+The text is judged at fixed checkpoints. Each checkpoint looks back a bounded distance, so the cost is linear in the
+length of the text. After changing a limit, run scripts/evaluate_rules.py.
 """
 
 import re
@@ -34,42 +34,44 @@ class Part(Enum):
 
 @dataclass(frozen=True)
 class Search:
-    """At every `stride` characters, look for the last `needle` characters within `longest_period`."""
+    """Every `stride` characters, look up to `longest_period` back for a copy of the last `needle` characters."""
 
     stride: int
     needle: int
     longest_period: int
 
 
-# A long needle does not stop at a sentence that occurs twice within one round of a long loop.
+# Long loops need a long needle, because a short needle may match a sentence that occurs twice within one round.
 SEARCHES = (Search(128, 64, 1024), Search(512, 400, 4096), Search(1024, 2000, 32_000))
 
 
 @dataclass(frozen=True)
 class Limits:
-    """From which length an exact repetition is a loop. Lengths are in characters, unless they say otherwise."""
+    """How long an exact repetition must be to count as a loop. Lengths are in characters, unless a name says tokens."""
 
     prose: int
-    filler: int  # a few marks, emoji or Chinese characters over and over
-    data: int  # tables, code and numbers repeat for good reasons
-    rounds: int = 5
-    into_third_round: int = 2000  # a long period needs only this much after its second round
-    id_tokens: int = 512
-    tokens_per_character: float = 1.5  # from which a repetition is judged by its ids
+    filler: int  # for a few punctuation marks, emoji or Chinese characters over and over
+    data: int  # for tables, code and numbers, which repeat for good reasons
+    rounds: int = 5  # how many times the repeated text must occur
+    into_third_round: int = 2000  # A long text need not occur `rounds` times: twice and this much more is enough.
+    id_tokens: int = 512  # for a repetition that is judged by its token ids
+    tokens_per_character: float = 1.5  # A repetition with more tokens for each character is judged by its ids.
 
 
-# A letter grid, DNA and a refrain all look like prose. A character is four tokens at most, so ids count only if some
-# of them have no text.
+# For a repetition that is a loop even if it ends. The limit for prose is high, because a letter grid, DNA and a refrain
+# all look like prose. A character takes at most four tokens, so ids count here only if some of them have no text.
 CERTAIN = Limits(prose=16_000, filler=2000, data=16_000, tokens_per_character=5)
+# For a repetition in a part of the reply that has not ended.
 SUSPECTED = Limits(prose=500, filler=2000, data=16_000)
 # For a repetition that was still going when the tokens ran out.
 AT_CUT = Limits(prose=200, filler=1000, data=2000, rounds=3, into_third_round=400, id_tokens=256)
-# Whole sentences that are not the prompt's are a loop from here, even if they end. An answer may hold a chorus.
+# Repeated whole sentences that are not from the prompt are a loop from this length, even if the repetition ends.
+# An answer gets more room, because it may hold a song's chorus.
 OWN_SENTENCES = {Part.REASONING: 500, Part.ANSWER: 4096}
-LONGEST_FILLER = 8
-LONGEST_ID_PERIOD = 16
+LONGEST_FILLER = 8  # the longest period, in characters, that counts as filler
+LONGEST_ID_PERIOD = 16  # tokens
 
-DRIFT_SHARE = 0.125  # of its size, below which compressed prose is drift
+DRIFT_SHARE = 0.125  # Prose that compresses to less than this share of its size is drift.
 SHORT_WINDOW, LONG_WINDOW = 4096, 16_384  # characters
 
 _SAMPLE = 2000  # characters that decide whether a stretch is prose
@@ -77,21 +79,21 @@ _LETTER = re.compile(r"[^\W\d_]")
 _NUMBER = re.compile(r"[0-9]+")
 _CODE = re.compile(r"""[][(){}<>=;&\t"\\]|,\S|\n  """)
 _SENTENCE_END = re.compile(r"\S[.?!]\s|[。？！]")
-_END_AFTER_WORD = re.compile(r"(?<=[^\W\d_A-Z]{2})(?:[.?!]\s|[。？！])")  # not the dots of a grid
+_END_AFTER_WORD = re.compile(r"(?<=[^\W\d_A-Z]{2})(?:[.?!]\s|[。？！])")  # does not match the dots of a grid
 _THREE_WORDS = re.compile(r"[a-z] [a-z]{2,20} [a-z]")
 _RECORD = re.compile(r"""[\n"\[{<;]""")
 _FILLER = re.compile(r"[^A-Za-z0-9|]+")
 
 
 def checkpoints(checked: int, length: int, stride: int) -> range:
-    """The multiples of `stride` after `checked`, up to `length`."""
+    """Return the multiples of `stride` after `checked`, up to `length`."""
     return range((checked // stride + 1) * stride, length + 1, stride)
 
 
 def has_loop(text: str, part: Part, checked: int = 0, *, suspect: bool, prompt: str = "") -> bool:
-    """Whether there is a loop at a checkpoint after the first `checked` characters.
+    """Say whether there is a loop at any checkpoint after the first `checked` characters.
 
-    With `suspect`, whatever may be a loop counts. Without it, only what is one even if it ends.
+    With `suspect`, a suspected loop counts. Without it, only a repetition that is a loop even if it ends counts.
     """
     passage, limits = _Passage(text, part, prompt), SUSPECTED if suspect else CERTAIN
     for search in SEARCHES:
@@ -105,7 +107,7 @@ def has_loop(text: str, part: Part, checked: int = 0, *, suspect: bool, prompt: 
 
 
 def ends_in_loop(text: str, part: Part) -> bool:
-    """For a text whose tokens ran out. A repetition that never ended needs less evidence."""
+    """Say whether a text was in a loop when its tokens ran out. A shorter repetition is enough there."""
     passage = _Passage(text, part)
     end = len(text.rstrip("\ufffd"))  # the cut may fall inside a character
     repeats = any(passage.repeats_at(end, search, AT_CUT) for search in SEARCHES)
@@ -113,7 +115,7 @@ def ends_in_loop(text: str, part: Part) -> bool:
 
 
 def has_id_loop(ids: TokenIds, text: str, limits: Limits) -> bool:
-    """Whether `ids` repeat for many more tokens than `text` repeats for characters.
+    """Say whether `ids` repeat for many more tokens than `text` repeats for characters.
 
     Any other repetition is judged in the text, where a table can be told from a loop.
     """
@@ -122,7 +124,7 @@ def has_id_loop(ids: TokenIds, text: str, limits: Limits) -> bool:
 
 
 def _only_counts(text: str) -> bool:
-    """Whether the last window is one round over and over, in which each number moves by a fixed step."""
+    """Say whether the last window repeats one text, in which only the numbers change, each by a fixed step."""
     if len(text) < SHORT_WINDOW:
         return False
     window = text[-SHORT_WINDOW:]
@@ -131,13 +133,13 @@ def _only_counts(text: str) -> bool:
     if not 0 < period <= len(shape) / SUSPECTED.rounds or shape[period:] != shape[:-period]:
         return False
     per_round = shape.count("0", 0, period)
-    numbers = [int(number) for number in _NUMBER.findall(window)[1:-1]]  # the window may cut the outer two
+    numbers = [int(number) for number in _NUMBER.findall(window)[1:-1]]  # The outer two may be incomplete.
     steps = [later - earlier for earlier, later in zip(numbers, numbers[per_round:], strict=False)]
     return per_round > 0 and steps[per_round:] == steps[:-per_round]
 
 
 def _longest_repetition(ids: TokenIds, shortest: int) -> int:
-    """The length of the longest stretch with a short period, or 0 if that is below `shortest`."""
+    """Return the length of the longest run of ids with a short period, or 0 if no run reaches `shortest`."""
     if len(ids) < shortest:
         return 0
     longest = 0
@@ -159,6 +161,7 @@ class _Passage:
         self.prompt = prompt
 
     def repeats_at(self, end: int, search: Search, limits: Limits) -> bool:
+        """Say whether an exact repetition that is long enough to be a loop ends at `end`."""
         period = self._period_at(end, search)
         if period is None:
             return False
@@ -174,7 +177,7 @@ class _Passage:
         return self._is_periodic(end, period, limit)
 
     def repeats_for(self, length: int) -> bool:
-        """Whether a repetition of about `length` characters ends anywhere. The newest text is tried first."""
+        """Say whether a repetition of about `length` characters ends anywhere. The newest text is tried first."""
         search = Search(stride=16, needle=64, longest_period=1024)
         for end in range(len(self.text), 0, -search.stride):
             period = self._period_at(end, search)
@@ -211,12 +214,12 @@ class _Passage:
         return bool(not _CODE.search(sample) or _SENTENCE_END.search(sample) or is_run_on_sentence)
 
     def _has_own_sentence(self, end: int, length: int) -> bool:
-        """Whether the stretch has a whole sentence that the prompt does not have."""
+        """Say whether the `length` characters before `end` have a whole sentence that the prompt does not have."""
         sentences = _END_AFTER_WORD.split(self.text[end - min(length, _SAMPLE) : end])[1:-1]
         return any(sentence.strip().casefold() not in self._folded_prompt for sentence in sentences)
 
     def _is_sentences(self, end: int) -> bool:
-        """Stricter than `_is_prose`, because logs and records compress as well as drift does."""
+        """Say whether the text is mostly sentences. `_is_prose` is too lax: logs compress as well as drift does."""
         sample = self.text[max(end - _SAMPLE, 0) : end]
         letters = len(_LETTER.findall(sample))
         sentences = len(_SENTENCE_END.findall(sample))
@@ -228,5 +231,5 @@ class _Passage:
 
     @cached_property
     def _fences(self) -> list[int]:
-        """Where code blocks open and close."""
+        """Return the offsets at which code blocks open and close."""
         return [fence.start() for fence in re.finditer("```", self.text)]

@@ -12,8 +12,8 @@ from pipeline.core.records import Completion, Reason, TokenIds
 from pipeline.rules import calls, turns
 
 EMPTY_ARGUMENT_TOKENS = 4  # "{}" with white space around it. {"a":1} takes five tokens.
-CLOSING_TOKENS = 3  # the end of the turn may be followed by a line break and by the end of the text
-SPARE_TOKENS = 8  # for each call: its number, white space and the stop token
+CLOSING_TOKENS = 3  # A good reply may end with three tokens: the end of the turn, a line break and the end of the text.
+SPARE_TOKENS = 8  # tokens that are allowed for each call's number, its white space and the stop token
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _has_lost_arguments(completion: Completion, markup: Markup, calls_begin: int
     is_empty = ["".join(arguments.split()) == "{}" for _, arguments in made]
     if not any(is_empty):
         return False
-    lengths = _argument_lengths(completion.output_ids, markup)[-len(made) :]  # the reasoning may draft a call first
+    lengths = _argument_lengths(completion.output_ids, markup)[-len(made) :]  # The reasoning may hold earlier calls.
     if len(lengths) == len(made):
         return any(empty and length > EMPTY_ARGUMENT_TOKENS for empty, length in zip(is_empty, lengths, strict=True))
     if markup.call_tokens is None:
@@ -81,7 +81,7 @@ def _argument_lengths(ids: TokenIds, markup: Markup) -> list[int]:
 
 
 def _ending_with_calls(completion: Completion, calls_begin: int | None) -> tuple[int, str]:
-    """Return the length of the shortest known end of the reply that holds its calls, and the other text in that end."""
+    """Return how many tokens at the end of the reply are known to include all its calls, and any other text in them."""
     answer_ids = completion.output_ids[completion.reasoning_tokens or 0 :]
     if completion.reasoning_tokens is None:
         return len(answer_ids), completion.reasoning + completion.content

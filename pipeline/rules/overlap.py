@@ -46,7 +46,7 @@ class Index:
         """Index the user messages of each conversation, which comes with its place in the file."""
         places: list[str] = []
         wholes, openings, lengths = [], [], []
-        ngrams: dict[int, Hashes] = {}  # by the number of the first message with these words
+        ngrams: dict[int, Hashes] = {}  # keyed by the message's number; a repeated message is left out
         seen = set()
         for place, texts in conversations:
             for turn, words in enumerate(filter(None, map(words_of, texts))):
@@ -70,7 +70,7 @@ class Index:
 @dataclass(frozen=True, slots=True)
 class Overlap:
     index: int  # which of the matcher's indexes
-    place: str  # of the evaluation message in its file
+    place: str  # where the evaluation message is in its file
     words: str  # what the prompt and the evaluation message have in common
 
 
@@ -81,7 +81,7 @@ class Matcher:
         self._indexes = indexes
         self._wholes: dict[int, tuple[int, int]] = {}  # the index and the number of the message with this hash
         self._findable: set[int] = set()  # the hashes of the messages that are long enough to look for in a prompt
-        self._lengths: dict[int, set[int]] = defaultdict(set)  # of the findable messages, by their opening
+        self._lengths: dict[int, set[int]] = defaultdict(set)  # the findable messages' lengths, by opening
         for number, index in enumerate(indexes):
             columns = (index.wholes.tolist(), index.openings.tolist(), index.lengths.tolist())
             for message, (whole, opening, length) in enumerate(zip(*columns, strict=True)):

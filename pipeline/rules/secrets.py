@@ -1,4 +1,4 @@
-"""Finds and masks credentials: API keys, tokens, private keys and passwords.
+"""Find and mask credentials: API keys, tokens, private keys and passwords.
 
 The search has two steps. RE2 reads the text once and reports which of the shapes below occur in it, which for most
 texts is none. Each value that has such a shape is then judged, because coding prompts are full of placeholders and

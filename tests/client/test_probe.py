@@ -127,7 +127,7 @@ def test_the_deprecated_info_pages_are_asked_only_where_there_are_no_others(proj
 @pytest.mark.parametrize(
     ("kind", "interval", "stream", "route", "warns"),
     [
-        ((), 1, "auto", "no, they come whole", True),
+        ((), 1, "auto", "no, replies come whole", True),
         ((), 1, "on", "yes, and an interrupted", True),
         ((), 64, "auto", "yes, and an interrupted", False),
         (("incremental",), 1, "auto", "yes, and an interrupted", False),

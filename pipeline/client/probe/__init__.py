@@ -1,1 +1,1 @@
-"""Is this server fit for the job, which model does it serve, and what must change if it is not fit."""
+"""Find out whether a server is fit for the job, which model it serves, and what must change if it is not fit."""

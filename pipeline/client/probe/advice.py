@@ -1,4 +1,4 @@
-"""What to tell the user about an unfit server: what was seen, and the flags for their model."""
+"""Word the messages about an unfit server: what the probe saw, what to do, and which flags the model needs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from pipeline.core.families import AUTO, KIMI_K2_5, THINK_TAGS, Family, family_o
 from pipeline.core.records import Completion, Failure, Reason
 
 PASS_TOKENIZER = (
-    "Pass --trust-remote-code if it has code of its own, as Kimi's does. Else pass --tokenizer with the tokenizer and "
-    "the chat template that the server has."
+    "If the tokenizer has code of its own, as Kimi's does, pass --trust-remote-code. Otherwise pass --tokenizer with "
+    "the tokenizer and the chat template that the server has."
 )
 ID_FLAGS = "--return-input-ids --return-output-ids"
 WASTEFUL_STREAM = (
@@ -44,17 +44,19 @@ class Problem(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that makes a server unfit."""
+
     problem: Problem
-    seen: str  # follows the server's URL
+    seen: str  # the rest of a sentence that begins with the server's URL
     cure: str = ""
-    flags: str = ""  # for the restart
+    flags: str = ""  # the flags to restart the server with
 
 
 @dataclass(frozen=True)
 class Facts:
-    """From the info endpoints. They explain a diagnosis, and never make one."""
+    """What a server's info endpoints report. These facts help to word the advice, but only replies show a fault."""
 
-    names: str = ""
+    names: str = ""  # the model's name, path and type, with spaces between them
     engine: str = "SGLang"
     version: str | None = None
     reasoning_parser: str | None = None
@@ -67,12 +69,12 @@ class Facts:
 
     @property
     def is_router(self) -> bool:
-        """Routers do not name a version."""
+        """Say whether the server is a router, which is recognised by not reporting a version."""
         return self.engine == "SGLang" and not self.version
 
     @property
     def may_use_model_defaults(self) -> bool:
-        """Whether chat may take settings from generation_config.json. Routers do not say, and SGLang usually does."""
+        """Say whether chat may take settings from generation_config.json. A router does not tell, so it may."""
         return self.sampling_defaults == "model" or (self.sampling_defaults is None and self.is_router)
 
     @property
@@ -85,12 +87,13 @@ class Facts:
 
     @property
     def parsers(self) -> tuple[str, str]:
-        """The reasoning parser and the tool parser to advise. For an unknown model they are those of Kimi-K2.5."""
+        """Return the reasoning parser and the tool parser to advise. An unknown model gets those of Kimi-K2.5."""
         family = self.family or KIMI_K2_5
         return family.reasoning_parser, family.tool_parser
 
 
 def of_failure(failure: Failure) -> Finding:
+    """Return the finding for a request of the probe that failed."""
     if failure.status in (401, 403):
         cure = "Set OPENAI_API_KEY to the server's --api-key."
         return Finding(Problem.WRONG_KEY, f"refuses the API key (HTTP {failure.status}).", cure)
@@ -101,7 +104,7 @@ def of_failure(failure: Failure) -> Finding:
         cure = "Start the server, or check --base-url. To wait for it, pass --wait SECONDS."
         return Finding(Problem.NO_SERVER, f"does not answer ({failure.detail}).", cure)
     if failure.reason == Reason.SILENT:
-        cure = "It hangs, or its queue is long. Read its log, and restart it. For a slow server, raise --silence."
+        cure = "The server hangs, or its queue is long. Read its log, and restart it. If it is slow, raise --silence."
         return Finding(Problem.NO_SERVER, f"is silent ({failure.detail}).", cure)
     if failure.reason == Reason.BUSY:
         return Finding(Problem.BUSY, f"is busy or still starting ({failure.detail}).", "Pass --wait SECONDS to wait.")
@@ -118,15 +121,16 @@ def of_failure(failure: Failure) -> Finding:
 
 
 def of_failed_replay(failure: Failure) -> Finding:
+    """Return the finding for a failed control request, which repeats a prompt that has worked before."""
     seen = f"passes the probe, but fails a prompt that has worked: {failure.detail} ({failure.reason})."
     return Finding(Problem.FAILS_THE_JOB, seen, "Read its log, and restart it.")
 
 
 def of_reasoning(reason: Reason, reply: Completion, facts: Facts) -> Finding:
-    """`reason` is the rule that the probe's `reply` broke."""
+    """Return the finding for a reply that broke `reason`, one of the rules about reasoning."""
     flags = f"--reasoning-parser {facts.parsers[0]}"
     if reason == Reason.UNEXPECTED_REASONING:
-        cure = "This model or a proxy ignores the switch. Set `reasoning: required`."
+        cure = "The model or a proxy ignores the thinking switch. Set `reasoning: required`."
         return Finding(Problem.THINKING_ON, "reasons although the request turned thinking off.", cure)
     if reason == Reason.EMPTY_REASONING:
         seen = "answers without thinking, although the request asked for it in chat_template_kwargs."
@@ -149,19 +153,25 @@ def of_reasoning(reason: Reason, reply: Completion, facts: Facts) -> Finding:
 
 
 def of_tools(facts: Facts) -> Finding:
+    """Return the finding for a server that does not parse tool calls."""
     has = f"the wrong tool parser ({facts.tool_parser})" if facts.tool_parser else "no tool parser"
     flags = f"{'--enable-auto-tool-choice ' if facts.engine == 'vLLM' else ''}--tool-call-parser {facts.parsers[1]}"
     return Finding(Problem.NO_TOOL_PARSER, f"has {has}, and these prompts declare tools.", flags=flags)
 
 
 def of_missing_ids(cure: str, facts: Facts) -> Finding:
-    """`cure` is what /generate would need. A model with no chat template, such as DeepSeek-V4, leaves it empty."""
+    """Return the finding for a server whose chat endpoint gives no token ids.
+
+    `cure` says what would let /generate be used instead. It is empty if nothing would, as for DeepSeek-V4, which has no
+    chat template.
+    """
     first = f"Restart each worker with {ID_FLAGS}." if facts.is_router else "Use SGLang 0.5.17 or later."
     cures = f"{first} Or, for /generate: {cure}" if cure else first
     return Finding(Problem.NO_TOKEN_IDS, "returns no token ids from its chat endpoint.", cures)
 
 
 def describe(url: str, findings: Sequence[Finding], facts: Facts) -> str:
+    """Return the whole message about a server, with the flags for all its findings in one line."""
     lines = [line for finding in findings for line in (f"{url} {finding.seen}", finding.cure) if line]
     if flags := " ".join(finding.flags for finding in findings if finding.flags):
         lines.append(f"Restart {facts.engine} with: {flags}")

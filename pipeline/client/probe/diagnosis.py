@@ -1,7 +1,8 @@
-"""Is this server fit for the job? Replies decide, and everything that needs a restart is found in one go.
+"""Probe a server, and say whether it is fit for the job.
 
-A server that lacks its reasoning parser is known within eight requests: three for information, up to three questions,
-and up to two that offer a tool.
+The probe judges a server by its replies, and not by the settings that it reports. A restart can take ten minutes, so
+the probe looks for everything that needs a restart at once. A missing reasoning parser is found within eight requests:
+three for information, up to three questions, and up to two questions that offer a tool.
 """
 
 import asyncio
@@ -26,18 +27,18 @@ from pipeline.core.clock import now
 from pipeline.core.identity import Identity
 from pipeline.core.records import Failure
 
-SLOW_SECONDS = 5  # after which the probe says what it is waiting for
+SLOW_SECONDS = 5  # After this long, the probe logs what it is waiting for.
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What the probe knows of a server that passed."""
+    """What the probe has learnt about a server that is fit."""
 
     client: Client
     identity: Identity
     fingerprint: Fingerprint
-    info_path: str | None  # the page about the model, where it has one
+    info_path: str | None  # the endpoint that describes the model, if the server has one
 
     @property
     def keeps_interrupted_replies(self) -> bool:
@@ -46,12 +47,14 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The result of probing one server. The server is fit if there are no findings."""
+
     url: str
     facts: Facts
     findings: tuple[Finding, ...] = ()
     warnings: tuple[str, ...] = ()
-    capabilities: Capabilities | None = None  # only where there are no findings
-    load: Load | None = None  # read by `examine_all` alone
+    capabilities: Capabilities | None = None  # None if there are findings
+    load: Load | None = None  # set only by `examine_all`
 
     @property
     def problems(self) -> list[Problem]:
@@ -68,6 +71,7 @@ class Diagnosis:
 
 
 async def examine(connection: Connection, requirements: Requirements, is_quiet: bool = False) -> Diagnosis:
+    """Probe one server. Unless `is_quiet`, a slow probe logs what it is waiting for."""
     probe = _Probe(Asker(connection, requirements))
     notice = asyncio.create_task(probe.say_what_it_waits_for(is_quiet))
     try:
@@ -130,7 +134,7 @@ class _Probe:
         return Capabilities(replace(choice.client, special=special, markup=markup), found, fingerprint, info_path)
 
     async def _check_parsers(self, chat: Client) -> RouteFinder:
-        """Through the chat endpoint, since only there does a server apply its parsers by itself."""
+        """Check the reasoning parser and the tool parser. Only the chat endpoint applies them, so it is asked."""
         wanted, facts = self._asker.requirements, self.facts
         self._awaited = "the answer to a short question"
         for generation in wanted.generations:
@@ -141,7 +145,8 @@ class _Probe:
         if wanted.tools:
             self._awaited = "a tool call"
             parses = await self._asker.parses_calls(chat)
-            # A server that must be restarted anyway is taken at its word, so that one restart mends everything.
+            # If the model called no tool, only the server's settings can show a missing parser. They are believed when
+            # the server must be restarted anyway, so that one restart fixes everything.
             says_it_has_none = self.findings and facts.model_path and not facts.tool_parser
             if parses is False or (parses is None and says_it_has_none):
                 self.findings.append(advice.of_tools(facts))
@@ -151,7 +156,7 @@ class _Probe:
 
 
 def _facts(listed: ListedModel, info: dict[str, Any]) -> Facts:
-    """The page about the server holds the API key in clear, so only these fields are taken from it."""
+    """Pick the facts out of the info endpoints' replies. The rest is not kept, because it includes the API key."""
     path = Fingerprint.of(listed, info).model_path
     preferred = info.get("preferred_sampling_params")
     return Facts(
@@ -180,6 +185,7 @@ async def examine_all(urls: Sequence[str], requirements: Requirements, wait: flo
 
 
 async def _compared(diagnosis: Diagnosis, first: Diagnosis) -> Diagnosis:
+    """Add a finding to `diagnosis` if its server has another model than the server of `first`."""
     if not diagnosis.capabilities or not first.capabilities:
         return diagnosis
     try:
@@ -191,10 +197,11 @@ async def _compared(diagnosis: Diagnosis, first: Diagnosis) -> Diagnosis:
     if not found:
         return diagnosis
     seen = f"does not serve what {first.url} has: {'; '.join(found)}."
-    return diagnosis.with_finding(Finding(Problem.OTHER_MODEL, seen, "All must serve the same model."))
+    return diagnosis.with_finding(Finding(Problem.OTHER_MODEL, seen, "All servers must have the same model."))
 
 
 async def _once_up(connection: Connection, requirements: Requirements, wait: float) -> Diagnosis:
+    """Probe a server. While the server is down or busy, probe it again for up to `wait` seconds."""
     deadline = now() + wait
     while True:
         diagnosis = await examine(connection, requirements)

@@ -1,4 +1,4 @@
-"""Which model and chat template a server has, so that data which must not mix never does."""
+"""Find out which model and chat template a server has, so that data from different models is never mixed."""
 
 import calendar
 from collections import Counter
@@ -16,8 +16,8 @@ from pipeline.core.families import THINK_TAGS, TOOL_MARKUPS
 from pipeline.core.identity import OTHER_TEMPLATE, Identity, differences
 from pipeline.core.records import Failure, Message, Reason
 
-DATE_TOKENS = 16
-# Stored identities were rendered from this conversation. Changing it would refuse every existing OUT.
+DATE_TOKENS = 16  # the most tokens that a date in a prompt takes
+# Each OUT stores the token ids of this conversation. If it were changed, no server would match an existing OUT.
 _CONVERSATION: tuple[Message, ...] = (
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Say cat."},
@@ -53,10 +53,11 @@ class Fingerprint:
 
 
 async def list_models(connection: Connection, named: str | None) -> dict[str, ListedModel]:
+    """Return the server's models by name. `named` is the user's --model."""
     try:
         reply = await connection.get("/v1/models")
     except Failure as failure:
-        if named and failure.status == 404:  # a proxy that passes on only the chat endpoint
+        if named and failure.status == 404:  # A proxy may forward only the chat endpoint.
             return {named: ListedModel(id=named)}
         raise
     try:
@@ -69,7 +70,7 @@ async def list_models(connection: Connection, named: str | None) -> dict[str, Li
 
 
 async def read_info(connection: Connection, path: str) -> dict[str, Any]:
-    """Empty where the server has no such page. Routers answer an error in its place, under any status."""
+    """Return the reply of an info endpoint, or {} if there is no such endpoint. Routers report that with any status."""
     try:
         reply = await connection.get(path)
     except Failure as failure:
@@ -80,9 +81,10 @@ async def read_info(connection: Connection, path: str) -> dict[str, Any]:
 
 
 async def read_infos(connection: Connection) -> tuple[str | None, dict[str, Any], dict[str, Any]]:
-    """The path of the page about the model, that page, and the one about the server.
+    """Return the path of the model's info endpoint, that endpoint's reply, and the reply of the server's info endpoint.
 
-    SGLang logs a warning for each request of a /get_* page, and its routers have no others.
+    The paths that start with /get_ are tried last, because SGLang logs a warning for each use. Its routers have only
+    those paths.
     """
     for prefix in ("/", "/get_"):
         if model_info := await read_info(connection, f"{prefix}model_info"):
@@ -91,14 +93,14 @@ async def read_infos(connection: Connection) -> tuple[str | None, dict[str, Any]
 
 
 async def read_fingerprint(connection: Connection, model: str, info_path: str | None) -> Fingerprint:
-    """`info_path` has answered the probe. An error there is then a failure, and not a change."""
+    """Read the server's fingerprint again. `info_path` worked in the probe, so an error there raises a Failure."""
     listed = await list_models(connection, model)
     info = await connection.get(info_path) if info_path else {}
     return Fingerprint.of(listed.get(model), info if isinstance(info, dict) else {})
 
 
 def template_request(added: str = "") -> Request:
-    """The request whose prompt ids stand for a chat template."""
+    """Return the request whose prompt ids identify a chat template. `added` is appended to the last user message."""
     messages = [*_CONVERSATION, {"role": "user", "content": f"What is 2 plus 3?{added}"}]
     return Request(messages, None, Generation(), 1)
 
@@ -130,7 +132,7 @@ async def find_special_tokens(route: Route, template: list[int], stop: int | Non
 
 
 async def differences_at(route: Route, known: Identity, seen: Identity) -> list[str]:
-    """`differences`, for the server of `seen`. A date in its prompts is none."""
+    """Return how `seen` differs from `known`, ignoring a date in the prompt. `route` leads to the server of `seen`."""
     found = differences(known, seen)
     if OTHER_TEMPLATE in found and await _only_the_date(known.template, seen.template, route):
         found.remove(OTHER_TEMPLATE)
@@ -138,7 +140,10 @@ async def differences_at(route: Route, known: Identity, seen: Identity) -> list[
 
 
 async def _only_the_date(old: list[int], new: list[int], route: Route) -> bool:
-    """gpt-oss puts today's date in every prompt. Rendering many dates shows which ids a date can have."""
+    """Say whether two prompts differ only in a date, as those of gpt-oss do from one day to the next.
+
+    The server renders many dates, which shows the token ids that a date can have.
+    """
     edits = [edit for edit in SequenceMatcher(None, old, new, autojunk=False).get_opcodes() if edit[0] != "equal"]
     _, old_start, _, new_start, _ = edits[0]
     _, _, old_end, _, new_end = edits[-1]

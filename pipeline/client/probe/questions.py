@@ -16,14 +16,14 @@ from pipeline.core.config import Generation
 from pipeline.core.records import Completion, Failure, Reason
 from pipeline.rules import calls, checks
 
-BUDGET = 512  # tokens. A model that thinks for longer has shown its reasoning by then.
-PATIENCE = 2.5  # times --silence for one reply, which comes whole and may wait in a queue first
+BUDGET = 512  # max_tokens of a question. A model that would think for longer has shown its reasoning by then.
+PATIENCE = 2.5  # The probe waits this many times --silence for a reply, which may be queued and is not streamed.
 QUESTIONS = ("What is 2 plus 3?", "What is 4 plus 4? Think it through first.", "Which is larger, 17 * 23 or 19 * 21?")
 TOOL_QUESTIONS = ("Weather in Oslo?", "Use the tool. Weather in Paris?")
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _WEATHER = {"name": "get_weather", "description": "Get the weather in a city.", "parameters": _CITY}
 TOOLS = orjson.dumps([{"type": "function", "function": _WEATHER}]).decode()
-# The rules whose cure is a flag or a config key, the most telling first.
+# A flag or a config key cures a breach of these rules. A rule that points more clearly to its cause stands first.
 _ABOUT_REASONING = (Reason.UNSPLIT_REASONING, Reason.EMPTY_REASONING, Reason.UNEXPECTED_REASONING, Reason.EMPTY_ANSWER)
 
 Result = TypeVar("Result")
@@ -37,12 +37,12 @@ def question(text: str, generation: Generation, tools: str | None = None) -> Req
 class Answer:
     request: Request
     reply: Completion
-    fault: Reason | None  # the rule about reasoning that the server breaks
+    fault: Reason | None  # the rule that the reply breaks
 
 
 @dataclass(frozen=True)
 class Asker:
-    """Puts the probe's requests to one server, through whichever client is being tried."""
+    """Sends the probe's requests to one server, through whichever client is being tried."""
 
     connection: Connection
     requirements: Requirements
@@ -52,14 +52,18 @@ class Asker:
         return await patiently(reply, self.connection, seconds)
 
     async def send(self, client: Client, request: Request) -> Completion:
-        client = replace(client, timeout=client.timeout or math.inf)  # `wait_for` decides how long a queue may be
+        client = replace(client, timeout=client.timeout or math.inf)  # `wait_for` decides when to give up.
         return await self.wait_for(client.send(request, Progress(may_cut=False)))
 
     async def one_token(self, client: Client, request: Request) -> Completion:
         return await self.send(client, replace(request, max_tokens=1))
 
     async def ask(self, client: Client, generation: Generation) -> Answer:
-        """One good reply in three passes. Raises for a fault that is not about reasoning."""
+        """Ask up to three questions, and return the first good answer.
+
+        If no answer is good, return the one that best shows a fault in the reasoning. If the faults are all of another
+        kind, raise a Failure.
+        """
         answers = []
         for text in QUESTIONS:
             request = question(text, generation)
@@ -73,18 +77,19 @@ class Asker:
             fault = answers[0].fault or Reason.SERVER_ERROR
             raise Failure(fault, checks.MEANINGS[fault])
         if all(answer.fault == Reason.EMPTY_REASONING and answer.reply.finish_reason == "length" for answer in telling):
-            # Cut inside the think block, an unsplit reply has no tag. Plain answers are not all that long.
+            # An answer without reasoning would not use up the budget every time. So these replies were cut off inside
+            # reasoning that the server did not separate, before the closing tag that would have shown it.
             return replace(telling[0], fault=Reason.UNSPLIT_REASONING)
         return telling[0]
 
     async def parses_calls(self, client: Client) -> bool | None:
-        """None where the model calls no tool."""
+        """Say whether the server parses tool calls. Return None if the model calls no tool."""
         verdict = None
         for text in TOOL_QUESTIONS:
             try:
                 reply = await self.send(client, question(text, self.requirements.generations[0], TOOLS))
             except Failure as failure:
-                if "tool-call-parser" in failure.detail:  # vLLM refuses the request
+                if "tool-call-parser" in failure.detail:  # vLLM refuses tools if it has no parser.
                     return False
                 raise
             if reply.tool_calls:

@@ -18,11 +18,11 @@ class Requirements:
     timeout: float | None = None
     stream: str = "auto"
     silence: float = ServerSettings().silence
-    patience: float = 0  # seconds for one of the probe's replies, where that is more than --silence allows
+    patience: float = 0  # the fewest seconds that the probe waits for a reply, however low --silence is
 
     @classmethod
     def of(cls, generations: Sequence[Generation], flags: Namespace, server: ServerSettings) -> "Requirements":
-        """The probe asks once for each thinking mode and `extra_body`, as either may be what a server refuses."""
+        """Return a job's requirements. Each thinking mode and `extra_body` is probed, as a server may refuse any."""
         distinct = {(each.reasoning, repr(each.extra_body)): each for each in generations}.values()
         return cls(
             generations=sorted(distinct, key=lambda generation: not generation.thinking),

@@ -1,13 +1,13 @@
-"""Choose the best route to a server's token ids, and prove it by asking a question through it.
+"""Choose the best route to a server's token ids, and test the route by asking a question through it.
 
-From the best to the worst:
+The routes, from the best to the worst:
 
-1. /generate, streamed, with the server's tokenizer. It is cheap to watch, and a reply can be continued.
+1. /generate, streamed, with the server's tokenizer. A reply is cheap to check, and can be continued.
 2. Chat, streamed. Routers and vLLM offer only this.
 3. /generate, streamed, with a local tokenizer, for older SGLang.
-4. Whole replies, from chat or else from /generate.
+4. Chat or else /generate, not streamed.
 
-/generate is passed over if it could not be made to sample as chat does.
+/generate is skipped if the sampling settings that the chat endpoint would add are not known.
 """
 
 import asyncio
@@ -52,14 +52,15 @@ class RouteChoice:
 class RouteFinder:
     asker: Asker
     facts: Facts
-    chat: Client  # for whole replies
-    answer: Answer  # chat's, to a question
+    chat: Client  # a client for the chat endpoint, without streaming
+    answer: Answer  # the chat endpoint's answer to one of the probe's questions
 
     @property
     def _chat_has_ids(self) -> bool:
         return bool(len(self.answer.reply.prompt_ids) and len(self.answer.reply.output_ids))
 
     async def choose(self) -> RouteChoice | Finding:
+        """Return the best route that works, or a finding that says what would make a route work."""
         cure = "Leave out `--ids-from chat`, so that /generate can be used."
         avoided: tuple[str, ...] = ()
         for attempt in self._attempts():
@@ -74,23 +75,23 @@ class RouteFinder:
                     return await self._through_chat(choice, () if route.streams else avoided)
                 return replace(choice, warnings=avoided)
             except NoExactIds as error:
-                # A route that lacks only the model's defaults is the easiest to mend, so its cure is the one to give.
+                # If a route lacks only the model's defaults, keep that advice, because it is the easiest to follow.
                 cure = cure if cure == advice.UNKNOWN_DEFAULTS else str(error)
             except Failure as failure:
                 await self._raise_if_down(failure)
-                cure = f"It cannot be used in another way either ({failure.detail:.120})."
+                cure = f"The last route that was tried failed too ({failure.detail:.120})."
         return self._finding(cure)
 
     async def _through_chat(self, choice: RouteChoice, warnings: tuple[str, ...]) -> RouteChoice:
-        """Add what rows should record of the model's defaults, and say if those are why /generate is not used."""
-        # A router does not say whether its workers apply the defaults, so its rows claim nothing about them.
+        """Add the model's defaults to a chat route, and a warning if /generate was skipped because they are unknown."""
+        # A router does not say whether its workers apply the defaults, so rows from a router record none.
         defaults = await self._model_defaults() if self.facts.sampling_defaults == "model" else {}
         if defaults is None and self.asker.requirements.ids_from == "auto":
             warnings += (advice.CHAT_FOR_UNKNOWN_DEFAULTS,)
         return RouteChoice(replace(choice.client, model_defaults=defaults), choice.stop_token, warnings)
 
     async def foresee(self) -> Finding | None:
-        """For a server that must be restarted anyway: what else is known to be missing, without asking it more."""
+        """Return what else an unfit server will need for token ids, as far as that is known without more requests."""
         if self._chat_has_ids:
             return None
         if self.asker.requirements.ids_from == "chat":
@@ -103,10 +104,11 @@ class RouteFinder:
         return None
 
     def _attempts(self) -> list[Callable[[], Awaitable[RouteChoice]]]:
+        """Return a function to try each route that the flags and the server allow, with the best route first."""
         wanted = self.asker.requirements
         may_chat = wanted.ids_from != "generate" and self._chat_has_ids
         may_generate = wanted.ids_from != "chat" and self.facts.engine == "SGLang"
-        # A --tokenizer is used wherever /generate is the only way to the ids.
+        # If only /generate gives ids, the user's --tokenizer is used in place of the server's /tokenize.
         may_ask_server = may_generate and (may_chat or not wanted.tokenizer)
         streamed: list[tuple[bool, Callable[[], Awaitable[RouteChoice]]]] = [
             (may_ask_server, partial(self._generate_with_servers_tokenizer, streams=True)),
@@ -130,7 +132,7 @@ class RouteFinder:
         return advice.of_missing_ids(cure, self.facts)
 
     async def _raise_if_down(self, failure: Failure) -> None:
-        """An outage must not be taken for a missing feature, or the run would go on by a worse route."""
+        """Raise a Failure if the server is down. Mistaking that for a missing feature would choose a worse route."""
         if failure.reason in _OF_AN_OUTAGE or failure.status in (502, 504):
             raise failure
         if failure.status not in (404, 405):
@@ -149,14 +151,14 @@ class RouteFinder:
         tokenizer = ServerTokenizer(self.asker.connection, self.chat.model)
         ours, _ = await self.asker.wait_for(tokenizer.render(self.answer.request))
         if not _same_prompt(ours.tolist(), self.answer.reply):
-            raise NoExactIds("Its /tokenize renders a prompt differently from its chat endpoint.")
+            raise NoExactIds("The server's /tokenize renders a prompt differently from its chat endpoint.")
         client = await self._native(tokenizer, streams, self.facts)
         return RouteChoice(client, (await self._prove(client)).stop_token)
 
     async def _generate_with_local_tokenizer(self, streams: bool) -> RouteChoice:
         renderer = await self._renderer()
         await self._match_rendering(renderer)
-        # Routers do not pass the parsers' endpoints on.
+        # A router does not forward the parsers' endpoints.
         facts = replace(self.facts, reasoning_parser=None, tool_parser=None) if self.facts.is_router else self.facts
         client = await self._native(LocalTokenizer(renderer), streams, facts)
         reply = await self._prove(client)
@@ -186,12 +188,13 @@ class RouteFinder:
         return defaults
 
     async def _prove(self, client: Client) -> Completion:
+        """Return a good reply with token ids from this client, or raise NoExactIds."""
         wanted = self.asker.requirements
         answer = await self.asker.ask(client, wanted.generations[0])
         if not len(answer.reply.output_ids) or not len(answer.reply.prompt_ids):
-            raise NoExactIds(f"Its {client.route.name} returns none either.")
+            raise NoExactIds(f"The server returns no token ids from {client.route.name} either.")
         if answer.fault or (wanted.tools and await self.asker.parses_calls(client) is False):
-            raise NoExactIds("This model's replies to /generate cannot be split here.")
+            raise NoExactIds("The pipeline cannot find the reasoning or the tool calls in this model's raw text.")
         return answer.reply
 
     def _questions(self) -> list[Request]:
@@ -207,7 +210,7 @@ class RouteFinder:
         wanted = self.asker.requirements
         name = wanted.tokenizer or self.facts.tokenizer or self.chat.model
         renderer = await asyncio.to_thread(Renderer, name, wanted.trust_remote_code)
-        if not renderer.has_template:  # SGLang renders for it in code of its own
+        if not renderer.has_template:  # SGLang builds this model's prompts with code of its own, so there is no cure.
             raise NoExactIds("")
         return renderer
 
@@ -222,7 +225,7 @@ class RouteFinder:
             renderer.tool_style = replace(style, renames_types=renames)
             try:
                 ours = [renderer.render(request)[0] for request in requests]
-            except Exception as error:  # a template may raise anything
+            except Exception as error:  # A chat template may raise any exception.
                 raise NoExactIds(f"The tokenizer cannot render a chat ({error!s:.200}). Check --tokenizer.") from None
             if all(map(_same_prompt, ours, theirs)):
                 return
@@ -231,7 +234,7 @@ class RouteFinder:
         )
 
     async def _accepts_python_type_names(self, request: Request) -> bool:
-        """SGLang validates each schema, so it takes "type": "dict" only if it renames it."""
+        """Say whether the server accepts "type": "dict" in a schema. Only a version that renames such types does."""
         try:
             await self.asker.one_token(self.chat, replace(request, tools=TOOLS.replace('"object"', '"dict"')))
         except Failure as failure:
@@ -242,5 +245,5 @@ class RouteFinder:
 
 
 def _same_prompt(ours: list[int], theirs: Completion) -> bool:
-    """By the ids, or by their count where the chat endpoint gives no ids."""
+    """Say whether our prompt ids are the server's. If the chat endpoint gives no ids, only their number is compared."""
     return ours == theirs.prompt_ids.tolist() if len(theirs.prompt_ids) else len(ours) == theirs.prompt_tokens

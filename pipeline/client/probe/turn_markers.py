@@ -20,6 +20,7 @@ async def find_markup(route: Route, template: list[int], special: SpecialTokens,
         next_turn = ()
 
     async def ids_of(text: str) -> list[int]:
+        """Return the ids that `text` adds to the prompt."""
         longer = await render_template(route, text)
         end = len(longer) - len(_common_ending(template, longer))
         return longer[end - max(len(longer) - len(template), 0) : end]

@@ -190,7 +190,7 @@ def _shortened(request: Request, failure: Failure) -> Request:
     except Failure as refusal:
         if refusal.reason != Reason.PROMPT_TOO_LONG or not request.start or not done:
             raise
-        # The partial reply nearly fills the context. Drop its last tokens, so that the server has room to end the reply.
+        # The partial reply nearly fills the context. Drop its last tokens, so that the server has room to end it.
         earlier = request.start.output_ids[: -4 * LEAST_ROOM]
         return replace(request, start=replace(request.start, output_ids=earlier))
 

@@ -1,6 +1,6 @@
 """Run a command in a forked child that dies just before its Nth write, rename, delete or sync.
 
-usage: crashing.py, then one JSON line [N, arguments] on stdin for each child. It answers with the exit code.
+Start this script, and send it one JSON line [N, arguments] on stdin for each child. It prints each child's exit code.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""For tests of the store alone: rows made by hand, and a copy of OUT at every moment at which a kill could come."""
+"""Helpers for testing the store alone: made-up rows, and a copy of OUT at every moment at which a kill could come."""
 
 import ast
 import asyncio
@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
+import pytest
 
 from pipeline.core.config import Config
 from pipeline.core.records import Completion, Exchange, Prompt, Reject, Row, Share, Unfinished
@@ -28,7 +29,7 @@ def name(number):
 
 
 def ids(length):
-    """A longer reply continues a shorter one."""
+    """Return token ids such that a longer reply continues a shorter reply."""
     return np.arange(1000, 1000 + length, dtype=np.int32)
 
 
@@ -85,7 +86,7 @@ def cut_end_marker(shard):
 
 
 def copy_of_fixture(name, project):
-    """Of format1 or format2. The sources get the times that the plans recorded, since git keeps none."""
+    """Copy the fixture format1 or format2, and restore the file times that its plans recorded for the sources."""
     shutil.copytree(FIXTURES / name, project.folder, dirs_exist_ok=True)
     for header in (json.loads(path.read_text()) for path in project.out.glob("*/plan.json")):
         for file, _, modified in header["files"] + header.get("exclude_files", []):
@@ -94,7 +95,7 @@ def copy_of_fixture(name, project):
 
 
 def viewed(directory):
-    """The rows that a trainer finds through this folder's state.json."""
+    """Return the rows that a trainer finds through this folder's state.json."""
     state = directory / "state.json"
     names = [entry["filename"] for entry in json.loads(state.read_text())["_data_files"]] if state.exists() else []
     return [row for one in names for row in pa.ipc.open_stream((directory / one).read_bytes()).read_all().to_pylist()]
@@ -127,3 +128,8 @@ def kills(out, monkeypatch, progress=lambda: None):
         yield copies
     take_copy()
     assert len(copies) > 5
+
+
+def first_quick(cases, quick=1):
+    """Return the cases of a one-argument test, with all but the first `quick` marked as slow."""
+    return [pytest.param(case, marks=[pytest.mark.slow] * (index >= quick)) for index, case in enumerate(cases)]

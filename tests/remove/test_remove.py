@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from storing import copy_of_fixture, kills, name, plan_of, reject, reply, row, store, viewed, write
+from storing import copy_of_fixture, first_quick, kills, name, plan_of, reject, reply, row, store, viewed, write
 
 from lab.standin import language
 from pipeline.core.records import Share, State
@@ -124,7 +124,9 @@ def assert_erased(project, before):
     assert [project.status()[key] for key in ("planned", "done", "rejected", "pending")] == [6, 3, 1, 2]
 
 
-@pytest.mark.parametrize("choice", [[name(0)[:8]], [f"d-{name(0)}.1-0"], ["--matching", "ZOE\u0308  müller"]])
+@pytest.mark.parametrize(
+    "choice", first_quick([[f"d-{name(0)}.1-0"], ["--matching", "ZOE\u0308  müller"], [name(0)[:8]]], 2)
+)
 def test_the_text_and_its_ids_leave_every_file_and_the_other_rows_keep_their_bytes(project_with_secret, choice):
     project = project_with_secret
     places = {"shards", "journals", "unfinished", "quarantine", "rejects.jsonl", "rejects.retried.jsonl", "plan.jsonl"}
@@ -282,7 +284,7 @@ OLD_TEXTS = {
 }
 
 
-@pytest.mark.parametrize("fixture", OLD_TEXTS)
+@pytest.mark.parametrize("fixture", first_quick(reversed(OLD_TEXTS)))
 def test_it_erases_from_what_earlier_releases_stored(project, server, fixture):
     project = copy_of_fixture(fixture, project)
     before = {one["id"]: one for one in project.rows()}

@@ -6,7 +6,7 @@ import shutil
 
 import pyarrow as pa
 import pytest
-from storing import row, store, viewed
+from storing import first_quick, row, store, viewed
 
 from pipeline.core import files
 from pipeline.core.errors import UsageError
@@ -75,7 +75,7 @@ def test_another_programs_folder_inside_out_is_left_alone(folder):
     assert snapshot(folder.out / "theirs") == before
 
 
-@pytest.mark.parametrize("name", ["state.json", "d/state.json", "d/dataset_info.json", "settings.json"])
+@pytest.mark.parametrize("name", first_quick(["state.json", "settings.json", "d/state.json", "d/dataset_info.json"]))
 def test_an_unrecognised_file_beside_our_rows_is_backed_up_before_it_is_written_again(stored, name):
     (stored.out / name).write_text('["mine"]')
     stored.run("--accept-changes")
@@ -143,7 +143,7 @@ def test_turns_whose_first_turn_is_gone_are_kept_in_quarantine(folder):
     assert json.loads(kept.read_text())["id"] == row(9, turn=1).id
 
 
-def test_recovery_deletes_no_draft_or_lock_of_another_program(folder):
+def test_recovery_deletes_no_temporary_file_or_lock_of_another_program(folder):
     theirs = [folder.shards / ".notes.tmp", folder.journals / ".notes.tmp", folder.journals / "rsync.lock"]
     for path in theirs:
         path.write_text("mine")
@@ -185,7 +185,7 @@ def test_a_renamed_folder_is_recognised_by_its_journal_alone(tmp_path):
         Writer(Folder(tmp_path, "e"), Share())
 
 
-@pytest.mark.parametrize("where", ["settings.json", "d/shards/*.json"])
+@pytest.mark.parametrize("where", first_quick(["d/shards/*.json", "settings.json"]))
 def test_a_later_format_is_refused_whole_and_untouched(stored, server, where):
     resave(next(stored.out.glob(where)), format=4)
     (stored.out / "d/journals/20990101T000000_later-00001.jsonl").write_text('{"new": 1}')

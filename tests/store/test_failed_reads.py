@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from storing import name, plan_of, reject, reply, row, write
+from storing import first_quick, name, plan_of, reject, reply, row, write
 
 from pipeline.store import journal
 from pipeline.store.layout import Folder
@@ -48,7 +48,7 @@ def unreadable(monkeypatch, paths, number):
         yield
 
 
-@pytest.mark.parametrize("number", [errno.EIO, errno.EACCES, errno.ESTALE])
+@pytest.mark.parametrize("number", first_quick([errno.EIO, errno.EACCES, errno.ESTALE]))
 def test_a_run_that_cannot_read_its_shards_stops_and_pays_for_nothing(project, server, monkeypatch, number):
     project.prompts(questions(2)).run()
     server.bodies.clear()
@@ -63,7 +63,7 @@ def test_a_run_that_cannot_read_its_shards_stops_and_pays_for_nothing(project, s
     "pattern",
     ["shards/*.arrow", "shards/*.json", "shards", "journals/*.jsonl", "journals", "unfinished/*", "unfinished"],
 )
-@pytest.mark.parametrize("number", [errno.EIO, errno.EACCES])
+@pytest.mark.parametrize("number", first_quick([errno.EIO, errno.EACCES]))
 def test_validate_takes_no_failed_read_for_damage_or_absence(filled, monkeypatch, pattern, number):
     paths = list(filled.out.glob(f"d/{pattern}"))
     before = snapshot(filled.out)

@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from storing import copy_of_fixture, viewed
+from storing import copy_of_fixture, first_quick, viewed
 
 from pipeline.core import files
 from pipeline.core.records import conversation_id
@@ -116,7 +116,7 @@ def test_every_command_that_reads_opens_it_and_changes_nothing(old):
     assert snapshot(old.out) == before
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("kind", first_quick(FORMATS))
 def test_it_is_exported_in_each_format(old, kind):
     result = old("export", "--format", kind, "--target-vocab-size", 31000, "--to", old.folder / "export")
     assert result.code == 0, result.text
@@ -124,7 +124,7 @@ def test_it_is_exported_in_each_format(old, kind):
     assert f"{SEALED_ROWS - (kind == 'messages')} rows" in result.out
 
 
-@pytest.mark.parametrize("first", ["nothing", "quarantine", "the sources are touched"])
+@pytest.mark.parametrize("first", first_quick(["nothing", "quarantine", "the sources are touched"]))
 def test_a_resume_keeps_every_old_row_and_generates_nothing_twice(old, server, first):
     kept = {path: data for path, data in snapshot(old.out).items() if path.parent.name in ("shards", "quarantine")}
     if first == "quarantine":

@@ -1,7 +1,7 @@
 """An OUT that commit bad2494 wrote opens whole. See format2/README.md."""
 
 import pytest
-from storing import copy_of_fixture
+from storing import copy_of_fixture, first_quick
 
 import pipeline
 from pipeline.store.layout import Folder
@@ -34,7 +34,7 @@ def test_the_commands_that_read_open_it_and_change_nothing(old):
     assert snapshot(old.out) == before
 
 
-@pytest.mark.parametrize("has_sources", [True, False])
+@pytest.mark.parametrize("has_sources", first_quick([True, False]))
 def test_a_resume_keeps_every_row_and_finishes_the_rest(old, has_sources):
     rows = old.rows()
     for source in () if has_sources else list(old.folder.glob("*.jsonl")):

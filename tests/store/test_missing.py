@@ -4,7 +4,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from storing import plan_of, row, store
+from storing import first_quick, plan_of, row, store
 
 import pipeline
 from pipeline.core import files
@@ -48,7 +48,7 @@ def add_to_e(project):
     store(Folder(project.out, "e"), [replace(row(7), dataset="e")])
 
 
-@pytest.mark.parametrize("how", ["missing", "empty", "dangling"])
+@pytest.mark.parametrize("how", first_quick(["empty", "missing", "dangling"]))
 def test_no_command_passes_over_a_dataset_that_is_not_mounted(two, how):
     unmount(two, how)
     add_to_e(two)
@@ -60,6 +60,7 @@ def test_no_command_passes_over_a_dataset_that_is_not_mounted(two, how):
     assert (two("validate").code, len(two.rows())) == (0, 5)
 
 
+@pytest.mark.slow
 def test_a_run_pays_again_for_a_missing_dataset_only_after_it_was_forgotten(project, server):
     project.prompts(questions(2)).run()
     server.bodies.clear()
@@ -83,7 +84,7 @@ def test_a_renamed_dataset_is_not_forgotten(two):
     assert "Rename the folder back" in two("validate", "--quarantine", "--dataset", "d").err
 
 
-@pytest.mark.parametrize("also_the_view", [False, True])
+@pytest.mark.parametrize("also_the_view", first_quick([True, False]))
 def test_a_shard_that_vanished_is_remembered_until_quarantine_records_it(two, also_the_view):
     delete_a_shard(two)
     if also_the_view:

@@ -36,7 +36,7 @@ def files_with_key(folder):
     return [path.name for path in folder.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("place", storing.first_quick(reversed(PLACES), 2))
 def test_a_prompt_with_a_key_is_skipped_and_counted(project, server, place):
     said = project.prompts([*questions(2), PLACES[place]]).run().text
     assert "skipped 1: it seems to hold a key or a password" in said
@@ -44,7 +44,7 @@ def test_a_prompt_with_a_key_is_skipped_and_counted(project, server, place):
     project.assert_complete(2)
 
 
-@pytest.mark.parametrize("column", ["reasoning", "content", "tool_calls"])
+@pytest.mark.parametrize("column", storing.first_quick(["tool_calls", "reasoning", "content"]))
 def test_a_key_in_a_reply_keeps_its_conversation_out_of_views_and_exports(project, column):
     project.prompts(questions(2)).run()
     plain = stored_rows(project, "d")[0]

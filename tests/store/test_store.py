@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from storing import ids, kills, name, reject, reply, row, store, viewed, write
+from storing import first_quick, ids, kills, name, reject, reply, row, store, viewed, write
 
 from pipeline.core.records import Share
 from pipeline.planning.counts import count
@@ -80,11 +80,13 @@ def test_samples_of_one_prompt_are_conversations_of_their_own(folder):
     assert (count(folder).retokenized, problems(folder)) == (1, [])
 
 
-def test_a_kill_anywhere_loses_no_row_and_doubles_none(folder, monkeypatch):
+@pytest.mark.parametrize("row_count", first_quick([2, 7]))
+def test_a_kill_anywhere_loses_no_row_and_doubles_none(folder, monkeypatch, row_count):
     added = []
 
     async def steps(writer):
-        for one in [row(0, ending=None), row(1), row(2), row(0, 1, None), row(3), row(0, 2), row(4, ending=None)]:
+        rows = [row(0, ending=None), row(1), row(2), row(0, 1, None), row(3), row(0, 2), row(4, ending=None)]
+        for one in rows[:row_count]:
             await writer.add(one)
             added.append(one.id)
 
@@ -124,6 +126,7 @@ def test_a_reply_that_starts_again_is_not_joined_to_the_old_one(folder):
     assert read_unfinished(folder)[name(0)].output_ids.tolist() == other.output_ids.tolist()
 
 
+@pytest.mark.slow
 def test_a_kill_anywhere_keeps_each_reply_until_its_row_reject_or_drop(folder, monkeypatch):
     keep(folder, *(reply(number, 4) for number in range(4)))
     monkeypatch.setattr(unfinished, "SLACK_BYTES", 0)

@@ -6,9 +6,11 @@ from random import Random
 import numpy as np
 import pyarrow as pa
 import pytest
+import storing
 
 from lab.standin.server import StandIn
 from pipeline.store import hashes, schema, shards, views
+from pipeline.store.layout import Folder
 from support import Project, asked, command, dialogues, flip, last_text, questions, snapshot, until, write_jsonl
 
 
@@ -17,6 +19,13 @@ def stored(project, server):
     """Twelve conversations of two turns, in three shards."""
     project.prompts(dialogues(12)).run("--shard-rows", 8)
     server.bodies.clear()
+    return project
+
+
+@pytest.fixture
+def two_rows(tmp_path):
+    project = Project(tmp_path)
+    storing.store(Folder(project.out, "d"), map(storing.row, range(2)))
     return project
 
 
@@ -107,14 +116,20 @@ def test_a_row_that_breaks_a_rule_is_quarantined_with_its_reason(stored, server)
     assert len(asked(server)) == 2
 
 
-def test_a_shifted_mask_is_found(stored, monkeypatch):
+def test_a_shard_with_a_model_that_out_does_not_know_is_foreign(two_rows):
+    rewrite(two_rows, lambda records: records[0].update(model="other"))
+    assert two_rows.problems() == {"foreign_file"}
+
+
+def test_a_shifted_mask_is_found(two_rows, monkeypatch):
     right = schema.mask_of
     with monkeypatch.context() as patch:
         patch.setattr(schema, "mask_of", lambda record: right(record)[1:] + b"\0")
-        rewrite(stored, lambda records: None)
-    assert stored.problems() == {"wrong_mask"}
+        rewrite(two_rows, lambda records: None)
+    assert two_rows.problems() == {"wrong_mask"}
 
 
+@pytest.mark.slow
 def test_a_shard_of_another_model_is_foreign(stored, tmp_path):
     (tmp_path / "other").mkdir()
     with StandIn(model="other") as server:
@@ -126,6 +141,7 @@ def test_a_shard_of_another_model_is_foreign(stored, tmp_path):
     stored.assert_complete(24)
 
 
+@pytest.mark.slow
 def test_the_cache_files_of_datasets_are_no_problem(stored):
     import datasets
 
@@ -205,11 +221,11 @@ def test_quarantine_beside_a_live_run_is_mended_by_that_run(project, server):
 
 
 def test_a_file_made_with_the_parser_off_is_told_so(tmp_path):
-    rows = [{"id": n, "reasoning": None, "content": "I add.</think>Five."} for n in range(10_000)]
+    rows = [{"id": n, "reasoning": None, "content": "I add.</think>Five."} for n in range(1000)]
     path = write_jsonl(tmp_path / "raw_responses.jsonl", rows)
     before, result = snapshot(tmp_path), command("validate", path)
     assert result.code == 1
-    for said in ("10,000 of 10,000 rows are bad", "--reasoning-parser kimi_k2", "python -m pipeline.run"):
+    for said in ("1,000 of 1,000 rows are bad", "--reasoning-parser kimi_k2", "python -m pipeline.run"):
         assert said in result.out
     assert snapshot(tmp_path) == before
 

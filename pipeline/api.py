@@ -1,4 +1,4 @@
-"""What `import pipeline` offers. docs/format.md shows it at work."""
+"""The Python API that `import pipeline` offers: read an output folder, and check a reply."""
 
 import json
 import os
@@ -21,7 +21,7 @@ __all__ = ["PipelineError", "check_reply", "open"]
 
 
 class Out:
-    """An output folder, to read. Each call reads it afresh, and is safe while a run is going."""
+    """Read access to an output folder. Each call reads the folder again, and is safe while a run is going."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -31,17 +31,17 @@ class Out:
         return f"pipeline.open({str(self._path)!r})"
 
     def status(self) -> dict[str, Any]:
-        """What `status --json` prints."""
+        """Return what `status --json` prints."""
         return read_status(self._path).as_json()
 
     def conversations(self, dataset: str | None = None) -> Iterator[dict[str, Any]]:
-        """Each conversation that has ended, as a line of `export --format messages` with its `ending` added."""
+        """Yield each conversation that has ended, as a line of `export --format messages` with its `ending` added."""
         walked = (one.turns for folder in self._folders(dataset) for one in walk_conversations(folder))
         stored = (turns for turns in walked if turns[-1]["ending"])
         return (orjson.loads(orjson.dumps(as_messages(turns))) | {"ending": turns[-1]["ending"]} for turns in stored)
 
     def rejects(self, dataset: str | None = None) -> Iterator[dict[str, Any]]:
-        """Each line of rejects.jsonl, with its `dataset` added."""
+        """Yield each line of rejects.jsonl, with its `dataset` added."""
         folders = self._folders(dataset)
         return ({"dataset": folder.name, **asdict(reject)} for folder in folders for reject in read_rejects(folder))
 
@@ -50,7 +50,7 @@ class Out:
 
 
 def open(out: str | os.PathLike[str]) -> Out:
-    """Open an output folder. Raises PipelineError where it is none, or is damaged."""
+    """Open an output folder. Raises PipelineError if the path is not an output folder, or the folder is damaged."""
     return Out(Path(out).expanduser().absolute())
 
 
@@ -64,12 +64,13 @@ def check_reply(
     tools: Sequence[Mapping[str, Any]] | None = None,
     prompt: str = "",
 ) -> str | None:
-    """The name of the first rule that a finished reply breaks, of those that need no token ids, or None.
+    """Return the name of the first rule that a finished reply breaks, or None if it breaks none.
 
-    `tool_calls` and `tools` are in OpenAI's format. `prompt` is text that the reply may quote, however odd it is.
+    Rules that need token ids are not checked. `tool_calls` and `tools` are in OpenAI's format. `prompt` is text that
+    the reply is allowed to quote, even if that text would break a rule.
     """
     if not isinstance(reasoning, str | None) or not isinstance(content, str | None):
-        raise UsageError("check_reply takes the reasoning and the content as text, or None for one that is absent.")
+        raise UsageError("check_reply takes the reasoning and the content as text, or as None if absent.")
     cut = finish_reason == "length"
     about = {"called": bool(tool_calls), "cut": cut, "thinking": thinking, "has_tools": bool(tools)}
     reason = (

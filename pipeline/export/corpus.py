@@ -1,4 +1,7 @@
-"""Every stored conversation that an export may use, checked. They wait in a scratch file; memory holds an index."""
+"""Check and collect the stored conversations that an export may use.
+
+The rows wait in a scratch file, and only a small index stays in memory.
+"""
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
@@ -33,9 +36,9 @@ class Entry:
     key: str  # from `conversation_key`
     tokens_digest: int  # a hash of the token ids of all its turns
     turns_with_reasoning: int
-    rows: int  # as stored
-    loss_tokens: int  # as it would be exported
-    offset: int  # in the scratch file
+    rows: int  # the number of stored rows
+    loss_tokens: int  # the tokens in the loss, after long rows are cut
+    offset: int  # where its rows start in the scratch file
 
     @property
     def dataset(self) -> str:
@@ -49,7 +52,10 @@ class Corpus:
         self.sorted_shards: set[Path] = set()  # the shards in the views that were seen to hold nothing barred
 
     def collect(self, folders: Sequence[Folder], gate: Gate, options: Options, contents: Contents) -> list[Entry]:
-        """Take in the folders, which are grouped by OUT, and return what the gate allows. The rest is counted."""
+        """Return the conversations that the gate allows, and count the others in `contents`.
+
+        The folders of one OUT must be next to each other in `folders`.
+        """
         gates = {False: gate, True: replace(gate, keep_secrets=True)}
         entries: list[Entry] = []
         for _, of_one_out in groupby(folders, lambda folder: folder.out):
@@ -104,7 +110,7 @@ class Corpus:
 
 
 def shuffled(entries: Sequence[Entry], seed: int) -> list[Entry]:
-    """The order depends on the ids and the seed alone, so it is the same however the shards fell.
+    """Shuffle the conversations. The order depends only on the ids and the seed, and not on the shards.
 
     The samples of a prompt stay together, since speculators validates on the last tenth of the rows.
     """
@@ -116,7 +122,7 @@ def shuffled(entries: Sequence[Entry], seed: int) -> list[Entry]:
 
 
 def without_copies(entries: Iterable[Entry], contents: Contents) -> list[Entry]:
-    """Keep only the first of a prompt's samples that have the same tokens, as a server that ignores sampling gives."""
+    """Drop each sample that has the same tokens as an earlier sample of its prompt, as greedy decoding gives."""
     kept: dict[tuple[str, str, int], Entry] = {}
     for entry in entries:
         if kept.setdefault((entry.dataset, entry.prompt_id, entry.tokens_digest), entry) is not entry:
@@ -125,16 +131,20 @@ def without_copies(entries: Iterable[Entry], contents: Contents) -> list[Entry]:
 
 
 def _checked_shards(folder: Folder) -> Iterator[tuple[Path, list[list[Record]]]]:
+    """Yield each shard's path and conversations, or stop the export at the first bad shard."""
     for verdict, conversations in Inspector(folder).walk():
         if verdict.problems:
             raise PipelineError(
                 f"{one_line(verdict.path)} is bad ({counted(verdict.problems)}), so nothing was exported. Run "
-                f"`{command_line('validate', folder.out, '--quarantine')}`, which explains it, then export again."
+                f"`{command_line('validate', folder.out, '--quarantine')}`, which says more, then export again."
             )
         yield verdict.path, conversations
 
 
 def _duplicate_keys(entry: Entry) -> list[tuple[str, str | bool]]:
-    """A conversation repeats one of another OUT if it has its id, and also its dataset or its thinking mode."""
+    """Return the keys by which to recognise the same conversation in another OUT.
+
+    Two conversations are duplicates if they have the same id, and also the same dataset or the same thinking mode.
+    """
     identifier = conversation_id(entry.prompt_id, entry.sample)
     return [(identifier, entry.dataset), (identifier, entry.thinking)]

@@ -1,6 +1,6 @@
-"""The one way in which `show` and `remove` choose conversations: by id, by text, by model, or the superseded ones.
+"""Choose conversations for `show` and `remove`: by id, by text, by model, or because they are superseded.
 
-Files are read one at a time, and only the ids that are chosen stay in memory.
+Files are read one at a time, and only the chosen ids stay in memory.
 """
 
 import re
@@ -29,14 +29,14 @@ from pipeline.store.walk import ShardFilter, every_shard, list_shards, walk_shar
 
 LISTED_MATCHES = 5
 _SAMPLE_AND_TURN = re.compile(r"(?<=[0-9a-f]{24})(\.\d+)?(-\d+)?$")
-# Of rows, rejects and the plan's lines.
+# The keys that hold text, or JSON with text in it, in rows, rejects and the plan's lines.
 _TEXT_KEYS = ("reasoning", "content", "last_message", "detail", "exchanges")
 _JSON_KEYS = ("new_messages", "tool_calls", "tools")
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A conversation is chosen if all that is given holds for it."""
+    """The conditions from the command line. A conversation is chosen if it meets all the conditions that are given."""
 
     ids: Sequence[str] = ()
     matching: str | None = None
@@ -60,7 +60,10 @@ class Chosen:
 
 
 def choose(folders: Sequence[Folder], choice: Choice, everywhere: bool) -> Chosen:
-    """Among what is stored or rejected. `everywhere` adds what is only planned, quarantined or erased already."""
+    """Return the stored or rejected conversations that meet the choice.
+
+    With `everywhere`, the search also covers prompts that are only planned, are in quarantine or were already erased.
+    """
     settings = read_settings(folders[0].out)
     if choice.model and settings and choice.model not in settings.models:
         raise UsageError(f"No row is by {one_line(choice.model)}. {suggest(choice.model, settings.models)}")
@@ -71,7 +74,7 @@ def choose(folders: Sequence[Folder], choice: Choice, everywhere: bool) -> Chose
         if choice.matching:
             found.append(_with_text(folder, choice.matching, everywhere, chosen))
         if choice.model:
-            # Not in quarantine: another model may have made that conversation again.
+            # Quarantined rows do not count here, because another model may have generated the conversation again.
             rows = entries(folder, False, lambda tally: choice.model in tally.models, chosen.unreadable)
             found.append({conversation for conversation, row in rows if row.get("model") == choice.model})
         if choice.superseded:
@@ -135,8 +138,11 @@ def _texts_of(entry: dict[str, Any]) -> Iterator[str]:
 
 
 def _with_ids(folders: Sequence[Folder], ids: Sequence[str], everywhere: bool) -> dict[Folder, set[str]]:
-    """Each is a row's id, a conversation's id with or without its dataset, or the start of one."""
-    # Of a prompt that is only planned, or erased already, no sample is known.
+    """Return the conversations that the user's ids name, by dataset.
+
+    An id may be a row's id, a conversation's id with or without its dataset, or the start of either.
+    """
+    # A prompt that is only planned or was already erased has no samples, so `everywhere` ignores the sample's number.
     wholes = {typed: {typed, _SAMPLE_AND_TURN.sub("" if everywhere else r"\1", typed)} for typed in ids}
     starts = {start for typed, whole in wholes.items() for start in (*whole, typed.lower())}
     lengths = set(map(len, starts))
@@ -162,6 +168,7 @@ def _ids_in(folder: Folder, everywhere: bool) -> Iterator[str]:
 
 
 def _of_one_prompt(typed: str, matches: set[tuple[Folder, str]]) -> set[tuple[Folder, str]]:
+    """Return the conversations whose ids start with `typed`, or refuse unless they all belong to one prompt."""
     if not matches:
         raise UsageError(f"Nothing that is stored or rejected has the id {one_line(typed)}. Check it, and --out.")
     if len({prompt_of(conversation) for _, conversation in matches}) > 1:

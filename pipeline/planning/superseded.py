@@ -14,9 +14,10 @@ from pipeline.store.walk import OnDamage, refuse_damage, walk_conversations, war
 
 
 def superseded_ids(folder: Folder, inventory: Inventory | None = None, *, strict: bool = False) -> set[str]:
-    """Their conversation ids. Pass the folder's `inventory` where it has been taken already.
+    """Return the ids of the superseded conversations. Pass the folder's `inventory` if you have taken it already.
 
-    A damaged plan proves nothing, so it supersedes nothing. With `strict` it is an error.
+    A damaged plan or shard cannot prove that a conversation is superseded, so such a conversation is left out. With
+    `strict`, the damage is an error instead.
     """
     if not files.exists(folder.path / HEADER) and not files.exists(folder.path / LINES):
         return set()
@@ -32,7 +33,10 @@ def superseded_ids(folder: Folder, inventory: Inventory | None = None, *, strict
 
 
 def describe_new_plan(folder: Folder, earlier: set[str], ids: set[str], barred: set[str]) -> list[str]:
-    """What it costs and leaves behind to go from the prompts that were planned or tried `earlier` to these `ids`."""
+    """Return a message on how many prompts a new plan adds, and how many stored conversations it supersedes.
+
+    `earlier` has the prompts that were planned or tried before, and `ids` has the prompts of the new plan.
+    """
     if not earlier:
         return []
     new = f"{len(ids - earlier):,} prompts are new"
@@ -48,9 +52,9 @@ def describe_new_plan(folder: Folder, earlier: set[str], ids: set[str], barred: 
 
 
 def _generated_outside(folder: Folder, inventory: Inventory, prompts: set[str], on_damage: OnDamage) -> set[str]:
-    """The generated conversations whose prompt is not among `prompts`."""
+    """Return the generated conversations whose prompt is not among `prompts`."""
     found: set[str] = set()
-    beside_ingested: set[str] = set()  # only their rows tell which is which
+    beside_ingested: set[str] = set()  # these share a shard with ingested rows, so their origin must be read
     for tally in inventory.tallies:
         if tally.retokenized < tally.rows:
             outside = (one for one in tally.prompt_ids if prompt_of(one) not in prompts)

@@ -12,7 +12,7 @@ from pipeline.core.text import counted, one_line, table
 if TYPE_CHECKING:
     from pipeline.remove.removal import Removal
 
-LISTED = 20  # prompts of each dataset, and files
+LISTED = 20  # the most prompts of one dataset, or damaged files, that are printed
 OUT_OF_REACH = "your sources, earlier exports and reports, copies of OUT, and the logs of runs and servers"
 
 
@@ -21,7 +21,7 @@ def _parser() -> cli.Parser:
     parser.add_out()
     parser.add_datasets()
     parser.add_choice()
-    parser.add_argument("--yes", action="store_true", help="erase; without it, list what would be erased")
+    parser.add_argument("--yes", action="store_true", help="erase the prompts; without this flag they are only listed")
     return parser
 
 
@@ -88,7 +88,7 @@ def _say_what_is_left(removal: "Removal", flags: Namespace) -> int:
         return 0
     names = [one_line(path) for path in sorted(removal.unreadable)]
     more = [f"... and {len(names) - LISTED:,} more"] * (len(names) > LISTED)
-    cli.warn("These files are damaged or not the pipeline's, and may still hold it. Look at them, or delete them:")
+    cli.warn("These files are damaged or not the pipeline's, and may still hold the prompts. Check or delete them:")
     cli.warn(textwrap.indent("\n".join([*names[:LISTED], *more]), "  "))
     return 1 if flags.yes else 0
 

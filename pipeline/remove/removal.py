@@ -1,7 +1,7 @@
 """`remove`: erase prompts from every file of OUT, and keep them out of later plans.
 
-What is to go is first written to removing.json, as hashes. While that file is there every other command refuses OUT,
-and any `remove --yes` finishes the work. So a kill at any moment leaves nothing half done for long.
+The hashes of the prompts are first written to removing.json. While that file exists, every other command refuses OUT,
+and any `remove --yes` finishes the work. So after a kill, nobody uses a half-erased OUT.
 """
 
 from collections import Counter
@@ -21,7 +21,7 @@ from pipeline.store import layout
 from pipeline.store.attempts import ATTEMPTS
 from pipeline.store.erasure import Sweep, entries_of_log, logs_of, shards_of, sweep, sweep_log
 from pipeline.store.heartbeat import read_beats
-from pipeline.store.layout import REMOVING, Folder, all_folders, has_our_name, write_lock
+from pipeline.store.layout import REMOVING, Folder, all_folders, has_our_name, refuse_later_version, write_lock
 from pipeline.store.older_formats import EXCLUDED_IDS
 from pipeline.store.rejects import DISCARDED, RETRIED
 from pipeline.store.removed import Removed, openings, read_removed, write_removed
@@ -34,7 +34,7 @@ _WITHOUT_TEXT = {
     *(layout.SETTINGS, layout.STATE, layout.INFO, layout.REMOVED, REMOVING),
     *(plan.HEADER, EXCLUDED_IDS, layout.EXCLUSIONS, layout.HOLDOUT, layout.WITHHELD_LIST, DISCARDED, ATTEMPTS),
 }
-_OF_RUNS = (".run-", "..run-", ".speed-", "..speed-")  # heartbeats and speeds, and their drafts
+_OF_RUNS = (".run-", "..run-", ".speed-", "..speed-")  # heartbeats and speeds, and their temporary files
 
 
 @dataclass
@@ -48,11 +48,12 @@ class Removal:
 
 
 def remove(folders: Sequence[Folder], choice: Choice, erase: bool) -> Removal:
+    """Find the chosen prompts, and erase them if `erase` is set. Returns what was erased, or would be."""
     out = folders[0].out
-    layout.refuse_later_version(out)
+    refuse_later_version(out)
     if erase:
         _refuse_live_runs(out)
-    read_removed(out)  # if it is damaged, nothing is changed
+    read_removed(out)  # raises if removed.json is damaged, before anything is changed
     with write_lock(out) if erase else nullcontext():
         # The search holds the lock too. Otherwise it could miss rows that `export --exclude` is moving between shards.
         wanted, unreadable = _to_remove(folders, choice)
@@ -70,21 +71,21 @@ def finish(out: Path) -> Removal | None:
     """Finish the removal that was cut short, if there is one."""
     if not files.exists(out / REMOVING):
         return None
-    layout.refuse_later_version(out)
+    refuse_later_version(out)
     with write_lock(out):
         return _finish(out)
 
 
 def _finish(out: Path) -> Removal:
-    """Call this under `write_lock`."""
+    """Erase the prompts that removing.json names, and then delete that file. Call this under `write_lock`."""
     _refuse_live_runs(out)
     wanted = read_removed(out, REMOVING)
     if any(wanted.prompts.values()):
         upgrade(out)
         write_removed(out, read_removed(out) | wanted)
     removal = _sweep(out, wanted, erase=True)
-    alive = {beat.path for beat in read_beats(out) if beat.is_alive}  # a run that has just started, and waits
-    for path in set(files.matching(out, ".run-*.json")) - alive:  # the last word of a run may quote a prompt
+    alive = {beat.path for beat in read_beats(out) if beat.is_alive}  # a run may be waiting for our lock
+    for path in set(files.matching(out, ".run-*.json")) - alive:  # a run's last heartbeat may quote a prompt
         path.unlink()
         path.with_suffix(".lock").unlink(missing_ok=True)
     (out / REMOVING).unlink(missing_ok=True)
@@ -101,7 +102,11 @@ def _refuse_live_runs(out: Path) -> None:
 
 
 def _to_remove(folders: Sequence[Folder], choice: Choice) -> tuple[Removed, set[Path]]:
-    """Texts are barred only where they are what was chosen: a superseded prompt shares its texts with its successor."""
+    """Return the prompt ids and texts to bar, and the shards that could not be searched.
+
+    A text is barred only if the user chose it, by --matching alone or by id. A superseded prompt, for example, shares
+    its texts with the prompt that replaced it, and that prompt must stay.
+    """
     chosen = choose(folders, choice, everywhere=True)
     is_by_id = choice == Choice(choice.ids)
     prompts = {folder: set(map(prompt_of, ids)) for folder, ids in chosen.conversations.items()}
@@ -149,7 +154,7 @@ def _sweep_stranded(folder: Folder, erase: bool) -> int:
 
 
 def _delete_temporary_files(folder: Folder) -> None:
-    """What a draft holds is still where it was being copied from."""
+    """Delete our temporary files, which may hold the prompts. A temporary file is never the only copy of a row."""
     for directory in (folder.path, folder.shards, folder.journals, folder.unfinished, folder.quarantine):
         for path in filter(_is_our_temporary_file, files.matching(directory, ".*.tmp")):
             path.unlink()
@@ -164,7 +169,7 @@ def _is_our_temporary_file(path: Path) -> bool:
 
 
 def _unknown_files(out: Path, folders: Sequence[Folder]) -> Iterator[Path]:
-    """The files that another program or a person has put in OUT. `datasets` keeps its caches there, with the rows."""
+    """Yield the files that another program or a person has put in OUT, such as the caches of `datasets`."""
     swept = {path for one in folders for path in (*logs_of(one), *shards_of(one), *one.replaced_files())}
     swept.update(folder.path / plan.LINES for folder in folders)
     not_chosen = {folder.path for folder in all_folders(out) if folder not in folders}
@@ -181,7 +186,7 @@ def _unknown_files(out: Path, folders: Sequence[Folder]) -> Iterator[Path]:
 
 
 def first_words(folder: Folder, prompts: set[str]) -> dict[str, str]:
-    """What the user says in each of these prompts, so that a person can tell which they are."""
+    """Return the first user message of each of these prompts, so that a person can tell which prompts they are."""
     found: dict[str, str] = {}
 
     def has_a_missing_prompt(tally: Tally) -> bool:

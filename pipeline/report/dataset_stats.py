@@ -1,4 +1,4 @@
-"""What the report shows of one dataset, gathered a shard at a time."""
+"""Gather the figures and examples that the report shows for one dataset, reading one shard at a time."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from pipeline.store.verify import Inspector
 
 SAMPLES = 4
 REJECTS_PER_REASON = 2
-UNKNOWN = -1  # as a row's reasoning tokens
+UNKNOWN = -1  # stands for a row's number of reasoning tokens if the server did not report it
 ROW = np.dtype(
     [
         ("prompt", "i8"),
@@ -57,9 +57,9 @@ def gather(folder: Folder) -> DatasetStats:
         bars = [(turns, gate.bars_rows(turns)) for turns in conversations]
         barred.update(bar.reason for turns, bar in bars if bar for _ in turns)
         rows.append(np.array([_row(record, bool(bar)) for turns, bar in bars for record in turns], ROW))
-        # Prompt ids are hashes, so the lowest are a fair sample.
+        # Prompt ids are hashes, so the conversations with the lowest ids are a fair sample.
         samples = sorted([*samples, *conversations], key=lambda turns: turns[0]["prompt_id"])[:SAMPLES]
-        # A row's ids point into its shard, and would keep all of it in memory.
+        # A row's token ids point into its shard's buffer, and would keep the whole shard in memory.
         samples = [[{**record, "input_ids": None} for record in turns] for turns in samples]
     return DatasetStats(
         name=folder.name,

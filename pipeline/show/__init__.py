@@ -22,11 +22,11 @@ def _parser() -> cli.Parser:
     parser.add_datasets()
     parser.add_choice()
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--rejected", action="store_true", help="those with a rejected turn, and why it was rejected")
-    add("--truncated", action="store_true", help="those whose last reply ran out of tokens")
-    parser.add_argument("--reason", metavar="NAME", help="those that were rejected for this reason, such as loop")
+    add("--rejected", action="store_true", help="show the conversations with a rejected turn, and the reason")
+    add("--truncated", action="store_true", help="show the conversations whose last reply ran out of tokens")
+    parser.add_argument("--reason", metavar="NAME", help="show only the rejects with this reason, such as loop")
     parser.add_argument(
-        "--random", type=cli.whole(1), metavar="N", help="only this many, at random (default: 1 if nothing is chosen)"
+        "--random", type=cli.whole(1), metavar="N", help="show this many at random (default: 1 if nothing is chosen)"
     )
     return parser
 

@@ -1,4 +1,4 @@
-"""A stored conversation, or a reject, as labelled pieces of text for the report, and as plain lines for `show`."""
+"""Turn a stored conversation or a reject into labelled pieces of text for the report, and into lines for `show`."""
 
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ INDENT = "    "
 
 @dataclass(frozen=True)
 class Piece:
-    """A text to show, with its label. Every text of `show` and of the report is one, so secrets are masked here."""
+    """A text to show, with its label. All text in `show` and the report passes through here, which masks secrets."""
 
     label: str
     unmasked: str
@@ -30,7 +30,7 @@ class Piece:
 
 
 def tools_of(turns: list[Record]) -> list[Piece]:
-    """The tools that were offered, one on each line."""
+    """Return the tools that the model was offered, with one tool on each line."""
     if not turns[0]["tools"]:
         return []
     lines = (orjson.dumps(tool.get("function", tool)).decode() for tool in orjson.loads(turns[0]["tools"]))
@@ -38,7 +38,7 @@ def tools_of(turns: list[Record]) -> list[Piece]:
 
 
 def context_of(record: Record) -> list[Piece]:
-    """The messages that were added to the conversation before this turn."""
+    """Return the messages that were added to the conversation before this turn."""
     pieces = []
     for message in orjson.loads(record["new_messages"]):
         label = {"tool": "tool result", "assistant": "assistant, from the source"}.get(message["role"], message["role"])
@@ -71,7 +71,7 @@ def _call(call: Message) -> str:
 
 
 def lines_of(found: Found, width: int | None) -> Iterator[str]:
-    """For a terminal or a pipe. With a `width`, long lines are wrapped.
+    """Yield the lines that `show` prints for a conversation. With a `width`, long lines are wrapped.
 
     Headings start at the margin and all other text is indented, so nothing that a model wrote can pass for a heading.
     """

@@ -1,6 +1,7 @@
-"""attempts.jsonl: what runs have learnt of the turns that have failed so far. It holds no text and no token ids.
+"""attempts.jsonl: how often and why each turn has failed so far, so that a later run goes on counting.
 
-A conversation's last line counts. One that is lost or damaged costs only the tries that it had counted.
+The file holds no text and no token ids. The last line for a conversation is the one that counts. If a line is lost or
+damaged, the turn only gets some more attempts.
 """
 
 from typing import Any
@@ -21,5 +22,5 @@ def add_attempt(folder: Folder, conversation_id: str, history: dict[str, Any]) -
 
 
 def read_attempts(folder: Folder) -> dict[str, dict[str, Any]]:
-    """By conversation id."""
+    """Return the history of each conversation's failed attempts, by conversation id."""
     return {body.pop("id"): body for body in jsonl.read(folder.path / ATTEMPTS, files.parse_checked)}

@@ -41,5 +41,5 @@ def source_of(about: dict[str, Any], first_turn: Record, is_superseded: bool) ->
     source, latest = Source(**then["source"]), Source(**history[-1]["source"])
     if is_superseded:
         return UNKNOWN if then["origin"] is None else source
-    # The prompt is still in the same source, so a new licence is a correction.
+    # If only the licence has changed since, the user has corrected it, and the correction applies to old rows too.
     return latest if replace(source, licence=latest.licence) == latest else source

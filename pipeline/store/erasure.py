@@ -1,7 +1,7 @@
-"""Every file of a dataset that can hold a conversation: read what is in it, and erase prompts from it.
+"""Read every file of a dataset that can hold a conversation, and erase prompts from those files.
 
-Each file is replaced in one rename, so erasing may be cut short and repeated. A line names its prompt at its start,
-so even a torn one can be erased. A file is rewritten only if nothing else in it would be lost.
+Each file is replaced in one rename, so erasing can be interrupted and repeated. Each line starts with its prompt's id,
+so even a half-written line can be erased. A file is rewritten only if nothing else in it would be lost.
 """
 
 import re
@@ -23,26 +23,27 @@ from pipeline.store.shards import finish_sealing, read_seal, seal_path, whole_ba
 from pipeline.store.snapshot import read_consistently
 from pipeline.store.walk import OpenedShard, open_shard
 
-Entry = tuple[str, dict[str, Any]]  # a conversation's id, and one of its rows, rejects or lines, by key
+Entry = tuple[str, dict[str, Any]]  # a conversation's id, with a row, a reject or another line of that conversation
 
-# A prompt's id, alone or within a row's or a conversation's.
+# Matches a prompt's id, either alone or as part of a row's id or a conversation's id.
 _PROMPT_ID = re.compile(rb'"(?:prompt_)?id": ?"(?:[^"]{0,400}-)?([0-9a-f]{24})[-."]')
 
 
 @dataclass
 class Sweep:
-    found: dict[Path, int] = field(default_factory=dict)  # the rows or lines of the prompts in each file
-    unreadable: set[Path] = field(default_factory=set)  # files that may hold more
+    found: dict[Path, int] = field(default_factory=dict)  # how many rows or lines of the prompts each file holds
+    unreadable: set[Path] = field(default_factory=set)  # damaged files, which may hold more of the prompts
 
 
 def logs_of(folder: Folder) -> list[Path]:
+    """Return every JSONL file of the dataset that can hold a conversation's text or token ids, except the plan."""
     directories = (folder.journals, folder.unfinished, folder.quarantine)
     own = [path for directory in directories for path in files.matching(directory, "[!.]*.jsonl") if has_our_name(path)]
     return [*own, folder.rejects, folder.path / RETRIED]
 
 
 def shards_of(folder: Folder) -> list[Path]:
-    """Damaged and quarantined ones too."""
+    """Return every shard of the dataset, including damaged and quarantined shards."""
 
     def in_use() -> set[Path]:
         return {*files.matching(folder.shards, "[!.]*.arrow")} - {*folder.replaced_files()}
@@ -52,7 +53,7 @@ def shards_of(folder: Folder) -> list[Path]:
 
 
 def entries_of_log(path: Path) -> Iterator[Entry]:
-    """A line that cannot be parsed is given as the `content` of each prompt that it names."""
+    """Yield each line that names a prompt. A line that is not valid JSON is given whole, as its `content`."""
     for line in jsonl.lines_of(path):
         if not (named := _PROMPT_ID.search(line)):
             continue
@@ -85,7 +86,7 @@ def sweep(folder: Folder, prompts: Set[str], erase: bool) -> Sweep:
 
 
 def _prompts_in(line: bytes) -> set[str]:
-    """One, unless damage has changed an id or joined two lines."""
+    """Return the prompt ids in a line. There is exactly one, unless damage has changed an id or joined two lines."""
     return {found.decode() for found in _PROMPT_ID.findall(line)}
 
 
@@ -96,7 +97,7 @@ def sweep_log(path: Path, prompts: Set[str], erase: bool, result: Sweep) -> None
         elif not prompts.isdisjoint(named):
             result.found[path] = result.found.get(path, 0) + 1
     if erase and path in result.found:
-        with files.replacing(path) as file:  # the other lines keep their bytes, so a torn one stays torn
+        with files.replacing(path) as file:  # the other lines keep their bytes, even a half-written line
             file.writelines(line for line in jsonl.lines_of(path) if prompts.isdisjoint(_prompts_in(line)))
 
 
@@ -127,13 +128,13 @@ def _sweep_shard(folder: Folder, shard: Path, prompts: Set[str], erase: bool, re
         shards.prepare_seal(replacement, [record for batch in kept for record, _ in from_batch(batch)])
         shards.publish_shard(replacement)
         views.delete_replaced(folder)
-    else:  # it gets no new checksum, which would hide its damage
+    else:  # a damaged or quarantined shard gets no new seal, because a new checksum would hide the damage
         shards.prepare_batches(shard, kept[0].schema, kept)
         files.publish(shard)
 
 
 def _without(batch: pa.RecordBatch, prompts: Set[str]) -> pa.RecordBatch:
-    """A row names its prompt twice, so damage to one of the two does not hide it."""
+    """Drop the rows of these prompts. Both `id` and `prompt_id` are checked, in case one of them is damaged."""
     rows = zip(batch["prompt_id"].to_pylist(), batch["id"].to_pylist(), strict=True)
     named = ({prompt_id, *_prompts_in(orjson.dumps({"id": row_id}))} for prompt_id, row_id in rows)
     return batch.filter(pa.array(map(prompts.isdisjoint, named), pa.bool_()))

@@ -24,8 +24,8 @@ _ARRAYS = [member.name for member in fields(Index) if member.name != "places"]
 class Exclusion:
     """One evaluation set, as it was when a command named it."""
 
-    source: str  # its path
-    digest: str  # of its messages, so that the same set is remembered once under any name
+    source: str  # the path of the evaluation set
+    digest: str  # a hash of its messages, so that the same set is remembered once under any name
     index: Index
     prompt_ids: frozenset[str] = frozenset()  # format 2 recorded only which prompts had matched
 

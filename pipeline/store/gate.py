@@ -24,7 +24,10 @@ from pipeline.store.schema import Record, conversation_of
 
 
 class Barred(StrEnum):
-    """Why a conversation may not be trained on, in the order in which the reasons apply. Each ends a sentence."""
+    """Why a conversation may not be trained on. The first reason that applies is given.
+
+    Messages print a value after a count of rows, as in "12 rows: their prompt was erased with `remove`".
+    """
 
     ERASED = "their prompt was erased with `remove`"
     EXCLUDED = "their prompt matches an evaluation set of `exclude`"
@@ -43,7 +46,10 @@ class Bar:
 
 @dataclass(frozen=True)
 class Gate:
-    """What is known against training on some conversations. The views use only `exclusions` and the secrets."""
+    """The facts that keep some conversations out of training.
+
+    Only exclusions and secrets keep a conversation out of the views. An export applies all the facts.
+    """
 
     exclusions: Sequence[Exclusion] = ()
     keep_secrets: bool = False
@@ -69,7 +75,7 @@ class Gate:
         return bar or (Bar(Barred.SUPERSEDED) if conversation_of(first) in superseded else None)
 
     def bars_prompt(self, dataset: str, prompt: Prompt, is_stored: bool = False) -> Bar | None:
-        """Return why a prompt may not be sent or handed out, or None if it may. A held-out prompt may."""
+        """Return why a prompt may not be sent or handed out, or None if it may. The holdout does not bar a prompt."""
         if self.removed.bars(dataset, prompt, is_stored):
             return Bar(Barred.ERASED)
         messages = [message for exchange in prompt.exchanges for message in exchange.messages]
@@ -77,7 +83,7 @@ class Gate:
         return self._bars_content(prompt.id, messages, [orjson.dumps(messages).decode(), prompt.tools])
 
     def holds_out(self, prompt_id: str, key: str) -> Bar | None:
-        """Return the holdout's part of the verdict, for a conversation with this `conversation_key`."""
+        """Return why the holdout bars a conversation, or None if it does not. `key` is from `conversation_key`."""
         if prompt_id in self.holdout.ids:
             return Bar(Barred.HELD_OUT)
         return Bar(Barred.LIKE_HELD_OUT) if key in self.holdout.keys else None

@@ -1,6 +1,6 @@
 """The row id and the row checksum. Stored rows depend on both, so nothing here may change.
 
-A later format adds a column by appending it to `ADDED_COLUMNS`. tests/test_format1.py pins known values.
+A later format adds a column by appending it to `ADDED_COLUMNS`. tests/store/test_format1.py pins known values.
 """
 
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ def row_id(dataset: str, prompt_id: str, sample: int, turn: int) -> str:
 
 
 def checksum(record: Mapping[str, Any]) -> str:
-    """XXH3-64 of the ids as int32, then of the other columns as text.
+    """Return the XXH3-64 hash of the token ids as int32, followed by the other columns as text.
 
     An added column is hashed only where it differs from its format-1 value, so an old row keeps its checksum.
     """

@@ -1,4 +1,4 @@
-"""What each run says of itself, for `status`.
+"""Heartbeats: the files in which each run reports its state, for `status` to read.
 
 A run holds a lock on OUT/.run-NAME.lock while it lives, and rewrites OUT/.run-NAME.json every few seconds. A file whose
 lock is free was left by a run that has ended. A file that grows old while its lock is held belongs to a frozen run.
@@ -21,7 +21,7 @@ STALE_SECONDS = 60  # this allows for a slow disk, and for nodes whose clocks di
 
 @dataclass(frozen=True)
 class Beat:
-    """The last thing that one run wrote."""
+    """The latest heartbeat of one run."""
 
     path: Path
     is_alive: bool
@@ -39,11 +39,13 @@ class Beat:
 
 
 class Heartbeat:
-    """One run's two files. Every method blocks on the disk."""
+    """One run's heartbeat file and lock file. Every method blocks until the disk has answered."""
 
     def __init__(self, out: Path, share: Share) -> None:
         for beat in read_beats(out):
-            if not beat.is_alive and beat.share.overlaps(share):  # this run takes over from that one
+            if not beat.is_alive and beat.share.overlaps(
+                share
+            ):  # this run takes over the work of the run that has ended
                 _remove(beat.path)
         self._path = out / f".run-{unique_name()}.json"
         self._share = share
@@ -52,7 +54,7 @@ class Heartbeat:
     def write(self, state: State, message: str, servers: Sequence[ServerStatus] = ()) -> None:
         body = {
             "state": state,
-            "message": message.encode(errors="backslashreplace").decode(),  # a path in it may not be UTF-8
+            "message": message.encode(errors="backslashreplace").decode(),  # a path may not be valid UTF-8
             "time": time.time(),
             "host": socket.gethostname(),
             "pid": os.getpid(),
@@ -63,7 +65,10 @@ class Heartbeat:
         files.write_json(self._path, body)
 
     def close(self, state: State, message: str) -> None:
-        """A rank that stops early leaves its last word, so that the ranks which go on do not hide that it is gone."""
+        """Remove the heartbeat and release its lock.
+
+        A rank that stops early keeps its last heartbeat, so that `status` reports the stop while other ranks go on.
+        """
         with self._lock:
             if state == State.STOPPED and self._share.world_size > 1:
                 self.write(state, message)
@@ -72,12 +77,12 @@ class Heartbeat:
 
 
 def read_beats(out: Path) -> list[Beat]:
-    """Oldest run first. This writes nothing and waits for no lock."""
+    """Return the heartbeat of each run, oldest first. This writes nothing and waits for no lock."""
     return [beat for path in files.matching(out, ".run-*.json") if (beat := _read_beat(path))]
 
 
 def _read_beat(path: Path) -> Beat | None:
-    """None where the run has just removed its files, or the file is not a heartbeat."""
+    """Return the heartbeat in a file, or None if the run has just removed it or the file is not a heartbeat."""
     try:
         # The lock is tested first. A run removes its file before it frees the lock, so a clean end never looks killed.
         is_alive = files.is_held(_lock_of(path))

@@ -16,20 +16,20 @@ from pipeline.store.walk import walk_conversations, warn_of_damage
 
 @dataclass(frozen=True)
 class Inventory:
-    """Everything here is keyed by conversation id."""
+    """The state of each conversation of a dataset. The sets and dictionaries are keyed by conversation id."""
 
     done: set[str]
-    rejected: dict[str, str]  # the reason
+    rejected: dict[str, str]  # why the first turn was rejected
     unfinished: dict[str, list[Record]]  # the turns so far
     tallies: list[Tally]
     unsealed: int  # how many of `done` are still in a journal
-    live: bool
+    live: bool  # whether a run is writing to the dataset
     withheld: int = 0  # how many of `done` are in shards that the views leave out
-    lost: Sequence[Path] = ()  # shards that should be there, and are not counted because they are gone or unsealed
+    lost: Sequence[Path] = ()  # shards that are not counted, because the shard or its seal is gone or damaged
 
     @property
     def last_ms(self) -> int:
-        """When the newest row was generated; 0 where there is none."""
+        """Return when the newest row was generated, as Unix time in milliseconds, or 0 if there is no row."""
         times = [turns[-1]["created_ms"] for turns in self.unfinished.values()]
         return max([0, *times, *(tally.last_ms for tally in self.tallies)])
 
@@ -66,9 +66,9 @@ def take_inventory(folder: Folder) -> Inventory:
 
 
 def read_ended(folder: Folder, ending: str) -> Iterator[list[Row]]:
-    """The stored conversations that have this ending, a shard at a time.
+    """Yield the stored conversations that have this ending.
 
-    Of one that was reopened and has not ended again, this gives the newest turns, and the last has no ending.
+    If a conversation was reopened and has not ended again, its newest turns are given, and the last turn has no ending.
     """
     snapshot = take_snapshot(folder)
     for stored in walk_conversations(
@@ -81,5 +81,5 @@ def read_ended(folder: Folder, ending: str) -> Iterator[list[Row]]:
 
 
 def _detached(record: Record) -> Record:
-    """A copy that does not keep its whole shard in memory."""
+    """Return a copy of a row whose token ids do not keep the whole shard in memory."""
     return {**record, "input_ids": record["input_ids"].copy()}

@@ -1,9 +1,11 @@
-"""Journals: one JSON line per generation, on disk before its worker moves on.
+"""Journals: one JSON line for each generated turn, written to disk before the conversation goes on.
 
-A line carries its own checksum, so a torn or damaged line costs that line and the later turns that build on it.
+Each line carries its own checksum. A half-written or damaged line therefore loses only that turn and the later turns of
+its conversation.
 
-A line marked "edit" belongs to a stored conversation that was reopened. It becomes that conversation's last turn. Edits
-are numbered by the `revision` column, so each applies once and in order, whichever journals hold it.
+A line that is marked "edit" belongs to a stored conversation that was reopened, for example by --redo. The edit becomes
+that conversation's last turn. Edits are numbered by the `revision` column, so each edit is applied once and in order,
+whichever journals hold it.
 """
 
 import asyncio
@@ -25,18 +27,22 @@ from pipeline.store import jsonl
 from pipeline.store.hashes import ADDED_COLUMNS, checksum
 from pipeline.store.schema import RECORD_KEYS, Record, changed, conversation_of
 
-SYNC_GAP = 0.05  # seconds between fsyncs. A worker that waits for one holds no slot at a server.
+SYNC_GAP = 0.05  # seconds between fsyncs. Waiting for an fsync does not hold up a server.
 
 
 def _line(record: Record, is_edit: bool) -> bytes:
-    body = {"id": record["id"], **record}  # `jsonl.is_torn` knows our lines by this first key
+    body = {"id": record["id"], **record}  # `jsonl.is_torn` recognises our lines by this first key
     if is_edit:
         body["edit"] = True
     return orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 class Journal:
-    """`append` survives a kill at once. `synced` survives a power cut, and one fsync serves all who wait."""
+    """A journal that is being written.
+
+    A row survives a kill as soon as `append` returns, and a power cut once `synced` returns. All the callers that wait
+    in `synced` share one fsync.
+    """
 
     def __init__(self, path: Path, executor: Executor) -> None:
         self.path = path
@@ -82,7 +88,10 @@ def write_journal(path: Path, records: Iterable[Record], edits: Iterable[Record]
 
 
 def _parse(dataset: str, line: bytes) -> tuple[Record, bool] | None:
-    """The row and whether it is an edit, or None unless it is intact, of this dataset, and has only known keys."""
+    """Return a line's row and whether it is an edit.
+
+    Returns None if the line is damaged, belongs to another dataset, or has a key that this version does not know.
+    """
     try:
         record = {**ADDED_COLUMNS, **orjson.loads(line)}
         is_edit = record.pop("edit", False)
@@ -94,7 +103,7 @@ def _parse(dataset: str, line: bytes) -> tuple[Record, bool] | None:
 
 
 def read_journal(path: Path) -> Iterator[Record]:
-    """The intact rows, in the order in which they were written."""
+    """Yield the intact rows, in the order in which they were written."""
     return (record for record, _ in _read(path))
 
 
@@ -106,10 +115,10 @@ def _read(path: Path, unreadable: dict[Path, int] | None = None) -> Iterator[tup
 class Journalled:
     """What some journals hold, by conversation id."""
 
-    conversations: dict[str, list[Record]] = field(default_factory=dict)  # the unbroken run of turns from 0
-    edits: dict[str, list[Record]] = field(default_factory=dict)  # by revision
-    after_a_gap: list[Record] = field(default_factory=list)  # turns of which an earlier one is missing
-    unreadable: dict[Path, int] = field(default_factory=dict)  # how many lines; a torn last line is not counted
+    conversations: dict[str, list[Record]] = field(default_factory=dict)  # the turns from 0 up to any gap
+    edits: dict[str, list[Record]] = field(default_factory=dict)  # in the order of their revisions
+    after_a_gap: list[Record] = field(default_factory=list)  # turns that follow a missing turn
+    unreadable: dict[Path, int] = field(default_factory=dict)  # the number of damaged lines in each journal
 
 
 def read_journals(paths: Iterable[Path]) -> Journalled:
@@ -121,7 +130,7 @@ def read_journals(paths: Iterable[Path]) -> Journalled:
             conversation = conversation_of(record)
             if is_edit:
                 edits[conversation][record["revision"]] = record
-            # When a turn fails for good, the one before it is written again, with the ending.
+            # When a turn fails for good, the previous turn is written a second time, now with the ending.
             elif record["turn"] not in turns[conversation] or record["ending"]:
                 turns[conversation][record["turn"]] = record
     for conversation, by_turn in turns.items():
@@ -137,7 +146,7 @@ def read_journals(paths: Iterable[Path]) -> Journalled:
 
 
 def edited(turns: Sequence[Record], edits: Iterable[Record]) -> list[Record]:
-    """The conversation after those of `edits` that follow on from it."""
+    """Return the conversation with `edits` applied. An edit that does not have the next revision is skipped."""
     result = list(turns)
     for edit in edits:
         if edit["revision"] == result[-1]["revision"] + 1 and edit["turn"] <= len(result):

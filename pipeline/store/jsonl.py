@@ -1,6 +1,7 @@
-"""Append-only JSONL files: journals, unfinished replies, rejects.
+"""Append-only JSONL files, which are used for journals, unfinished replies and rejects.
 
-A crash or a full disk can tear the last line. The next append ends that line first, so a tear costs one line.
+A crash or a full disk can leave the last line half written, which is called a torn line. The next append first adds a
+line break, so no other line is harmed.
 """
 
 import os
@@ -11,7 +12,7 @@ from typing import TypeVar
 from pipeline.core import files
 
 T = TypeVar("T")
-_OUR_START = b'{"id":"'  # of every line in a journal or a log of unfinished replies
+_OUR_START = b'{"id":"'  # the start of every line in a journal or a log of unfinished replies
 
 
 def open_for_append(path: Path) -> int:
@@ -29,7 +30,7 @@ def write(descriptor: int, lines: Iterable[bytes]) -> None:
 
 
 def append(path: Path, lines: Iterable[bytes]) -> None:
-    """Append down to the disk. One writer at a time."""
+    """Append lines and fsync them. Only one process or thread may write to the file at a time."""
     is_new, descriptor = not files.exists(path), open_for_append(path)
     try:
         write(descriptor, lines)
@@ -55,7 +56,10 @@ def lines_of(path: Path) -> Iterator[bytes]:
 
 
 def read(path: Path, parse: Callable[[bytes], T | None], unreadable: dict[Path, int] | None = None) -> Iterator[T]:
-    """What `parse` accepts. The other lines are counted in `unreadable`, but for a torn last one."""
+    """Yield what `parse` makes of each line, and skip the lines for which it returns None.
+
+    The skipped lines are counted in `unreadable`. A torn last line is not counted, since any crash can leave one.
+    """
     for line in lines_of(path):
         if (value := parse(line)) is not None:
             yield value
@@ -64,5 +68,5 @@ def read(path: Path, parse: Callable[[bytes], T | None], unreadable: dict[Path, 
 
 
 def is_torn(line: bytes) -> bool:
-    """Whether this is a file's last line, begins as ours do, and was cut short."""
+    """Return whether this is a file's last line, begins as our lines do, and was cut short."""
     return line[: len(_OUR_START)] == _OUR_START[: len(line)] and not line.endswith((b"\n", b"}"))

@@ -32,7 +32,7 @@ WITHHELD_LIST = "withheld.json"  # names a dataset's withheld shards, so that th
 MARKER = ".dataset"
 REASON_SUFFIX = ".reason.json"
 
-_OUR_NAME = re.compile(r"\.?(\d{8}T\d{6}_\w+\.)?\d{8}T\d{6}_\w+-")  # see `unique_name` and `quarantine_path`
+_OUR_NAME = re.compile(r"\.?(\d{8}T\d{6}_\w+\.)?\d{8}T\d{6}_\w+-")  # see `unique_name`, `quarantine_path`
 _WITH_SHARE = re.compile(r"\w+-(\d+)-of-([1-9]\d*)\.\w+")
 _REPLACEMENT = re.compile(r"(.+)-r(\d+)")
 _LISTED_SHARD = re.compile(r"([^./][^/]*)/shards/[^/]+\.arrow")  # in OUT's state.json
@@ -49,27 +49,28 @@ def write_lock(out: Path) -> AbstractContextManager[None]:
 
 
 def unique_name() -> str:
-    """Sorts by time, and no other writer can choose it."""
+    """Return a name that sorts by the time of its making, and that no other writer can choose."""
     return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}_{secrets.token_hex(5)}"
 
 
 def has_our_name(path: Path) -> bool:
+    """Return whether a file's name starts with a name from `unique_name`."""
     return bool(_OUR_NAME.match(path.name))
 
 
 def writer_of(path: Path) -> str:
-    """The writer whose journal, shard or draft this is."""
+    """Return the name of the writer that made this journal, shard or temporary file."""
     return path.name.lstrip(".").partition("-")[0]
 
 
 def share_of(path: Path) -> Share | None:
-    """The share in a name such as WRITER-0-of-4.lock."""
+    """Return the share in a file name such as WRITER-0-of-4.lock, or None if the name has none."""
     found = _WITH_SHARE.fullmatch(path.name)
     return Share(int(found[1]), int(found[2])) if found else None
 
 
 def shard_version(stem: str) -> tuple[str, int]:
-    """The shard NAME is replaced by NAME-r1, and that by NAME-r2. This gives NAME and the number."""
+    """Return a shard's original name and its version. NAME is replaced by NAME-r1, and NAME-r1 by NAME-r2."""
     stem = stem.removesuffix(WITHHELD)
     found = _REPLACEMENT.fullmatch(stem)
     return (found[1], int(found[2])) if found else (stem, 0)
@@ -119,7 +120,7 @@ class Folder:
         files.sync_directory(self.out)
 
     def sealed_names(self) -> list[str]:
-        """The shards that hold the dataset, oldest first: the newest version of each that has its checksum file."""
+        """Return the names of the dataset's shards, oldest first. Only the newest sealed version of each counts."""
         names = {name for name in files.names_in(self.shards) if not name.startswith(".")}
         stems = (name.removesuffix(".arrow") for name in names if name.endswith(".arrow"))
         versions = sorted((*shard_version(stem), stem) for stem in stems if f"{stem}.json" in names)
@@ -130,7 +131,7 @@ class Folder:
         return [self.shards / name for name in self.sealed_names()]
 
     def replaced_files(self) -> list[Path]:
-        """The shards and checksum files of which a newer version is sealed."""
+        """Return the shards and seals that a newer sealed version has replaced."""
         newest = dict(shard_version(name.removesuffix(".arrow")) for name in self.sealed_names())
         replaced = []
         for name in sorted(files.names_in(self.shards)):
@@ -141,14 +142,14 @@ class Folder:
         return replaced
 
     def listed_names(self) -> set[str]:
-        """Return the names of the shards that this dataset's view or OUT's view lists."""
+        """Return the names of the shards that a view or the list of withheld shards names."""
         in_out = (name for name in listed_files(self.out / STATE) if name.startswith(f"{self.name}/shards/"))
         own = listed_files(self.path / STATE) + listed_files(self.path / WITHHELD_LIST) if self.is_there() else []
         names = {name.rpartition("/")[2] for name in (*own, *in_out)}
         return {name for name in names if name.endswith(".arrow")}
 
     def lost_names(self) -> list[str]:
-        """Return the shards that a view lists, but that are gone or have lost their checksum file.
+        """Return the shards that are listed, but that are gone or have lost their seal.
 
         A shard is not lost if a newer version has replaced it, or if quarantine has recorded what became of it.
         """
@@ -170,7 +171,7 @@ class Folder:
         return any(not name.startswith(".") for name in files.names_in(self.shards)) or bool(self.journal_files())
 
     def writer_locks(self) -> list[Path]:
-        """One for each writer that is alive, or that died and has not been recovered from."""
+        """Return the lock file of each writer that is alive, or that has died and has not been cleaned up after."""
         return [path for path in files.matching(self.journals, "*.lock") if share_of(path)]
 
     def live_writers(self) -> dict[str, Share]:
@@ -185,7 +186,7 @@ class Folder:
         return [path for path in paths if writer_of(path) not in live]
 
     def quarantine_path(self, name: str) -> Path:
-        """A free name in the quarantine folder."""
+        """Return an unused path in the quarantine folder for a file of this name."""
         self.quarantine.mkdir(exist_ok=True)
         target = self.quarantine / name
         return self.quarantine / f"{unique_name()}.{name}" if files.exists(target) else target
@@ -197,7 +198,7 @@ class Folder:
             files.sync_directory(path.parent)
 
     def is_ours(self) -> bool:
-        """Whether the pipeline made this folder. Format 1 left no marker, and a copy may lack the hidden files."""
+        """Return whether the pipeline made this folder. A copy may lack the hidden files, so other signs count too."""
         if files.exists(self.path / MARKER) or files.exists(self.path / ".plan.lock"):
             return True
         has_our_files = any(map(_OUR_NAME.match, files.names_in(self.journals) + files.names_in(self.shards)))
@@ -215,7 +216,7 @@ class Folder:
         return has_plan_or_view or bool(self.writer_locks()) or self.has_rows()
 
     def made_as(self) -> str:
-        """The dataset that the rows here belong to. It is not `name` where the folder was copied or renamed."""
+        """Return the dataset that the rows here belong to. It differs from `name` in a copied or renamed folder."""
         found = self.name
         for found in self._datasets_named():
             if found == self.name:
@@ -223,7 +224,7 @@ class Folder:
         return found
 
     def _datasets_named(self) -> Iterator[str]:
-        """The dataset in each checksum file, and in each journal's first line."""
+        """Yield the dataset that each seal names, and that the first line of each journal names."""
         for name in files.names_in(self.shards):
             if name.endswith(".json") and "dataset" in (seal := files.read_checked(self.shards / name) or {}):
                 yield seal["dataset"]
@@ -249,12 +250,12 @@ def missing_folders(out: Path) -> list[Folder]:
 
 
 def all_folders(out: Path) -> list[Folder]:
-    """The datasets in OUT. A copy of a dataset's folder is not one."""
+    """Return the datasets in OUT. A copy of a dataset's folder is left out."""
     return [folder for folder in _dataset_folders(out) if folder.made_as() == folder.name]
 
 
 def chosen_folders(out: Path, names: Sequence[str] | None) -> list[Folder]:
-    """The datasets that --dataset names, or all. This is the first call of every command that reads OUT."""
+    """Return the datasets that --dataset names, or all datasets. Every command that reads OUT calls this first."""
     refuse_later_format(out / SETTINGS, files.read_json(out / SETTINGS))
     refuse_half_erased(out)
     check_folder_names(out, names or ())
@@ -274,14 +275,14 @@ def chosen_folders(out: Path, names: Sequence[str] | None) -> list[Folder]:
 
 
 def claim_out(out: Path, names: Sequence[str] = ()) -> None:
-    """Make OUT, or refuse it with nothing touched. This is the first call of every command that writes OUT.
+    """Create OUT, or refuse it without touching anything. Every command that writes OUT calls this first.
 
     `names` are the datasets that will be written.
     """
     if files.exists(out) and not out.is_dir():
         raise UsageError(f"--out {out} is a file. Name a folder.")
     refuse_later_version(out)
-    # Beside our rows these files are ours, whatever they hold. If they are damaged, they are kept as *.bak.
+    # If OUT has rows, these three files must be ours even if they are damaged. A damaged file is kept as *.bak.
     if not any(folder.has_rows() for folder in _dataset_folders(out)):
         for path in (out / SETTINGS, out / STATE, out / INFO):
             if os.path.lexists(path) and not is_our_json(path):
@@ -311,7 +312,7 @@ def check_writable(folder: Folder) -> None:
 
 
 def is_our_json(path: Path) -> bool:
-    """Whether this settings.json, state.json or dataset_info.json is as the pipeline writes it."""
+    """Return whether this settings.json, state.json or dataset_info.json has the shape that the pipeline writes."""
     if path.name == SETTINGS:
         return "identities" in (files.read_checked(path) or {})
     if path.name == INFO:
@@ -321,7 +322,7 @@ def is_our_json(path: Path) -> bool:
 
 
 def listed_files(state: Path) -> list[str]:
-    """The data files that a state.json names. It is empty where the file is missing or has another shape."""
+    """Return the data files that a state.json names, or none if the file is missing or has another shape."""
     try:
         names = [entry["filename"] for entry in files.read_json(state)["_data_files"]]
     except (KeyError, TypeError):
@@ -330,12 +331,13 @@ def listed_files(state: Path) -> list[str]:
 
 
 def back_up_unless_ours(path: Path) -> None:
-    """Call this before replacing or deleting a settings.json, state.json or dataset_info.json."""
+    """Rename a settings.json, state.json or dataset_info.json that we did not write. Call this before replacing one."""
     if files.exists(path) and not is_our_json(path):
         path.rename(path.with_name(f"{path.name}.{unique_name()}.bak"))
 
 
 def refuse_half_erased(out: Path) -> None:
+    """Refuse an OUT in which `remove` has begun to erase prompts and has not finished."""
     if files.exists(out / REMOVING):
         raise PipelineError(
             f"`remove` is at work in {out}, or was cut short. To finish it: {command_line('remove', out, '--yes')}"
@@ -351,7 +353,7 @@ def refuse_later_version(out: Path) -> None:
 
 
 def refuse_later_format(path: Path, body: Any) -> None:
-    """`body` is the JSON in `path`."""
+    """Refuse a file that a later release wrote. `body` is the JSON in `path`."""
     version = body.get("format") if isinstance(body, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UsageError(
@@ -361,7 +363,7 @@ def refuse_later_format(path: Path, body: Any) -> None:
 
 
 def check_folder_names(out: Path, wanted: Sequence[str]) -> None:
-    """Warn of a dataset's copy, which is left out. Refuse a renamed dataset, which would be generated again."""
+    """Warn that a copy of a dataset is left out, and refuse a renamed dataset, which a run would generate again."""
     for folder in _dataset_folders(out):
         original = folder.made_as()
         if original == folder.name:

@@ -1,4 +1,7 @@
-"""Read what only the earlier formats of OUT stored."""
+"""Read what only earlier releases stored: OUT in formats 1 and 2, and plans of earlier versions.
+
+The row checksum of those formats is in `hashes.py`, which is frozen.
+"""
 
 from collections.abc import Mapping, Set
 from pathlib import Path, PurePosixPath
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 EXCLUDED_IDS = "excluded.json"  # in format 2, each dataset's list of the prompts that `exclude` had matched
-# The shipped B7_sharegpt names this file. Plans of version 1 were drawn before it did, and stay as they are.
+# The shipped B7_sharegpt names this file. Plans of version 1 are older than that setting, and stay valid.
 _SHAREGPT_FILES = ["ShareGPT_V4.3_unfiltered_cleaned_split.json"]
 
 

@@ -1,8 +1,8 @@
-"""Move bad files aside, delete nothing, and keep each conversation in them that is proven intact.
+"""Move bad files to the quarantine folder, and keep each conversation in them that is proven intact.
 
-Bad shards are handled one at a time, so memory does not grow with the dataset. A shard's intact conversations go to a
-journal, the shard moves, its checksum file moves, and the journal is sealed into a new shard. A crash between any two
-steps leaves a state that the next run or quarantine finishes.
+Nothing is deleted. Bad shards are handled one at a time, so memory does not grow with the dataset. The steps are: write
+the shard's intact conversations to a journal, move the shard, move its seal, and seal the journal into a new shard.
+After a crash between any two steps, the next run or quarantine finishes the work.
 """
 
 import logging
@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 
 def mend(folder: Folder, shard_rows: int) -> list[Verdict]:
-    """What `run` does first: check checksums, quarantine the damaged and recover from any crash."""
+    """Check each shard's checksum, quarantine damaged shards, and recover from any crash. `run` starts with this."""
     folder.create()
     with write_lock(folder.out):
         finish_sealing(folder)
@@ -60,7 +60,7 @@ def mend(folder: Folder, shard_rows: int) -> list[Verdict]:
 
 
 def check_and_quarantine(out: Path, folders: Sequence[Folder], select: Selector | None) -> list[Verdict]:
-    """What `validate --quarantine` does: check every row, and move aside what is bad or selected."""
+    """Check every row, and move aside what is bad or selected. This is `validate --quarantine`."""
     refuse_later_version(out)
     read_gate(out)  # if the exclusions are damaged, no shard can be written, so nothing is moved
     verdicts = check_bookkeeping(out, folders)
@@ -110,7 +110,7 @@ def _quarantine_unsealed(folder: Folder, select: Selector | None, share: Share) 
 
 
 def forget_missing(out: Path, names: Collection[str]) -> list[str]:
-    """Make OUT forget those of the named datasets whose folders are not there, and return their names."""
+    """Make OUT forget each named dataset whose folder is not there, and return the names of those datasets."""
     if not (missing := [folder for folder in missing_folders(out) if folder.name in names]):
         return []
     refuse_later_version(out)
@@ -127,7 +127,7 @@ def forget_missing(out: Path, names: Collection[str]) -> list[str]:
 
 
 def _quarantine_shards(inspector: Inspector, bad: Sequence[Verdict]) -> list[Verdict]:
-    """Move these files aside, seal their intact conversations again, and say what each file lost.
+    """Move the bad files aside, seal their intact conversations again, and return what each file lost.
 
     Call `recover` afterwards, since some conversations may have to wait in journals.
     """
@@ -137,7 +137,7 @@ def _quarantine_shards(inspector: Inspector, bad: Sequence[Verdict]) -> list[Ver
     for found in bad:
         with write_lock(folder.out):
             if files.exists(folder.quarantine / found.path.name) and not files.exists(found.path):
-                folder.move_to_quarantine(seal_path(found.path))  # another quarantine came first
+                folder.move_to_quarantine(seal_path(found.path))  # another command has already moved the shard
             else:
                 moved.append(_replace_bad_shard(inspector.afresh(), found, seals, doubtful))
     return moved
@@ -167,7 +167,7 @@ def _replace_bad_shard(inspector: Inspector, found: Verdict, seals: SealCache, d
     views.refresh(folder.out)
 
     # A conversation that another shard also holds is not sealed twice. If that shard is bad too, its copy may be the
-    # damaged one, so ours waits in the journal until `recover` can see which conversations are stored in the end.
+    # damaged one, so this copy waits in the journal until `recover` can see what is stored in the end.
     salvaged = set(map(conversation_of, rows))
     holders = {one: shard for shard, seal in others.items() for one in salvaged.intersection(seal.tally.prompt_ids)}
     if fresh := [row for row in rows if conversation_of(row) not in holders]:
@@ -200,7 +200,7 @@ def _quarantine_journalled(folder: Folder, select: Selector, share: Share) -> li
 
 
 def _quarantine_unfinished(folder: Folder, select: Selector, share: Share) -> list[Verdict]:
-    """Move aside the unfinished replies that a selected server or time had a part in."""
+    """Move aside the unfinished replies of which `select` chooses any part."""
     verdicts = []
     for path in folder.orphans(folder.unfinished):
         replies = read_log(path).replies
@@ -214,6 +214,7 @@ def _quarantine_unfinished(folder: Folder, select: Selector, share: Share) -> li
 
 
 def read_reasons(folder: Folder) -> Iterator[dict[str, Any]]:
+    """Yield the record of why each file was quarantined."""
     for path in files.matching(folder.quarantine, f"[!.]*{REASON_SUFFIX}"):
         reason = files.read_json(path)
         if isinstance(reason, dict) and {"file", "rows", "bad_rows", "problems"} <= set(reason):

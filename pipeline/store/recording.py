@@ -36,7 +36,7 @@ def check_modes(out: Path, datasets: Sequence[Dataset], accept_changes: bool) ->
 
 
 def update_settings(out: Path, change: Callable[[Settings], None]) -> Settings:
-    """Apply `change` to settings.json under the lock, and return the result."""
+    """Apply `change` to settings.json under OUT's lock, and return the new settings."""
     with write_lock(out):
         settings = read_settings(out) or Settings()
         before = asdict(settings)

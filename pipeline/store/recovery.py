@@ -1,6 +1,6 @@
-"""Tidy up after writers that have ended or died. Every step may be cut short and repeated.
+"""Clean up after writers that have ended or died. Every step can be interrupted and repeated.
 
-A journal is deleted only when all that it holds is durable elsewhere: in a shard, in a new journal or in quarantine.
+A journal is deleted only when all of its rows are safely on disk elsewhere: in a shard, a new journal or quarantine.
 """
 
 import time
@@ -50,21 +50,22 @@ def _store(folder: Folder, found: Journalled, shard_rows: int) -> list[Verdict]:
         seal_shards(folder, f"{name}-{number:05}", records)
 
     unfinished = [record for turns in fresh if not turns[-1]["ending"] for record in turns]
-    waiting, baseless = _apply_edits(folder, found.edits) if found.edits else ([], [])
+    waiting, unattached = _apply_edits(folder, found.edits) if found.edits else ([], [])
     if unfinished or waiting:
         write_journal(folder.journals / f"{name}-unfinished.jsonl", unfinished, waiting)
 
     after_a_gap = [record for record in found.after_a_gap if conversation_of(record) not in stored]
-    if not (rows := len(after_a_gap) + len(baseless)):
+    if not (rows := len(after_a_gap) + len(unattached)):
         return []
     path = folder.quarantine_path(f"{name}-broken.jsonl")
-    write_journal(path, after_a_gap, baseless)
+    write_journal(path, after_a_gap, unattached)
     verdict = Verdict(path, rows, rows, Counter({Damage.BROKEN_CONVERSATION: rows}))
     write_reason(folder, verdict)
     return [verdict]
 
 
 def _shard_sized(finished: Sequence[list[Record]], shard_rows: int) -> Iterator[list[Record]]:
+    """Group whole conversations into lists of rows, each of the size of one shard."""
     records: list[Record] = []
     size = 0
     for turns in finished:
@@ -78,13 +79,13 @@ def _shard_sized(finished: Sequence[list[Record]], shard_rows: int) -> Iterator[
 
 
 def _apply_edits(folder: Folder, edits: dict[str, list[Record]]) -> tuple[list[Record], list[Record]]:
-    """Replace each reopened conversation that has ended again.
+    """Rewrite the shards of the reopened conversations that have ended again.
 
-    Returns the edits that must wait for an ending, and those that follow on from nothing that is stored.
+    Returns two lists: the edits whose conversation has not ended yet, and the edits that continue no stored turn.
     """
     remaining = dict(edits)
     waiting: list[Record] = []
-    baseless: list[Record] = []
+    unattached: list[Record] = []
     for shard, seal in read_seals(folder).items():
         here = {name: remaining.pop(name) for name in seal.tally.prompt_ids if name in remaining}
         if not here:
@@ -97,7 +98,7 @@ def _apply_edits(folder: Folder, edits: dict[str, list[Record]]) -> tuple[list[R
         for stored in old.intact_conversations():
             own = here.get(conversation_of(stored[0]), [])
             newest = edited(stored, own)
-            baseless += [edit for edit in own if edit["revision"] > newest[-1]["revision"]]
+            unattached += [edit for edit in own if edit["revision"] > newest[-1]["revision"]]
             if newest[-1]["ending"]:
                 records += newest
             else:
@@ -105,11 +106,11 @@ def _apply_edits(folder: Folder, edits: dict[str, list[Record]]) -> tuple[list[R
                 waiting += [edit for edit in own if stored[-1]["revision"] < edit["revision"] <= newest[-1]["revision"]]
         if [record["checksum"] for record in records] != [record["checksum"] for record, _ in old.rows]:
             replace_shard(folder, shard, records)
-    return waiting, [*baseless, *chain(*remaining.values())]
+    return waiting, [*unattached, *chain(*remaining.values())]
 
 
 def _prune_unfinished(folder: Folder) -> list[Verdict]:
-    """Take out of dead writers' logs the replies that can no longer be continued."""
+    """Remove from the logs of dead writers the replies that can no longer be continued."""
     verdicts: list[Verdict] = []
     logs = folder.orphans(folder.unfinished)
     if not logs:
@@ -127,7 +128,7 @@ def _prune_unfinished(folder: Folder) -> list[Verdict]:
 
 
 def _remove_leftovers(folder: Folder) -> None:
-    """Delete dead writers' locks and drafts. The rows of a draft are still where they were being copied from."""
+    """Delete the locks and temporary files of dead writers. A temporary file is never the only copy of a row."""
     live = folder.live_writers()
     directories = (folder.shards, folder.journals, folder.unfinished)
     temporaries = [path for directory in directories for path in files.matching(directory, ".*.tmp")]
@@ -154,6 +155,6 @@ def move_aside(folder: Folder, verdict: Verdict) -> None:
 
 
 def copy_aside(folder: Folder, verdict: Verdict) -> None:
-    """Like `move_aside`, for a file that is about to be rewritten without its bad lines."""
+    """Copy a file to quarantine, with the reason beside it. This is for a file that is about to be rewritten."""
     write_reason(folder, verdict)
     files.copy(verdict.path, folder.quarantine_path(verdict.path.name))

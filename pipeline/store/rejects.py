@@ -1,6 +1,6 @@
-"""What was generated and not kept: the turns that failed for good, and the count of discarded tokens.
+"""The records of what was generated and not kept: rejected turns, and the number of discarded tokens.
 
-These files are for people to read. A line that cannot be parsed counts for nothing, and stays where it is.
+These files are meant for people to read. A line that cannot be parsed is ignored, and is never deleted.
 """
 
 from collections import Counter
@@ -53,12 +53,12 @@ def read_rejects(folder: Folder) -> Iterator[Reject]:
 
 
 def unreadable_rejects(folder: Folder) -> int:
-    """How many lines cannot be parsed. Their conversations are pending again."""
+    """Return how many lines cannot be parsed. The conversations of those lines are pending again."""
     return sum(_parse(line) is None for line in jsonl.lines_of(folder.rejects))
 
 
 def retry_rejects(folder: Folder, share: Share) -> None:
-    """Move the share's rejects, of every turn, to rejects.retried.jsonl. Those of turn 0 become pending."""
+    """Move the share's rejects to rejects.retried.jsonl. A prompt whose first turn was rejected becomes pending."""
     _remove(folder, lambda reject: share.owns(reject.prompt_id), move_to=folder.path / RETRIED)
 
 
@@ -81,7 +81,7 @@ def _remove(folder: Folder, choose: Callable[[Reject], bool], move_to: Path | No
 
 
 def retried_ids(folder: Folder) -> set[str]:
-    """The conversations that were rejected or cut short once, and then retried."""
+    """Return the conversations that have had a rejected turn and were then retried."""
     return {reject.conversation_id for reject in jsonl.read(folder.path / RETRIED, _parse)}
 
 
@@ -91,7 +91,7 @@ def add_discarded(folder: Folder, tokens_by_reason: Mapping[str, int]) -> None:
 
 
 def read_discarded(folder: Folder) -> dict[str, int]:
-    """Output tokens that a server generated and no row holds, by reason, over all runs."""
+    """Return how many output tokens all runs have generated and not stored, by reason."""
     total = Counter[str]()
     for line in jsonl.lines_of(folder.path / DISCARDED):
         total.update({reason: tokens for reason, tokens in _object(line).items() if isinstance(tokens, int)})

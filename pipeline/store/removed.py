@@ -1,7 +1,7 @@
-"""removed.json: the hashes by which planning knows an erased prompt, should a source still hold it.
+"""removed.json: hashes of the erased prompts, so that planning skips them if a source still holds them.
 
 A prompt's id changes with its system message and with each added turn, so its texts are hashed too. Stored hashes
-depend on `fingerprint` and `openings`, so those never change.
+depend on `fingerprint` and `openings`, so those two functions must never change.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ _LABELS = ("role", "type", "id", "tool_call_id")  # keys whose values are not th
 @dataclass(frozen=True)
 class Removed:
     prompts: dict[str, set[str]] = field(default_factory=dict)  # prompt ids, by dataset
-    texts: set[str] = field(default_factory=set)  # fingerprints, for every dataset
+    texts: set[str] = field(default_factory=set)  # fingerprints of texts, which apply to every dataset
 
     def __or__(self, other: "Removed") -> "Removed":
         names = self.prompts | other.prompts
@@ -32,7 +32,10 @@ class Removed:
         return Removed(prompts, self.texts | other.texts)
 
     def bars(self, dataset: str, prompt: Prompt, is_stored: bool = False) -> bool:
-        """A prompt that `is_stored` was left there by `remove`, so its texts do not bar it."""
+        """Return whether the prompt was erased, or contains an erased text.
+
+        For a prompt that `is_stored`, only the id is compared, because `remove` has seen that prompt and has kept it.
+        """
         if prompt.id in self.prompts.get(dataset, ()):
             return True
         if is_stored or not self.texts:
@@ -46,7 +49,7 @@ def fingerprint(text: str) -> str:
 
 
 def openings(prompt: Prompt) -> Iterator[str]:
-    """A fingerprint of the first user message, one of the first two, and so on."""
+    """Yield a fingerprint of the first user message, then of the first two user messages, and so on."""
     so_far = ""
     for exchange in prompt.exchanges:
         for message in exchange.messages:
@@ -56,7 +59,7 @@ def openings(prompt: Prompt) -> Iterator[str]:
 
 
 def texts_in(value: Any) -> Iterator[str]:
-    """Every text in messages, tools or calls. JSON within a text is opened too, since its escapes hide characters."""
+    """Yield every text in messages, tools or calls. JSON within a text is parsed too, since escapes hide characters."""
     waiting = [value]
     while waiting:
         value = waiting.pop()
@@ -83,7 +86,7 @@ def read_removed(out: Path, name: str = REMOVED) -> Removed:
 
 
 def write_removed(out: Path, removed: Removed, name: str = REMOVED) -> None:
-    """Call this under `write_lock`."""
+    """Replace the file. Call this under `write_lock`."""
     body = {
         "prompts": {dataset: sorted(ids) for dataset, ids in removed.prompts.items()},
         "texts": sorted(removed.texts),

@@ -1,4 +1,4 @@
-"""A Row as columns: the Arrow schema, and the conversions between a Row, a Record and a batch."""
+"""The columns of a row: the Arrow schema, and the conversions between a Row, a Record and an Arrow batch."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -67,7 +67,7 @@ def to_record(row: Row) -> Record:
 
 
 def changed(record: Record, **columns: Any) -> Record:
-    """A copy with these columns set, and a checksum to match."""
+    """Return a copy of a row with these columns set, and with a checksum to match."""
     copy = {**record, **columns}
     copy["checksum"] = checksum(copy)
     return copy
@@ -84,21 +84,22 @@ def conversation_of(record: Record) -> str:
 
 
 def prompt_of(conversation: str) -> str:
-    """The prompt's id in a conversation's id."""
+    """Return the prompt's id, given a conversation's id."""
     return conversation.partition(".")[0]
 
 
 def mask_of(record: Record) -> bytes:
+    """Return a row's loss mask, which is 0 for each prompt token and 1 for each generated token."""
     return bytes(record["prompt_tokens"]) + b"\1" * (record["seq_len"] - record["prompt_tokens"])
 
 
 def size_of(record: Record) -> int:
-    """About what the row takes in a shard, in bytes."""
+    """Return roughly how many bytes the row takes in a shard."""
     return 5 * record["seq_len"] + len(record["reasoning"]) + len(record["content"]) + len(record["new_messages"])
 
 
 def to_batch(records: Sequence[Record], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:
-    """`schema` may name fewer columns than a shard has."""
+    """Return the rows as an Arrow batch. `schema` may name fewer columns than a shard has."""
     offsets = _as_arrow(np.cumsum([0, *(record["seq_len"] for record in records)], dtype=np.int32))
     lists = {
         "input_ids": np.concatenate([record["input_ids"] for record in records]),
@@ -118,7 +119,7 @@ def _as_arrow(values: Any) -> pa.Array:
 
 
 def from_batch(batch: pa.RecordBatch) -> Iterator[tuple[Record, bytes]]:
-    """Each row, and the mask that was stored with it. A row of format 1 gets the columns that it lacks."""
+    """Yield each row with its stored mask. A column that the batch lacks gets its default value."""
     names = [name for name in _SCALARS if name in batch.schema.names]
     scalars = zip(*(batch[name].to_pylist() for name in names), strict=True)
     lists = zip(_split(batch["input_ids"], np.int32), _split(batch["loss_mask"], np.uint8), strict=True)
@@ -138,7 +139,7 @@ def conversations(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 
 def is_whole(conversation: Sequence[Record]) -> bool:
-    """Whether the turns count from 0 without a gap, and the last one alone has an ending."""
+    """Return whether the turns count from 0 without a gap, and only the last turn has an ending."""
     return all(
         record["turn"] == turn and (record["ending"] is None) == (turn < len(conversation) - 1)
         for turn, record in enumerate(conversation)

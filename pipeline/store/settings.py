@@ -1,4 +1,8 @@
-"""settings.json: the format of OUT and what made its data, so that data which must not mix never does."""
+"""settings.json: OUT's format, and the models and settings that made its rows.
+
+Commands compare themselves with this file, so that the data of different models or thinking modes is never mixed by
+accident.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,13 +19,13 @@ SETTINGS = layout.SETTINGS
 @dataclass
 class Settings:
     reasoning: list[str] = field(default_factory=list)  # the thinking modes that its datasets may have
-    models: list[str] = field(default_factory=list)  # every name that rows may carry
-    identities: list[dict[str, Any]] = field(default_factory=list)  # the first, and those accepted as the same
+    models: list[str] = field(default_factory=list)  # every model name that rows may carry
+    identities: list[dict[str, Any]] = field(default_factory=list)  # the first model, and any accepted later
     datasets: dict[str, dict[str, Any]] = field(default_factory=dict)  # name -> source, licence, generations used
 
 
 def read_settings(out: Path) -> Settings | None:
-    """None where the file is missing or damaged, or names no model. Shards are never judged by such a file."""
+    """Return OUT's settings, or None if the file is missing or damaged, or names no model."""
     body = files.read_checked(out / SETTINGS)
     refuse_later_format(out / SETTINGS, body)
     if not body or not body.get("identities"):
@@ -30,7 +34,7 @@ def read_settings(out: Path) -> Settings | None:
 
 
 def write_settings(out: Path, settings: Settings) -> None:
-    """Call this under `write_lock`."""
+    """Replace the file. Call this under `write_lock`."""
     back_up_unless_ours(out / SETTINGS)
     files.write_json(out / SETTINGS, files.with_checksum({"format": FORMAT_VERSION, **vars(settings)}))
 

@@ -1,4 +1,7 @@
-"""Shards: uncompressed Arrow IPC streams that never change, each with a checksum file, its *seal*."""
+"""Write and decode shards. A shard is an uncompressed Arrow IPC stream that never changes.
+
+Each shard has a checksum file, which is called its seal.
+"""
 
 import hashlib
 from collections import Counter
@@ -19,16 +22,16 @@ from pipeline.store.schema import SCHEMA, Record, conversation_of, conversations
 FORMAT_1_SCHEMA = format_1_schema(SCHEMA)
 SHARD_ROWS = 1000
 SHARD_BYTES = 32 << 20
-BATCH_ROWS = 64  # damage to a batch's header costs that batch and no more
+BATCH_ROWS = 64  # batches are small, because damage to a batch's header loses all of the batch's rows
 _MESSAGE_START = b"\xff\xff\xff\xff"
 _ARROW_ERRORS = (pa.ArrowException, OSError, EOFError, ValueError, TypeError)
 
 
 @dataclass(frozen=True)
 class Tally:
-    """What some whole conversations hold. A shard's checksum file has one, so counting opens no shard.
+    """The counts of some whole conversations. Each seal holds a tally, so `status` can count without opening shards.
 
-    The fields are that file's keys. A new one needs a default, for the files that lack it.
+    The fields are keys of the seal's file. A new field needs a default, because older files lack it.
     """
 
     prompt_ids: list[str]  # conversation ids, which for sample 0 are the prompt ids
@@ -108,7 +111,7 @@ def seal_path(shard: Path) -> Path:
 
 
 def read_seal(shard: Path) -> Seal | None:
-    """None where the checksum file is missing, damaged or another shard's."""
+    """Return a shard's seal, or None if that file is missing, is damaged or belongs to another shard."""
     body = files.read_checked(seal_path(shard))
     refuse_later_format(seal_path(shard), body)
     if not body or body.get("shard") != shard.name:
@@ -121,7 +124,7 @@ def read_seal(shard: Path) -> Seal | None:
 
 
 def read_seals(folder: Folder) -> dict[Path, Seal]:
-    """Of the shards that hold the dataset, those whose checksum file is sound."""
+    """Return the seal of each of the dataset's shards. A shard whose seal is damaged is left out."""
     return {shard: seal for shard in folder.sealed() if (seal := read_seal(shard))}
 
 
@@ -157,13 +160,16 @@ def publish_shard(shard: Path) -> None:
 
 
 def next_version(shard: Path, withheld: bool) -> Path:
-    """Publishing it makes it count and retires `shard`, in one rename, so a reader finds exactly one of the two."""
+    """Return the path of a shard's replacement.
+
+    The one rename that publishes the replacement's seal also retires `shard`, so a reader finds exactly one of the two.
+    """
     original, number = shard_version(shard.stem)
     return shard.with_name(f"{original}-r{number + 1}{WITHHELD * withheld}.arrow")
 
 
 def half_sealed(shard: Path) -> bool:
-    """Whether a crash came between the two steps of `publish_shard`."""
+    """Return whether a crash came between the two steps of `publish_shard`."""
     return not files.exists(seal_path(shard)) and files.exists(files.temporary_path(seal_path(shard)))
 
 
@@ -193,7 +199,10 @@ def _declared_schema(data: bytes) -> pa.Schema | None:
 
 
 def whole_batches(data: bytes) -> list[pa.RecordBatch] | None:
-    """None unless every byte belongs to a well-formed batch with our columns. Its rows may still be wrong."""
+    """Return a shard's batches, or None unless every byte belongs to a well-formed batch with our columns.
+
+    The values in the rows are not checked.
+    """
     source = pa.BufferReader(data)
     try:
         stream = pa.ipc.open_stream(source)
@@ -207,9 +216,9 @@ def whole_batches(data: bytes) -> list[pa.RecordBatch] | None:
 
 
 def read_rows(data: bytes) -> Iterator[tuple[Record, bytes]]:
-    """Every row that can still be decoded, with its mask. Only its checksum proves a row intact.
+    """Yield every row that can still be decoded, with its mask. Only a row's checksum proves that it is intact.
 
-    A stream reader gives up at the first damaged byte. This looks for the next message instead.
+    Arrow's stream reader gives up at the first damaged byte. This function searches for the next message instead.
     """
     buffer, position, schemas = pa.py_buffer(data), 0, _schemas_to_try(data)
     while (position := data.find(_MESSAGE_START, position)) >= 0:
@@ -228,7 +237,10 @@ def read_rows(data: bytes) -> Iterator[tuple[Record, bytes]]:
 
 
 def _schemas_to_try(data: bytes) -> list[pa.Schema]:
-    """The file's own schema may be damaged, so it is used only where it is one of ours with columns added."""
+    """Return the schemas with which to decode a shard's batches.
+
+    The shard's own schema may be damaged, so it is used only if it has all our columns and some additional columns.
+    """
     declared = _declared_schema(data)
     if declared is not None and len(declared) > len(FORMAT_1_SCHEMA):
         try:

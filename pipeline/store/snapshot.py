@@ -57,7 +57,7 @@ def read_consistently(folders: Iterable[Folder], read: Callable[[], T]) -> T:
 
 
 class SealCache:
-    """Reads a dataset's checksum files again and again, and opens each sound one only once, since it never changes."""
+    """Lists a dataset's seals repeatedly. A sound seal never changes, so each is read from disk only once."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder

@@ -1,6 +1,7 @@
-"""The best speed that the latest run held, kept in OUT for the forecast.
+"""The best speed that the latest run kept up. OUT stores it for the forecast.
 
-Stored rows cannot give it: a trial spends most of its time waiting for its few longest replies, on an idle server.
+The speed cannot be worked out from stored rows. A short trial run spends most of its time waiting for its few longest
+replies, while the server is almost idle.
 """
 
 from dataclasses import dataclass
@@ -17,13 +18,13 @@ class Speed:
 
 
 def write_speed(out: Path, share: Share, tokens_per_second: float) -> None:
-    """Each rank has a file of its own, which its next run replaces."""
+    """Record a rank's speed. Each rank has a file of its own, which the next run of that rank replaces."""
     body = {"tokens_per_second": tokens_per_second, "world_size": share.world_size}
     files.write_json(out / f".speed-{share.rank}-of-{share.world_size}.json", files.with_checksum(body))
 
 
 def read_speed(out: Path) -> Speed | None:
-    """Summed over the ranks of the latest run."""
+    """Return the speed of the latest run, summed over its ranks, or None if no run has recorded a speed."""
     oldest_first = sorted(files.matching(out, ".speed-*.json"), key=lambda path: path.stat().st_mtime_ns)
     ranks = [body for path in oldest_first if (body := files.read_checked(path))]
     if not ranks:

@@ -1,12 +1,13 @@
-"""Unfinished replies: the ids of replies that are still being generated, kept so that a later run can continue them.
+"""Unfinished replies: the token ids of replies that are being generated, kept so that a later run can continue them.
 
-Each writer appends to its own log. A line holds only the ids that are new, or says that a reply is dropped. The log is
-written anew when over half of it is dropped replies, so the bytes written stay within twice the data.
+Each writer appends to its own log. A line either holds the token ids that are new since the last line, or says that a
+reply is dropped. The log is rewritten when over half of it is dropped replies, so the bytes written stay within twice
+the data.
 
-A reply names the checksum of the turn that it follows. It counts only while that is its conversation's newest turn, so
-storing the row ends it, and so does quarantining the turns before it.
+A reply records the checksum of the turn that it follows, and counts only while that turn is the conversation's newest.
+The reply therefore stops counting when its row is stored, or when the earlier turns are quarantined.
 
-A conversation's reply is in one log only: a new writer first moves its share's replies out of the dead writers' logs.
+A reply is in only one log, because a new writer first moves the replies of its share out of the logs of dead writers.
 """
 
 import base64
@@ -32,7 +33,7 @@ from pipeline.store.walk import walk_conversations, warn_of_damage
 
 SLACK_BYTES = 16 << 20  # a log with less than this of dropped replies is not worth rewriting
 
-Line = Callable[[], bytes]  # made as it is written, so that a thousand long replies are not in memory twice
+Line = Callable[[], bytes]  # encodes a line when it is written, so that long replies are not in memory twice
 Part = tuple[str, int]  # a server that generated some of a reply, and when (Unix time in ms) its last ids arrived
 
 
@@ -48,7 +49,7 @@ class Kept:
 @dataclass(frozen=True)
 class LogContents:
     replies: dict[str, Kept]  # by conversation id
-    unreadable: int  # lines; a torn last line is not counted
+    unreadable: int  # the number of damaged lines
 
 
 def _pack(ids: TokenIds) -> str:
@@ -64,7 +65,7 @@ def _encode(body: dict[str, Any]) -> bytes:
 
 
 def _line(kept: Kept, start: int = 0) -> bytes:
-    """The output ids from `start` on. A line that starts at 0 begins the reply afresh."""
+    """Return a line with the output ids from `start` on. A line that starts at 0 replaces the reply's earlier lines."""
     reply = kept.reply
     body = {"id": reply.conversation_id, "start": start, "ids": _pack(reply.output_ids[start:]), "parts": kept.parts}
     if not start:
@@ -99,7 +100,7 @@ def read_log(path: Path) -> LogContents:
 
 
 def write_log(path: Path, replies: Iterable[Kept]) -> None:
-    """Replace a log. One with no replies is deleted."""
+    """Replace a log, or delete it if there are no replies."""
     if replies := list(replies):
         jsonl.replace(path, map(_line, replies))
     else:
@@ -120,7 +121,7 @@ def _may_hold(path: Path, share: Share) -> bool:
 
 
 def read_unfinished(folder: Folder, share: Share | None = None) -> dict[str, Unfinished]:
-    """The replies that can be continued, by conversation id. `share` spares reading the other ranks' logs."""
+    """Return the replies that can be continued, by conversation id. With `share`, other ranks' logs are not read."""
     share, replies = share or Share(), {}
     for path in files.matching(folder.unfinished, "[!.]*.jsonl"):
         if _may_hold(path, share):
@@ -131,7 +132,7 @@ def read_unfinished(folder: Folder, share: Share | None = None) -> dict[str, Unf
 
 
 def parts_of(record: Record) -> list[Part]:
-    """Every server that generated some of a row."""
+    """Return the server and time of each part in which a row was generated."""
     earlier = orjson.loads(record["continued_from"] or "[]")
     return [*((server, when) for server, when in earlier), (record["server"], record["created_ms"])]
 
@@ -142,8 +143,8 @@ class _Logged:
 
     after: str | None
     made_by: str
-    length: int  # of the output ids
-    digest: int  # of the prompt ids and the output ids
+    length: int  # the number of output ids
+    digest: int  # a hash of the prompt ids and the output ids
     parts: list[Part]
     size: int  # the bytes of its lines
     is_inherited: bool = False  # an earlier run generated its last part
@@ -186,7 +187,10 @@ class ReplyLog:
                 write_log(path, (kept for name, kept in log.replies.items() if name not in ours))
 
     def keep(self, reply: Unfinished, after: str | None, earlier_parts: Sequence[Part]) -> None:
-        """`earlier_parts` are those of the stored row that the reply continues, if any."""
+        """Queue a line with the reply's new token ids.
+
+        If the reply continues a stored row, `earlier_parts` are the parts of that row.
+        """
         name, start, size, parts = reply.conversation_id, 0, 0, list(earlier_parts)
         known = self._logged.get(name)
         if known and known.is_start_of(reply.prompt_ids, reply.output_ids):
@@ -202,7 +206,7 @@ class ReplyLog:
         self._logged[name] = _remember(kept, size + len(_line(kept, start)))
 
     def parts_before(self, name: str, prompt_ids: TokenIds, output_ids: TokenIds, server: str) -> list[Part]:
-        """Who generated the start of these ids, before `server` took them up in this run."""
+        """Return the parts of this reply that were generated before `server` continued it in this run."""
         known = self._logged.get(name)
         if not known or not known.is_start_of(prompt_ids, output_ids):
             return []
@@ -210,7 +214,7 @@ class ReplyLog:
         return known.parts[:-1] if is_same_part else known.parts
 
     def drop(self, conversation_id: str) -> bool:
-        """Whether there was such a reply."""
+        """Mark a conversation's reply as dropped, and return whether the log had one."""
         known = self._logged.pop(conversation_id, None)
         if known:
             self._lines.append(partial(_encode, {"id": conversation_id, "dropped": True}))
@@ -218,7 +222,7 @@ class ReplyLog:
         return known is not None
 
     def take_lines(self) -> tuple[list[Line], bool]:
-        """What `write` should be given next: the new lines, and whether to write the log anew."""
+        """Return the next arguments for `write`: the queued lines, and whether to rewrite the log."""
         lines, self._lines = self._lines, []
         compact = self._dropped_bytes > max(SLACK_BYTES, sum(known.size for known in self._logged.values()))
         if compact:
@@ -226,7 +230,7 @@ class ReplyLog:
         return lines, compact
 
     def write(self, lines: Sequence[Line], compact: bool) -> None:
-        """Calls must come one at a time, in the order of `take_lines`."""
+        """Write what `take_lines` returned. Calls must come one at a time, in the order of the `take_lines` calls."""
         if lines:
             self._path.parent.mkdir(exist_ok=True)
             jsonl.append(self._path, (line() for line in lines))

@@ -50,12 +50,12 @@ def check_shards(inspector: Inspector, gate: Gate | None = None) -> list[Verdict
 
 
 def _was_quarantined(folder: Folder, verdict: Verdict) -> bool:
-    """Whether a missing shard was only moved aside, by a quarantine that ran meanwhile or was cut short."""
+    """Return whether a missing shard was only moved aside, by a quarantine that is under way or was interrupted."""
     return Damage.MISSING_FILE in verdict.problems and files.exists(folder.quarantine / verdict.path.name)
 
 
 def check_journals(folder: Folder) -> list[Verdict]:
-    """The journals and the logs of unfinished replies that dead runs left, where they have unreadable lines."""
+    """Return the journals and logs of unfinished replies that dead runs have left with unreadable lines."""
     unreadable = read_journals(folder.orphans(folder.journals)).unreadable
     unreadable.update({path: read_log(path).unreadable for path in folder.orphans(folder.unfinished)})
     return [unreadable_lines(path, lines) for path, lines in unreadable.items() if lines]
@@ -75,7 +75,7 @@ def selected_unsealed(folder: Folder, select: Selector) -> list[Verdict]:
 
 def check_bookkeeping(out: Path, folders: Collection[Folder]) -> list[Verdict]:
     """Check the views of OUT and of `folders`, the settings, and what OUT remembers."""
-    # A live run can make a good view look bad for a moment, so a bad one is checked again in a consistent read.
+    # A live run can make a good view look bad for a moment, so a bad view is checked again.
     views_found = _bad_views(out, folders) and read_consistently(all_folders(out), lambda: _bad_views(out, folders))
     bad = dict.fromkeys(views_found, Damage.BAD_STATE)
     if any(folder.sealed_names() for folder in all_folders(out)) and read_settings(out) is None:
@@ -101,7 +101,7 @@ def _bad_views(out: Path, folders: Collection[Folder]) -> list[Path]:
 
 
 def _only_lags(out: Path, directory: Path, wanted: dict[str, Any]) -> bool:
-    """Whether the view is missing, or lists only shards that it should list or that have just been replaced."""
+    """Return whether a view is only out of date: it is missing, or lists only current or just replaced shards."""
     if not files.exists(directory / STATE):
         return True
     allowed = {directory / entry["filename"] for entry in wanted["_data_files"]}

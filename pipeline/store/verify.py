@@ -1,6 +1,6 @@
-"""Find what is wrong with the files in OUT. Nothing here changes them.
+"""Check the shards of a dataset and the rows in them, and name each kind of damage. Nothing here changes a file.
 
-Only bytes that were read can be damage. A read that fails raises OSError, which ends the command.
+Only bytes that were read can count as damage. A read that fails raises OSError, which ends the command.
 """
 
 from collections import Counter
@@ -91,6 +91,8 @@ MEANINGS = {
 
 @dataclass
 class Verdict:
+    """What is wrong with one file. `problems` is empty if the file is good."""
+
     path: Path
     rows: int = 0
     bad_rows: int = 0
@@ -118,13 +120,17 @@ class Inspector:
         self._thinking_ends = {last for identity in identities for last in identity["template"][-1:]}
 
     def afresh(self) -> "Inspector":
-        """Return an inspector to check a shard again. It has seen no conversation, but knows the long replies."""
+        """Return an inspector for checking a shard a second time.
+
+        The new inspector does not take the shard's conversations for duplicates, but it still recognises copied
+        replies.
+        """
         again = Inspector(self.folder, self._select, self._share)
         again._replies = self._replies
         return again
 
     def paths(self) -> list[Path]:
-        """Every shard that is or should be there, and every foreign file among them. The sealed ones come first."""
+        """Return every shard that should be there, and every other file in their folder. Sealed shards come first."""
         return read_consistently([self.folder], self._list_paths)
 
     def _list_paths(self) -> list[Path]:
@@ -132,7 +138,7 @@ class Inspector:
         # `datasets` writes its own files beside the shards.
         names = {name for name in files.names_in(folder.shards) if not name.startswith((".", "cache-", "tmp"))}
         paths = {folder.shards / _shard_of(name, names) for name in names}
-        # Only the views remember a shard that vanished together with its checksum file.
+        # Only the views and the list of withheld shards remember a shard that vanished together with its seal.
         paths.update(folder.shards / name for name in folder.lost_names())
         paths.difference_update(path.with_suffix(".arrow") for path in folder.replaced_files())
         unsealed = {path for path in paths if seal_path(path).name not in names}
@@ -140,7 +146,7 @@ class Inspector:
         return sorted(paths, key=lambda path: (path in unsealed, path))
 
     def check_file(self, path: Path) -> Verdict:
-        """The quick check: the file's checksum and columns, and the conversation ids in its checksum file."""
+        """Check a shard without decoding its rows: its checksum, its columns, and the conversation ids in its seal."""
         path = newest_version(self.folder, path)
         seal = read_seal(path)
         verdict = self._of_file(path, seal, Measured.of_file(path) if path.suffix == ".arrow" else None)
@@ -200,15 +206,18 @@ class Inspector:
 
     def _good_rows(self, rows: list[tuple[Record, bytes]], verdict: Verdict) -> Iterator[Record]:
         for _, turns in groupby(rows, lambda row: conversation_of(row[0])):
-            told: list[Message] = []
+            messages: list[Message] = []
             for record, mask in turns:
-                if problem := self._row_problem(record, mask, told):
+                if problem := self._row_problem(record, mask, messages):
                     verdict.problems[problem] += 1
                 else:
                     yield record
 
-    def _row_problem(self, record: Record, mask: bytes, told: list[Message]) -> str | None:
-        """`told` gathers the conversation's messages, which a reply may quote."""
+    def _row_problem(self, record: Record, mask: bytes, messages: list[Message]) -> str | None:
+        """Return what is wrong with a row, or None.
+
+        `messages` has the conversation's earlier messages, which a reply may quote. The row's own are added to it.
+        """
         if record["checksum"] != checksum(record):
             return Damage.CHANGED_ROW
         if not self._belongs(record["dataset"], [record["model"]]):
@@ -217,10 +226,10 @@ class Inspector:
             return Damage.WRONG_MASK
         if was_continued_in_other_mode(record, self._thinking_ends):
             return Damage.WRONG_MODE
-        told += orjson.loads(record["new_messages"])
-        if reason := checks.check(to_row(record).completion, checks.prompt_text(told)):
+        messages += orjson.loads(record["new_messages"])
+        if reason := checks.check(to_row(record).completion, checks.prompt_text(messages)):
             return reason
-        is_copy = self._replies.is_copy(last_user_message(told), record["reasoning"], record["content"])
+        is_copy = self._replies.is_copy(last_user_message(messages), record["reasoning"], record["content"])
         return Reason.COPIED_REPLY if is_copy else None
 
     def _is_sound(self, turns: list[Record], verdict: Verdict) -> bool:

@@ -1,9 +1,10 @@
 """Views: the state.json files through which `datasets.load_from_disk` opens the shards.
 
-They are derived from the shards, and rebuilt when they differ. They leave out the withheld shards.
+The views are derived from the shards, and are rebuilt when they no longer match. They leave out the withheld shards,
+which each dataset lists in withheld.json instead.
 
-A view goes on listing a shard that has vanished, until quarantine records the loss. The view may be the only trace of
-that shard, and a trainer should fail on the missing file and not train on fewer rows unnoticed.
+A shard that has vanished stays listed until quarantine records the loss. The list may be the only trace of that shard,
+and a trainer should fail on the missing file and not train on fewer rows unnoticed.
 """
 
 import hashlib
@@ -28,7 +29,11 @@ from pipeline.store.schema import TRAINING_COLUMNS
 
 
 def state_of(filenames: Sequence[str], for_torch: bool, content: str = "") -> dict[str, Any]:
-    """The fingerprint follows the names, since a shard never changes. For other files, pass a digest as `content`."""
+    """Return the contents of a state.json that lists these files.
+
+    The fingerprint is a hash of the names, since a shard never changes. For files that can change, pass a hash of their
+    bytes as `content`.
+    """
     return {
         "_data_files": [{"filename": name} for name in filenames],
         "_fingerprint": hashlib.sha256("\n".join([*filenames, content]).encode()).hexdigest()[:16],
@@ -90,7 +95,7 @@ def write_view(directory: Path, state: dict[str, Any]) -> None:
 
 
 def refresh(out: Path, forget: Container[Folder] = ()) -> int:
-    """Bring every view up to date, and return the number of shards in OUT. Call this under `write_lock`."""
+    """Bring every view up to date, and return how many shards OUT's view lists. Call this under `write_lock`."""
     present = all_folders(out)
     shards = _shards_by_folder(out, present, forget)
     states = _states(out, present, shards)

@@ -1,9 +1,9 @@
 """One run's writes to one dataset: journal each row, and seal whole conversations in the background.
 
-When enough conversations have ended, the writer turns to a new journal and a thread publishes their shard. The old
-journals may still hold turns of conversations that are going on. They are deleted once at least half of their bytes are
-in shards, after those turns are copied to a new journal. So at every moment each row is in a journal or a shard, and
-the bytes written to journals stay within twice the data.
+When enough conversations have ended, the writer starts a new journal, and a thread publishes the ended conversations as
+a shard. The old journals may still hold turns of conversations that are going on. Once at least half of their bytes are
+in shards, those turns are copied to a new journal and the old journals are deleted. So at every moment each row is in a
+journal or a shard, and the bytes written to journals stay within twice the data.
 """
 
 import asyncio
@@ -31,8 +31,8 @@ from pipeline.store.shards import SHARD_BYTES, SHARD_ROWS
 from pipeline.store.unfinished import Part, ReplyLog, parts_of
 from pipeline.store.withholding import seal_shards
 
-BACKLOG_BYTES = 2 * SHARD_BYTES  # rows that wait in memory for a slow disk
-VIEW_LAG = 0.01  # a view lists every shard, so it is rewritten only when it lacks this share of them
+BACKLOG_BYTES = 2 * SHARD_BYTES  # `add` waits if a slow disk leaves more than this in memory
+VIEW_LAG = 0.01  # a view lists every shard, so it is rewritten only when it lacks this fraction of the shards
 
 
 @dataclass
@@ -40,7 +40,7 @@ class _Conversation:
     """A conversation that is going on."""
 
     turns: list[Record] = field(default_factory=list)
-    edits: list[Record] | None = None  # of a reopened conversation: the rows that this writer has added
+    edits: list[Record] | None = None  # the rows added by this writer, if the conversation was reopened
 
     @property
     def unsealed(self) -> list[Record]:
@@ -64,13 +64,13 @@ class _Rows:
 
 
 class Writer:
-    """The right to write one share of a dataset. It is a lock, which ends with its process however that ends."""
+    """Writes one share of a dataset. A file lock keeps other writers out, and is released however the process ends."""
 
     def __init__(self, folder: Folder, share: Share) -> None:
-        """This waits for OUT's lock. On an event loop, use `open`."""
+        """Claim the share. This blocks until OUT's lock is free, so use `open` on an event loop."""
         self.folder = folder
         self.shard_rows = SHARD_ROWS
-        self.unsealed_bytes = 0  # of the conversations that have ended
+        self.unsealed_bytes = 0  # the size of the conversations that have ended and are not in a shard yet
         self._name = unique_name()
         self._replies = ReplyLog(folder, self._name, share)
         check_writable(folder)
@@ -82,13 +82,13 @@ class Writer:
             self._lock_path = folder.journals / f"{self._name}-{share.rank}-of-{share.world_size}.lock"
             self._lock = files.create_locked(self._lock_path, b"%d\n" % FORMAT_VERSION)
             self._replies.take_over()
-        # Each has its own thread, so that no seal and no lock delays the fsync of a row.
+        # Journals and replies each have their own thread, so that sealing and locks never delay the fsync of a row.
         self._journal_thread = ThreadPoolExecutor(1)
         self._reply_thread = ThreadPoolExecutor(1)
         self._journal: Journal | None = None
         self._journal_count = 0
         self._old_journals: list[Path] = []
-        self._sealed_bytes = 0  # of the rows in `_old_journals` that are also in shards
+        self._sealed_bytes = 0  # the size of the rows in `_old_journals` that are also in shards
         self._going: dict[str, _Conversation] = {}
         self._ended = _Rows()
         self._sealing: asyncio.Task[None] | None = None
@@ -106,13 +106,13 @@ class Writer:
         return [to_row(record) for record in turns]
 
     def reopen(self, rows: Sequence[Row]) -> None:
-        """Take over a conversation from `read_ended`. The stored version stays until `add` has ended the new one."""
+        """Take over a conversation from `read_ended`. Its stored version stays until `add` ends it again."""
         name = rows[0].conversation_id
         earlier = self._going.get(name)
         self._going[name] = _Conversation([to_record(row) for row in rows], (earlier and earlier.edits) or [])
 
     async def add(self, row: Row) -> None:
-        """Make `row` its conversation's last turn. It is in the journal before this first yields."""
+        """Make `row` its conversation's last turn. The row is in the journal before the first `await`."""
         if self._sealing and self._sealing.done():
             self._sealing.result()
         name = row.conversation_id
@@ -136,7 +136,7 @@ class Writer:
             await asyncio.shield(self._sealing)
 
     def _record_of(self, row: Row, conversation: _Conversation) -> Record:
-        """Fill in `revision` and `continued_from`."""
+        """Return the row as a record, with `revision` and `continued_from` filled in."""
         ids = (row.completion.prompt_ids, row.completion.output_ids)
         parts = self._replies.parts_before(row.conversation_id, *ids, row.server)
         parts = parts or _parts_continued(conversation, row.turn, *ids)
@@ -155,7 +155,7 @@ class Writer:
         await asyncio.to_thread(rejects.withdraw_rejects, self.folder, set(conversation_ids))
 
     async def keep_unfinished(self, replies: Sequence[Unfinished]) -> None:
-        """Make these replies durable, each with all its ids so far, and also what `discard` has counted."""
+        """Write these replies and the counts of `discard` to disk. Each reply must have all its token ids so far."""
         for reply in replies:
             conversation = self._going.get(reply.conversation_id, _Conversation())
             after = conversation.turns[-1]["checksum"] if conversation.turns else None
@@ -183,7 +183,7 @@ class Writer:
             if discarded:
                 rejects.add_discarded(self.folder, discarded)
 
-        # Shielded, since later lines build on these even if the caller is cancelled.
+        # Shielded, because later lines continue these lines even if the caller is cancelled.
         await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._reply_thread, write))
 
     def seal(self) -> None:
@@ -192,7 +192,7 @@ class Writer:
             self._start_sealing(is_last=False)
 
     async def close(self) -> None:
-        """Seal what there is, and leave the unfinished conversations and replies for the next run."""
+        """Seal the conversations that have ended, and leave all that is unfinished for the next run."""
         try:
             self._start_sealing(is_last=True)
             try:
@@ -234,7 +234,7 @@ class Writer:
             if journal:
                 await journal.close()
         finally:
-            if before:  # one at a time and in order, and not at all after a failure
+            if before:  # shards are sealed one at a time and in order, and none after a failure
                 await before
         if journal:
             self._old_journals.append(journal.path)
@@ -266,13 +266,13 @@ class Writer:
                     self._shards_in_views = views.refresh(self.folder.out)
                 self._shards_not_in_views = 0
         if ended.edits:
-            # Recovery applies them, since the earlier edits to the same conversations may be a dead writer's.
+            # `recover` applies the edits, because a dead writer may have left earlier edits to the same conversations.
             with write_lock(self.folder.out):
                 write_journal(self.folder.journals / f"{unique_name()}-edits.jsonl", (), ended.edits)
                 recover(self.folder, self.shard_rows)
 
     def _compact(self, going: _Rows) -> None:
-        """Replace the old journals by one that holds only the conversations that are going on."""
+        """Replace the old journals by a single journal that holds only the conversations that are going on."""
         copy = self.folder.journals / f"{self._name}-open.jsonl"
         with write_lock(self.folder.out):
             if going:
@@ -295,7 +295,7 @@ def _refuse_rivals(folder: Folder, share: Share) -> None:
 
 
 def _parts_continued(conversation: _Conversation, turn: int, prompt_ids: TokenIds, output_ids: TokenIds) -> list[Part]:
-    """The parts of the conversation's row for this turn, if these ids go on from that row's."""
+    """Return the parts of the stored row for this turn, if the given token ids continue that row."""
     if turn >= len(conversation.turns):
         return []
     stored = conversation.turns[turn]

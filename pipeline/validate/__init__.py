@@ -34,11 +34,13 @@ def _parser() -> cli.Parser:
         action="store_true",
         help="move bad shards aside, keeping intact conversations; forget a --dataset whose folder is gone",
     )
-    parser.add_argument("--json", action="store_true", help="for scripts")
-    add = parser.add_argument_group("also count as bad (without --quarantine, to see what it would take)").add_argument
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add = parser.add_argument_group(
+        "also count as bad (leave out --quarantine to see which rows would be moved)"
+    ).add_argument
     add("--all", action="store_true", help="every row of the datasets that --dataset names")
     add("--server", metavar="URL", help="the rows from this server")
-    add("--since", type=_time_ms, metavar="TIME", help="the rows from this time on: ISO 8601, local unless it says")
+    add("--since", type=_time_ms, metavar="TIME", help="the rows from this time on: ISO 8601, local by default")
     add("--until", type=_time_ms, metavar="TIME", help="the rows up to this time")
     parser.add_audit()
     return parser
@@ -100,7 +102,7 @@ def _advise_on_out(flags: Namespace, counted: dict[str, "Counts"], verdicts: Seq
     if not found:
         cli.say("All good." if rows else "There is nothing to check yet.")
     elif found <= beyond_quarantine:
-        cli.say("No row is bad, and --quarantine cannot mend these files. The lines above say what does.")
+        cli.say("No row is bad, and --quarantine cannot mend these files. The lines above say how to mend them.")
     elif found == {Damage.NOT_WITHHELD}:
         cli.say("Nothing was changed. To move those conversations out of the views, add --quarantine.")
     elif flags.quarantine:
@@ -184,7 +186,7 @@ def _check(flags: Namespace, folders: Sequence["Folder"], select: "Selector | No
         gate, gate_error = None, error
     verdicts = check(flags.out, folders, select, gate)
     if gate_error and not any(Damage.BAD_EXCLUSIONS in verdict.problems for verdict in verdicts):
-        _note(flags, str(gate_error))  # it names the file, which an earlier format keeps in a dataset's folder
+        _note(flags, str(gate_error))  # an earlier format keeps the file elsewhere, and the error names it
         verdicts.append(Verdict(flags.out / EXCLUSIONS, problems=Counter([Damage.BAD_EXCLUSIONS])))
     # Earlier formats had no withheld shards, so such an OUT is whole although its views list these conversations.
     if is_older_format(flags.out) and (listed := sum(v.problems.pop(Damage.NOT_WITHHELD, 0) for v in verdicts)):

@@ -1,4 +1,4 @@
-"""How far a dataset is, derived from its plan, shards, journals and rejects. It opens no shard."""
+"""Count a dataset's progress from its plan, its shards' summaries, its journals and its rejects. No shard is opened."""
 
 import time
 from collections import Counter
@@ -15,17 +15,15 @@ from pipeline.store.inventory import Inventory, sealed_tallies, take_inventory
 from pipeline.store.layout import Folder, all_folders
 from pipeline.store.rejects import read_discarded
 from pipeline.store.settings import read_settings
-from pipeline.store.shards import Tally
 from pipeline.store.unfinished import read_unfinished
 
-GUESSED_PROMPT, GUESSED_REPLY = 500, 3500  # tokens
-RATE_SPAN_MS = 10 * 60 * 1000
+GUESSED_PROMPT, GUESSED_REPLY = 500, 3500  # the tokens that are assumed for a prompt and a reply until OUT has rows
 PLAN_WRITE_SECONDS = 2  # a live run replaces the plan's two files one after the other, well within this time
 
 
 @dataclass(frozen=True)
 class Counts:
-    """`planned`, `done`, `rejected`, `pending` and `unsealed` count conversations."""
+    """One dataset's progress. `planned`, `done`, `rejected`, `pending` and `unsealed` count conversations."""
 
     planned: int
     done: int
@@ -41,24 +39,20 @@ class Counts:
     reasoning_share: float | None
     unsealed: int
     running: bool
-    prompts_per_second: float | None
-    tokens_per_second: float | None
-    seconds_left: float | None
     tokens_discarded: dict[str, int]  # by reason
-    retokenized: int  # rows
-    superseded: int  # those of `done` whose prompt has left the plan
-    withheld: int  # those of `done` that the views leave out, because they are excluded or hold a secret
+    retokenized: int  # rows whose token ids `ingest` built from text
+    superseded: int  # finished conversations whose prompt has left the plan
+    withheld: int  # finished conversations that a trainer does not load, because they are excluded or hold a secret
 
 
 def count(folder: Folder, inventory: Inventory | None = None) -> Counts:
-    """Pass the folder's `inventory` where it has been taken already."""
+    """Return the counts of a dataset. Passing an `inventory` that was already taken saves reading the folder again."""
     inventory = inventory or take_inventory(folder)
     plan = read_plan(folder.path)
     pending = _unsettled(folder, inventory, plan.planned, plan.samples) if plan else 0
     tallies = inventory.tallies
     reasoning = sum(t.reasoning_tokens for t in tallies)
     split = sum(t.split_tokens for t in tallies)
-    prompt_rate, token_rate = _rates([t for t in tallies if not t.retokenized])
     return Counts(
         planned=len(inventory.done) + len(inventory.rejected) + pending,
         done=len(inventory.done),
@@ -74,9 +68,6 @@ def count(folder: Folder, inventory: Inventory | None = None) -> Counts:
         reasoning_share=reasoning / split if split else None,
         unsealed=inventory.unsealed,
         running=inventory.live,
-        prompts_per_second=prompt_rate,
-        tokens_per_second=token_rate,
-        seconds_left=pending / prompt_rate if prompt_rate else None,
         tokens_discarded=read_discarded(folder),
         retokenized=sum(t.retokenized for t in tallies),
         superseded=len(superseded_ids(folder, inventory)),
@@ -87,7 +78,7 @@ def count(folder: Folder, inventory: Inventory | None = None) -> Counts:
 def has_bad_plan(folder: Folder, inventory: Inventory) -> bool:
     """Return whether the plan is damaged, or is gone although a run generated rows from it.
 
-    The counts of such a dataset say too little is pending.
+    The counts of such a dataset would show too few pending conversations.
     """
     if is_damaged(folder.path):
         if not inventory.live:
@@ -101,7 +92,10 @@ def has_bad_plan(folder: Folder, inventory: Inventory) -> bool:
 
 
 def count_to_generate(folder: Folder, inventory: Inventory, dataset: Dataset | None) -> int:
-    """What a run with no --limit would generate, with the `count` and `samples` of `dataset` or of the last run."""
+    """Return how many conversations a run with no --limit would generate.
+
+    `count` and `samples` are taken from `dataset`, or from the last run if `dataset` is None.
+    """
     if not (plan := read_plan(folder.path)):
         return 0
     wanted, samples = (dataset.count, dataset.samples) if dataset else (plan.count, plan.samples)
@@ -113,7 +107,7 @@ def count_to_generate(folder: Folder, inventory: Inventory, dataset: Dataset | N
 
 
 def _unsettled(folder: Folder, inventory: Inventory, lines: int | None, samples: int) -> int:
-    """The conversations of the plan's first `lines` that are neither stored nor rejected."""
+    """Count the conversations of the plan's first `lines` prompts that are neither stored nor rejected."""
     prompts = set(prompt_ids(folder.path, lines))
     settled = (conversation.partition(".") for conversation in chain(inventory.done, inventory.rejected))
     return len(prompts) * samples - sum(
@@ -121,18 +115,8 @@ def _unsettled(folder: Folder, inventory: Inventory, lines: int | None, samples:
     )
 
 
-def _rates(tallies: Sequence[Tally]) -> tuple[float | None, float | None]:
-    """Conversations and tokens per second, from the shards and journals of the last ten minutes of work."""
-    newest = max((tally.last_ms for tally in tallies), default=0)
-    recent = [tally for tally in tallies if tally.last_ms > newest - RATE_SPAN_MS]
-    seconds = (newest - min((tally.first_ms for tally in recent), default=0)) / 1000
-    if not seconds:
-        return None, None
-    return sum(len(t.prompt_ids) for t in recent) / seconds, sum(t.completion_tokens for t in recent) / seconds
-
-
 def tokens_kept(folder: Folder) -> int:
-    """Output tokens in rows and in unfinished replies."""
+    """Count the output tokens that a dataset holds, in rows and in unfinished replies."""
     inventory = take_inventory(folder)
     in_rows = sum(tally.completion_tokens for tally in inventory.tallies)
     in_rows += sum(turn["completion_tokens"] for turns in inventory.unfinished.values() for turn in turns)
@@ -142,11 +126,15 @@ def tokens_kept(folder: Folder) -> int:
 @dataclass(frozen=True)
 class ReplyLength:
     held: int  # tokens of the KV pool that one running reply takes, with its prompt
-    basis: str
+    basis: str  # where the figure comes from, in words for the user
 
 
 def reply_length(out: Path, names: Sequence[str] | None, max_tokens: int) -> ReplyLength:
-    """A running reply is half done on average, but long ones run for longer. So it holds about a mean reply."""
+    """Estimate how many tokens of the KV pool one running request takes.
+
+    The estimate is the mean length of a whole row. A running reply is only half done on average, but long replies
+    stay in the batch for longer, and the two effects roughly cancel.
+    """
     folders = [folder for folder in all_folders(out) if not names or folder.name in names]
     tallies = [tally for folder in folders for tally in sealed_tallies(folder)]
     if rows := sum(tally.rows for tally in tallies):

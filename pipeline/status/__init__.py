@@ -1,4 +1,4 @@
-"""Show how far each dataset is, and what the whole job will need. It is safe while a run is going."""
+"""Show how far each dataset is, and what the whole job will need. This is safe while a run is going."""
 
 import time
 from argparse import Namespace
@@ -20,7 +20,7 @@ def _parser() -> cli.Parser:
     parser.add_datasets()
     add = parser.add_argument
     add("--config", type=cli.path, metavar="FILE", help="count and forecast all that this config asks for")
-    add("--json", action="store_true", help="for scripts")
+    add("--json", action="store_true", help="print JSON, for scripts")
     add("--check", action="store_true", help="print one line; exit 0 if the job is finished or making progress, else 1")
     add("--metrics-port", type=cli.whole(1, 65535), metavar="PORT", help="serve /metrics on loopback until stopped")
     return parser
@@ -60,6 +60,7 @@ def _serve_metrics(flags: Namespace) -> int:
 
 
 def _configured(flags: Namespace) -> dict[str, "Dataset"] | None:
+    """Return the chosen datasets of --config by name, or None without that flag."""
     from pipeline.core.config import load_config
 
     if not flags.config:
@@ -69,12 +70,12 @@ def _configured(flags: Namespace) -> dict[str, "Dataset"] | None:
 
 
 def _datasets_nearby(flags: Namespace) -> list[str]:
-    """Those of ./datasets.yaml, if it seems to be this job's config and no other is named."""
+    """Return the dataset names in ./datasets.yaml, if no config is named and that file lists every dataset of OUT."""
     from pipeline.core.config import load_config
     from pipeline.store.layout import all_folders
 
     if Path("datasets.yaml").is_file() and not flags.config and not flags.dataset:
-        with suppress(UsageError):  # it was not asked for, and may be another job's
+        with suppress(UsageError):  # the user did not name this file, so a mistake in it must not stop `status`
             names = list(load_config(None).datasets)
             if all(folder.name in names for folder in all_folders(flags.out)):
                 return names

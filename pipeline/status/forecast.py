@@ -1,8 +1,10 @@
-"""What the whole configured job will need, from the conversations that have been generated so far.
+"""Forecast the tokens, hours and disk of the whole job from the conversations that have been generated so far.
 
-A plan is in random order, so the conversations that have begun are a fair sample of their dataset. Those that have
-ended are not, because short replies end first. The sample therefore includes the unfinished ones. Their lengths
-are guessed from a log-normal fit, while those that have ended count as they are.
+A plan is in random order, so the conversations that have begun are a fair sample of their dataset. The finished
+conversations alone are not, because short replies finish first. The sample therefore includes the unfinished
+conversations, whose final lengths are estimated from a log-normal fit.
+
+Hours come from the speed that the latest run measured and saved in OUT. Without that file, they are not known.
 """
 
 import math
@@ -23,13 +25,13 @@ from pipeline.store.settings import read_settings
 from pipeline.store.speed import Speed, read_speed
 from pipeline.store.unfinished import read_unfinished
 
-LEAST_SAMPLE = 5  # ended conversations; a dataset with fewer gets no forecast
-BYTES_PER_TOKEN = 10  # of a shard, until there is one to measure
-MOST_IN_FLIGHT = 8192  # how far past the settled conversations the plan is searched for begun ones
+LEAST_SAMPLE = 5  # a dataset with fewer finished conversations gets no forecast
+BYTES_PER_TOKEN = 10  # the size that is assumed until the dataset has a shard to measure
+MOST_IN_FLIGHT = 8192  # how many conversations beyond the stored and rejected ones may have begun
 USUAL_SPREAD = 1.0  # the standard deviation of log lengths, where a sample is too small to show its own
-USUAL_SPREAD_WEIGHT = 3  # conversations
-ERRORS_IN_RANGE = 2  # standard errors to each side. Skewed lengths make that about nine times in ten.
-GUESS_ERROR = 0.3  # of the tokens that unfinished conversations are expected to add
+USUAL_SPREAD_WEIGHT = 3  # USUAL_SPREAD counts as much as this many conversations of the sample
+ERRORS_IN_RANGE = 2  # standard errors to each side; with skewed lengths, this holds the truth nine times in ten
+GUESS_ERROR = 0.3  # the relative error of the tokens that unfinished conversations are expected to add
 FIT_STEPS = 50
 _NORMAL = NormalDist()
 
@@ -44,13 +46,13 @@ class Estimate:
 
     @classmethod
     def around(cls, value: float, standard_error: float) -> "Estimate":
-        """The range reaches further up than down, since a sample more often misses the rare long replies."""
+        """Return `value` with a range. The range reaches further up, because a sample tends to miss long replies."""
         factor = math.exp(ERRORS_IN_RANGE * standard_error / value) if value else 1
         return cls(value, value / factor, value * factor)
 
     @classmethod
     def total(cls, parts: Iterable["Estimate"]) -> "Estimate":
-        """The parts' errors are independent, so they partly cancel."""
+        """Return the sum of the parts. Their errors are independent, so they partly cancel."""
         parts = list(parts)
         expected = sum(part.expected for part in parts)
         below = math.hypot(*(part.expected - part.low for part in parts))
@@ -66,11 +68,11 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Needs:
-    """For all conversations of one dataset or of all, those already stored included."""
+    """What one dataset, or the whole job, needs. The figures include the conversations that are already stored."""
 
     conversations: int
     sampled: int  # conversations that have ended
-    unfinished: int  # and those that have begun, whose lengths are guessed
+    unfinished: int  # conversations that have begun but not ended, whose lengths are estimated
     tokens: Estimate  # output tokens that are stored, which are the loss tokens
     loss_share: float
     hours: Estimate | None
@@ -82,30 +84,29 @@ class Needs:
 class Forecast:
     datasets: dict[str, Needs]
     total: Needs | None
-    not_sampled: list[str]  # datasets that the total leaves out
-    tokens_per_second: float | None  # what the hours assume
+    not_sampled: list[str]  # datasets that the total leaves out, because too few of their conversations have ended
+    tokens_per_second: float | None  # the speed that the hours assume
 
 
 @dataclass(frozen=True)
 class _Size:
-    """One dataset's forecast, before it is put in hours and shares."""
+    """One dataset's forecast, before it is converted to hours and shares."""
 
     conversations: int
     sampled: int
     unfinished: int
     tokens: Estimate
     stored_tokens: int
-    overhead: float  # tokens generated for each one stored
+    overhead: float  # generated tokens divided by stored tokens
     disk_bytes: Estimate
 
 
 def forecast(
     out: Path, inventories: Mapping[str, Inventory], counts: Mapping[str, Counts], beyond: Mapping[str, int]
 ) -> Forecast:
-    """`beyond` has, for each dataset of the job, the conversations that no run has asked for yet."""
+    """Return the forecast. `beyond` counts each dataset's conversations that no run has asked for yet."""
     speed = read_speed(out)
-    # A run of an earlier release noted no speed. It took one dataset at a time, so each had the whole server.
-    rate = speed.tokens_per_second if speed else max((c.tokens_per_second or 0 for c in counts.values()), default=0)
+    rate = speed.tokens_per_second if speed else 0
     sizes = {}
     for name, inventory in inventories.items():
         if size := _size_of(Folder(out, name), inventory, counts[name], beyond[name], speed):
@@ -136,6 +137,7 @@ def _needs(sizes: Sequence[_Size], all_tokens: float, rate: float) -> Needs:
 
 
 def _size_of(folder: Folder, inventory: Inventory, counts: Counts, beyond: int, speed: Speed | None) -> _Size | None:
+    """Return one dataset's forecast, or None if too few of its conversations have ended."""
     conversations = counts.planned + beyond
     to_come = conversations - counts.done - counts.rejected
     if to_come and counts.done < LEAST_SAMPLE:
@@ -160,7 +162,7 @@ def _size_of(folder: Folder, inventory: Inventory, counts: Counts, beyond: int, 
 
 
 def _ended_lengths(inventory: Inventory) -> dict[str, int]:
-    """Output tokens by conversation. Shards of format 1 do not record them."""
+    """Return the output tokens of each finished conversation by id. Shards of format 1 do not record these."""
     lengths: dict[str, int] = {}
     for tally in inventory.tallies:
         lengths.update(zip(tally.prompt_ids, tally.conversation_tokens, strict=False))
@@ -168,7 +170,7 @@ def _ended_lengths(inventory: Inventory) -> dict[str, int]:
 
 
 def _unfinished_lengths(folder: Folder, inventory: Inventory, ended: dict[str, int], speed: Speed | None) -> list[int]:
-    """The least that each begun conversation is known to have."""
+    """Return, for each unfinished conversation, the number of output tokens that it is known to have at least."""
     lengths = {key: sum(turn["completion_tokens"] for turn in turns) for key, turns in inventory.unfinished.items()}
     replies = {key: reply for key, reply in read_unfinished(folder).items() if not inventory.settled(key)}
     for key, reply in replies.items():
@@ -181,12 +183,13 @@ def _unfinished_lengths(folder: Folder, inventory: Inventory, ended: dict[str, i
 
 
 def _overtaken(folder: Folder, inventory: Inventory, ended: dict[str, int]) -> dict[str, int]:
-    """For whole replies, which leave no trace until they end.
+    """Return a least length for each pending conversation that a later conversation has overtaken.
 
-    A single rank starts conversations in the plan's order. So a pending one is longer than any later one that ended.
+    A reply that is not streamed leaves nothing in OUT until it ends. But a single rank starts conversations in the
+    plan's order, so a pending conversation is at least as long as any later conversation that has ended.
     """
     begun = list(islice(planned_ids(folder.path), len(inventory.done) + len(inventory.rejected) + MOST_IN_FLIGHT))
-    longest_later: dict[str, int] = {}  # for each sample, since `samples` may have been raised later
+    longest_later: dict[str, int] = {}  # kept for each sample number, because `samples` may have been raised since
     found = {}
     for key in reversed(begun):
         sample = key.partition(".")[2]
@@ -199,12 +202,13 @@ def _overtaken(folder: Folder, inventory: Inventory, ended: dict[str, int]) -> d
 def _tokens_to_come(
     folder: Folder, counts: Counts, ended: list[int], unfinished: list[int], to_come: float
 ) -> Estimate:
-    if len(ended) < counts.done / 2:
+    """Estimate the output tokens of the `to_come` conversations that are not stored yet."""
+    if len(ended) < counts.done / 2:  # most shards are of format 1, so only the mean length is known
         length = counts.completion_tokens / counts.done
         return Estimate.around(length, math.sqrt(_usual_variance(length) / counts.done)).times(to_come)
     turns = math.ceil(counts.rows / counts.done)
     mean = mean_length(ended, unfinished, longest=max(turns * _max_tokens(folder), *ended))
-    # Remaining = mean * (ended + to come) - tokens of the ended.
+    # The mean is that of all conversations, so take the tokens of all and subtract those of the finished conversations.
     return mean.times(to_come).plus(mean.expected * len(ended) - sum(ended))
 
 
@@ -215,7 +219,7 @@ def _max_tokens(folder: Folder) -> int:
 
 
 def _disk_bytes(folder: Folder, inventory: Inventory, counts: Counts, tokens: Estimate, conversations: int) -> Estimate:
-    """Shards hold the prompts' ids as well as the output's. The plan is there already."""
+    """Estimate the size of the finished dataset: its plan, and shards that hold prompt ids as well as output ids."""
     prompt_tokens = counts.prompt_tokens * conversations / max(counts.done + counts.rejected, 1)
     plan_bytes = _file_size(folder.path / LINES)
     sealed = inventory.tallies[:-1] if inventory.unsealed else inventory.tallies
@@ -227,12 +231,15 @@ def _disk_bytes(folder: Folder, inventory: Inventory, counts: Counts, tokens: Es
 def _file_size(path: Path) -> int:
     try:
         return path.stat().st_size
-    except FileNotFoundError:  # it was quarantined just now, or the dataset has no plan
+    except FileNotFoundError:  # the shard was quarantined just now, or the dataset has no plan
         return 0
 
 
 def mean_length(ended: Sequence[int], unfinished: Sequence[int], longest: float) -> Estimate:
-    """`unfinished` holds the tokens that conversations have so far. None is expected to grow past `longest`."""
+    """Estimate the mean final length of a sample of conversations.
+
+    `unfinished` holds the lengths that conversations have so far. No conversation is expected to grow past `longest`.
+    """
     mu, sigma = _fit_log_normal(ended, unfinished)
     completed = [_expected_length(so_far, max(longest, so_far), mu, sigma) for so_far in unfinished]
     lengths = np.array([*ended, *completed], float)
@@ -248,7 +255,7 @@ def _usual_variance(mean: float) -> float:
 
 
 def _fit_log_normal(ended: Sequence[int], unfinished: Sequence[int]) -> tuple[float, float]:
-    """The mean and the deviation of log lengths, by expectation-maximisation for censored data."""
+    """Return the mean and the standard deviation of log lengths, by expectation-maximisation for censored data."""
     exact = np.log(np.maximum(ended, 1))
     bounds = [math.log(max(so_far, 1)) for so_far in unfinished]
     count = len(exact) + len(bounds)
@@ -267,7 +274,7 @@ def _fit_log_normal(ended: Sequence[int], unfinished: Sequence[int]) -> tuple[fl
 
 
 def _expected_length(so_far: int, longest: float, mu: float, sigma: float) -> float:
-    """The mean of a log-normal length that is known to exceed `so_far`, and is cut at `longest`."""
+    """Return the mean of a log-normal length that is known to exceed `so_far`, and is cut at `longest`."""
     start = (math.log(max(so_far, 1)) - mu) / sigma
     end = (math.log(max(longest, 1)) - mu) / sigma
     if _tail(start) < 1e-9:

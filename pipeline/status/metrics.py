@@ -1,6 +1,6 @@
-"""Prometheus metrics. Each scrape reads OUT, so they cover every rank and outlive the runs.
+"""Prometheus metrics. Each scrape reads OUT, so the metrics cover every rank and remain after the runs have ended.
 
-What is stored is a gauge, since `remove`, quarantine and --retry-rejected lower it.
+Counts of stored data are gauges and not counters, because `remove`, quarantine and --retry-rejected can lower them.
 """
 
 import logging
@@ -30,7 +30,7 @@ class Collector:
     config: Mapping[str, Dataset] | None = None
 
     def collect(self) -> Iterator[Metric]:
-        """Where OUT cannot be read there are no samples, and the shipped rules alert on that."""
+        """Yield the metrics. If OUT cannot be read, yield none, which the Eagle3NoMetrics alert reports."""
         try:
             status = read_status(self.out, self.names, self.config)
             yield from _of_the_runs(status.verdict.state, status.beats)
@@ -41,7 +41,7 @@ class Collector:
 
 @contextmanager
 def serving(collector: Collector, port: int) -> Iterator[str]:
-    """Yields the URL."""
+    """Serve the collector's metrics on loopback during the block, and give the block their URL."""
     registry = CollectorRegistry()
     registry.register(collector)
     try:
@@ -63,7 +63,7 @@ def _of_the_runs(state: State, beats: Sequence[Beat]) -> Iterator[Metric]:
         labels = (server["url"], str(server["rank"]))
         phases.update({(*labels, phase): int(phase == server["phase"]) for phase in Phase})
         in_flight[labels] += server["in_flight"]
-    yield _metric("server_phase", "Live runs that hold the server in this phase.", ["server", "rank", "phase"], phases)
+    yield _metric("server_phase", "Live runs that see the server in this phase.", ["server", "rank", "phase"], phases)
     yield _metric("server_requests_in_flight", "Requests that the server has open.", ["server", "rank"], in_flight)
 
 

@@ -1,10 +1,11 @@
-"""The screen of `status`: the counts, the forecast and the state. Only the forecast says how much time is left."""
+"""Lay out what `status` prints: the counts, the forecast and the job's state."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 from pipeline.core.text import counted, one_line, table
 from pipeline.planning.counts import Counts
 from pipeline.status.forecast import Estimate, Forecast, Needs
+from pipeline.status.rates import Rates, rates_of
 from pipeline.status.state import Status
 
 COUNTS = ("dataset", "planned", "done", "rejected", "pending", "rows", "tokens", "reasoning", "truncated", "tokens/s")
@@ -12,21 +13,22 @@ NEEDS = ("dataset", "conversations", "tokens", "loss share", "hours", "disk")
 
 
 def describe(status: Status) -> str:
-    parts = (_progress(status.counts), _outlook(status.forecast(), status.counts), status.verdict.message)
+    forecast, counts = status.forecast(), status.counts
+    parts = (_progress(counts, rates_of(counts, forecast)), _outlook(forecast, counts), status.verdict.message)
     return "\n\n".join(filter(None, parts))
 
 
-def _progress(counts: Mapping[str, Counts]) -> str:
-    """The table, and under it what was rejected, cut short or thrown away."""
-    rows = [_counts_row(name, [c]) for name, c in counts.items()]
+def _progress(counts: Mapping[str, Counts], rates: Mapping[str, Rates]) -> str:
+    """Return the table of counts, followed by notes on what was rejected, cut short or discarded."""
+    speeds = {name: own.tokens_per_second or 0 for name, own in rates.items()}
+    rows = [_counts_row(name, [c], speeds[name]) for name, c in counts.items()]
     if len(rows) > 1:
-        rows.append(_counts_row("total", list(counts.values())))
+        rows.append(_counts_row("total", list(counts.values()), sum(speeds.values())))
     notes = [f"{one_line(name)} {note}" for name, c in counts.items() for note in _notes(c)]
     return "\n".join([table(COUNTS, rows), "", *notes]).rstrip()
 
 
-def _counts_row(name: str, parts: Sequence[Counts]) -> tuple[object, ...]:
-    speed = _speed(parts)
+def _counts_row(name: str, parts: Sequence[Counts], speed: float) -> tuple[object, ...]:
     return (
         name,
         sum(c.planned for c in parts),
@@ -45,12 +47,6 @@ def _reasoning_share(parts: Sequence[Counts]) -> str:
     known = [(c.reasoning_share, c.completion_tokens) for c in parts if c.reasoning_share is not None]
     tokens = sum(weight for _, weight in known)
     return f"{sum(share * weight for share, weight in known) / tokens:.0%}" if tokens else "-"
-
-
-def _speed(parts: Sequence[Counts]) -> float:
-    """Datasets are generated side by side, so their speeds add up. Those that are finished no longer count."""
-    at_work = [c for c in parts if c.pending or len(parts) == 1]
-    return sum(c.tokens_per_second or 0 for c in at_work)
 
 
 def _notes(c: Counts) -> list[str]:
@@ -74,7 +70,7 @@ def withheld_note(counts: Counts) -> str:
 
 
 def _outlook(forecast: Forecast, counts: Mapping[str, Counts]) -> str:
-    """Empty where the whole job is done."""
+    """Return the forecast as text, or an empty string if the whole job is done or there is no forecast yet."""
     total = forecast.total
     if not total:
         return ""
@@ -87,7 +83,7 @@ def _outlook(forecast: Forecast, counts: Mapping[str, Counts]) -> str:
     lines = [f"Forecast for the whole job, from {total.sampled:,} conversations, with 90% ranges:", table(NEEDS, rows)]
     lines.append(_left_out(forecast, "Left out, because too few of their conversations have ended"))
     if total.unfinished:
-        lines.append(f"It allows for {total.unfinished:,} unfinished conversations, whose lengths are guessed.")
+        lines.append(f"The sample includes {total.unfinished:,} unfinished conversations, whose lengths are estimated.")
     if total.hours_left and forecast.tokens_per_second:
         speed = f"{forecast.tokens_per_second:,.0f} tokens/s"
         lines.append(f"Hours left: {_with_range(total.hours_left, _plain)}, at the last run's best speed of {speed}.")
@@ -119,7 +115,7 @@ def _with_range(estimate: Estimate, shown: Callable[[float], str]) -> str:
 
 
 def _plain(value: float) -> str:
-    """Two significant digits, which is as much as a forecast has."""
+    """Format a number with two significant digits, because a forecast is no more precise than that."""
     rounded = float(f"{value:.2g}")
     return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:.4f}".rstrip("0").rstrip(".")
 

@@ -1,4 +1,4 @@
-"""The state of a job, from its files and the heartbeats of its runs. `status`, its metrics and Python all read this."""
+"""Read the state of a job from its files and its runs' heartbeats, for `status`, the metrics and the Python API."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -13,6 +13,7 @@ from pipeline.core.text import command_line, one_line
 from pipeline.planning.counts import Counts, count, count_to_generate, has_bad_plan
 from pipeline.planning.plan import differences, read_plan
 from pipeline.status.forecast import Forecast, forecast
+from pipeline.status.rates import rates_of
 from pipeline.store.heartbeat import Beat, read_beats
 from pipeline.store.inventory import Inventory, take_inventory
 from pipeline.store.layout import Folder, chosen_folders
@@ -37,17 +38,19 @@ class Status:
     beats: list[Beat]
     inventories: dict[str, Inventory]
     counts: dict[str, Counts]
-    beyond: dict[str, int]  # the conversations that no run has asked for yet; 0 for a dataset that was never run
+    beyond: dict[str, int]  # how many conversations no run has asked for yet; 0 for a dataset that was never run
 
     def forecast(self) -> Forecast:
         return forecast(self.out, self.inventories, self.counts, self.beyond)
 
     def as_json(self) -> dict[str, Any]:
+        outlook = self.forecast()
+        rates = rates_of(self.counts, outlook)
         return {
             "state": str(self.verdict.state),
             "message": self.verdict.message,
-            "datasets": {name: asdict(counts) for name, counts in self.counts.items()},
-            "forecast": asdict(self.forecast()),
+            "datasets": {name: asdict(counts) | asdict(rates[name]) for name, counts in self.counts.items()},
+            "forecast": asdict(outlook),
             "servers": servers_of(self.beats),
         }
 
@@ -55,7 +58,11 @@ class Status:
 def read_status(
     out: Path, names: Sequence[str] | None = None, config: Mapping[str, Dataset] | None = None, more: Sequence[str] = ()
 ) -> Status:
-    """With a `config`, all that it asks for counts as work. Datasets in `more` are only named as not started."""
+    """Read the status of the datasets that `names` chooses, or of all datasets in OUT.
+
+    Everything that `config` asks for counts as work that is left. Datasets in `more` that OUT does not have yet are
+    only mentioned, and do not keep the job from being finished.
+    """
     folders, configured = chosen_folders(out, names), config or {}
     inventories = {folder.name: take_inventory(folder) for folder in folders}
     counts, beyond, additions = {}, {}, []
@@ -77,7 +84,8 @@ def read_status(
             beyond[name] = 0
             additions.append(f"the dataset {name}")
     beats = read_beats(out)
-    # A heartbeat does not say which datasets its run writes, and a run of an earlier release has none. Locks do.
+    # A dataset's locks show whether a run is writing it. A heartbeat does not name its run's datasets, so it counts
+    # only when the question is about all of OUT.
     is_going = any(c.running for c in counts.values()) or (not names and any(beat.is_alive for beat in beats))
     has_work = any(_has_work(folder, counts[folder.name]) for folder in folders)
     added = one_line(", ".join(additions))
@@ -90,7 +98,7 @@ def read_status(
 
 
 def servers_of(beats: Sequence[Beat]) -> list[dict[str, Any]]:
-    """What each live run says of its servers. Ranks on different nodes may know theirs by the same URL."""
+    """Return an entry for each server of each live run. Ranks on different nodes may use the same URL."""
     return [
         {
             "url": one.url,
@@ -112,24 +120,27 @@ def _changes_to_plan(folder: Folder, dataset: Dataset) -> str:
 
 
 def _has_work(folder: Folder, counts: Counts) -> bool:
-    """A dataset whose prompts are yet to be planned has."""
+    """Return whether a dataset has conversations to generate or to seal, or has not been planned yet."""
     plan = read_plan(folder.path)
     return bool(counts.pending or counts.unsealed or not (counts.planned or (plan and plan.planned)))
 
 
 def trouble_in(beats: Sequence[Beat]) -> JobState | None:
-    """The first live run that makes no progress. One such rank is enough, since no other takes over its prompts."""
+    """Return the state of the first live run that makes no progress, or None if there is no such run.
+
+    One stuck rank holds up the whole job, because no other rank takes over its prompts.
+    """
     for beat in beats:
         if beat.is_alive and beat.is_stale:
             silence = f"has given no sign of life for {_duration(beat.age)}"
             return JobState(State.STALLED, f"{_who(beat)} {silence}. It is frozen, or cannot write to its disk.")
         if beat.is_alive and beat.state in (State.PAUSED, State.STALLED):
-            return JobState(beat.state, f"{_who(beat)} is {beat.state}: {_last_word(beat)}")
+            return JobState(beat.state, f"{_who(beat)} is {beat.state}: {_last_message(beat)}")
     return None
 
 
 def _at_rest(beats: Sequence[Beat], has_work: bool, added: str, is_configured: bool) -> JobState:
-    """`added` is what the whole job has beyond what runs have asked for."""
+    """Return the state when no run is going. `added` describes the work that no run has asked for yet."""
     adds = [f"The config adds {added}."] if added and is_configured else []
     if has_work:
         ended = [_how_it_ended(beat) for beat in beats if not beat.is_alive]
@@ -155,13 +166,13 @@ def _who(beat: Beat) -> str:
     return f"{name} (process {beat.pid} on {one_line(beat.host)})"
 
 
-def _last_word(beat: Beat) -> str:
+def _last_message(beat: Beat) -> str:
     return one_line(" ".join(beat.message.split()))
 
 
 def _how_it_ended(beat: Beat) -> str:
     if beat.state == State.STOPPED:
-        return f"{_who(beat)} stopped {_duration(beat.age)} ago: {_last_word(beat)}"
+        return f"{_who(beat)} stopped {_duration(beat.age)} ago: {_last_message(beat)}"
     return f"{_who(beat)} was killed {_duration(beat.age)} ago, or this is a copy of its OUT."
 
 

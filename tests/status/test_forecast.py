@@ -3,20 +3,23 @@
 import asyncio
 import json
 import math
+from dataclasses import replace
 from random import Random
 from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
 import yaml
+from storing import plan_of, reject, row, store, write
 
 from lab.standin import language
 from lab.standin.engine import Hardware
 from pipeline.core.records import Share
 from pipeline.run import events, meter
 from pipeline.status.forecast import Estimate, mean_length
+from pipeline.store.layout import Folder
 from pipeline.store.speed import read_speed, write_speed
-from support import on_prompts, questions, until, write_jsonl
+from support import Project, on_prompts, questions, until, write_jsonl
 
 SIZES = {"a": 1000, "b": 1500, "c": 800}
 
@@ -58,7 +61,7 @@ def test_a_trial_foretells_the_tokens_and_the_disk_of_the_whole_job(project, ser
     write_speed(project.out, Share(), 10)
     forecast, said = forecast_of(project), project("status").out
     project.run()
-    total, tokens = forecast["total"], sum(row["completion_tokens"] for row in project.rows())
+    total, tokens = forecast["total"], sum(one["completion_tokens"] for one in project.rows())
     assert {name: needs["conversations"] for name, needs in forecast["datasets"].items()} == {"a": 240, "b": 80}
     assert total["tokens"]["low"] < tokens < total["tokens"]["high"] < 1.3 * tokens
     assert forecast["datasets"]["a"]["loss_share"] == pytest.approx(0.75, abs=0.05)
@@ -71,6 +74,7 @@ def test_a_trial_foretells_the_tokens_and_the_disk_of_the_whole_job(project, ser
     assert "Forecast" not in project("status").out
 
 
+@pytest.mark.slow
 def test_a_dataset_that_was_never_run_is_named_and_another_count_can_be_tried(project, monkeypatch):
     configure(project, {"a": 100, "b": 100}, count=50)
     project.run("--dataset", "a", "--limit", 10)
@@ -99,6 +103,7 @@ def test_whole_replies_that_are_still_out_raise_the_forecast(project, server):
     assert forecast_of(project)["total"]["tokens"]["expected"] == pytest.approx(sum(lengths), rel=0.25)
 
 
+@pytest.mark.slow
 def test_samples_that_were_added_later_are_not_taken_for_long_replies(project, server):
     server.mean_tokens = 100
     project.prompts(questions(20)).run()
@@ -129,6 +134,67 @@ def test_the_mean_is_unbiased_and_in_range_although_long_replies_are_unfinished(
         estimates.append(mean_length(ended, [500] * (50 - len(ended)), longest=16384))
     assert fmean(estimate.expected for estimate in estimates) == pytest.approx(500, rel=0.07)
     assert 0.85 <= fmean(estimate.low < 500 < estimate.high for estimate in estimates) <= 0.97
+
+
+@pytest.fixture
+def two_datasets(tmp_path):
+    """Each has 6 stored conversations of 8 output tokens. `d` has 30 pending and `e` has 10."""
+    project = Project(tmp_path)
+    for name, planned in (("d", 36), ("e", 16)):
+        store(Folder(project.out, name), (replace(row(number), dataset=name) for number in range(6)))
+        plan_of(Folder(project.out, name), range(planned))
+    return project
+
+
+def rates_of(project):
+    keys = ("tokens_per_second", "prompts_per_second", "seconds_left")
+    return {name: [project.status(name)[key] for key in keys] for name in "de"}
+
+
+def test_the_table_the_json_and_the_forecast_follow_from_the_speed_that_the_run_saved(two_datasets):
+    write_speed(two_datasets.out, Share(), 80)
+    assert rates_of(two_datasets) == {"d": pytest.approx([60, 7.5, 4]), "e": pytest.approx([20, 2.5, 4])}
+    assert 3600 * forecast_of(two_datasets)["total"]["hours_left"]["expected"] == pytest.approx(4)
+    screen = two_datasets("status").out
+    assert [line.split()[-1] for line in screen.splitlines()[1:4]] == ["60", "20", "80"]
+    assert "best speed of 80 tokens/s" in screen
+
+
+def test_a_finished_dataset_has_no_time_left_and_a_finished_job_keeps_its_speed(two_datasets):
+    write_speed(two_datasets.out, Share(), 80)
+    plan_of(Folder(two_datasets.out, "e"), range(6))
+    assert rates_of(two_datasets) == {"d": pytest.approx([80, 10, 3]), "e": [None, None, 0]}
+    plan_of(Folder(two_datasets.out, "d"), range(6))
+    assert rates_of(two_datasets) == {name: pytest.approx([40, 5, 0]) for name in "de"}
+
+
+def test_without_a_saved_speed_the_times_are_unknown_and_the_tokens_are_still_forecast(two_datasets):
+    assert rates_of(two_datasets) == {name: [None, None, None] for name in "de"}
+    total = forecast_of(two_datasets)["total"]
+    assert (total["hours"], total["hours_left"], total["tokens"]["expected"]) == (None, None, pytest.approx(52 * 8))
+    assert "Hours left" not in two_datasets("status").out
+
+
+def test_rejected_prompts_lower_the_forecast_and_discarded_tokens_raise_the_hours(two_datasets):
+    async def steps(writer):
+        for number in range(6, 12):
+            await writer.reject(reject(number))
+        writer.discard("loop", 48)
+
+    write(Folder(two_datasets.out, "d"), steps)
+    write_speed(two_datasets.out, Share(), 1)
+    needs = forecast_of(two_datasets)["datasets"]["d"]
+    # Half of the 24 pending conversations will be kept, and as many tokens are discarded as are stored.
+    assert needs["tokens"]["expected"] == pytest.approx((6 + 12) * 8)
+    assert 3600 * needs["hours_left"]["expected"] == pytest.approx(2 * 12 * 8)
+    lines = two_datasets("status").out.splitlines()
+    assert lines[3].split()[:7] == ["total", "52", "12", "6", "34", "12", "96"]
+    assert "d tokens discarded: loop 48" in lines
+
+
+def test_a_dataset_of_the_config_that_has_not_begun_is_left_out_by_name(two_datasets):
+    two_datasets.config.write_text("datasets: {d: {source: x}, e: {source: x}, later: {source: x}}")
+    assert forecast_of(two_datasets, "--config", two_datasets.config)["not_sampled"] == ["later"]
 
 
 def test_no_reply_is_expected_to_outgrow_max_tokens():

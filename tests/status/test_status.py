@@ -156,7 +156,8 @@ def test_json_has_the_servers_of_every_live_rank(half_done, beat):
     assert found == [(0, "http://a", "serving", 7), (1, "http://a", "silent", 7)]
 
 
-def test_the_table_has_a_total_and_says_what_was_thrown_away(project, server):
+@pytest.mark.slow
+def test_the_table_of_a_real_run_has_a_total_and_says_what_was_thrown_away(project, server):
     write_jsonl(project.folder / "e.jsonl", questions(3, start=10))
     project.config.write_text(yaml.dump({"datasets": {name: {"source": f"{name}.jsonl"} for name in "de"}}))
     server.faults_of = lambda body: ["empty_answer"] * (body["messages"][-1]["content"] == "Question 0")

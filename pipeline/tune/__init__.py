@@ -19,11 +19,11 @@ def _parser() -> cli.Parser:
     parser.add_out()
     add = parser.add_argument
     add("--candidates", type=cli.path, metavar="FILE", help="YAML: NAME: {flags: TEXT, env: {NAME: VALUE}}")
-    add("--minutes", type=cli.positive, default=30, metavar="M", help="of work for each candidate (default: 30)")
+    add("--minutes", type=cli.positive, default=30, metavar="M", help="minutes of work per candidate (default: 30)")
     add("--launch", default="", metavar="FLAGS", help='flags of `serve` for every candidate: --launch="--port 30001"')
     add("--drafter", type=cli.path, metavar="DIR", help="also try generating with this drafter")
     add("--fp8-kv", action="store_true", help="also try an FP8 KV cache, which changes the model's arithmetic")
-    add("--results", type=cli.path, default=Path("tuning.json"), metavar="FILE", help="lets the same command resume")
+    add("--results", type=cli.path, default=Path("tuning.json"), metavar="FILE", help="keeps results, to resume from")
     return parser
 
 

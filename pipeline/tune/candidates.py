@@ -6,11 +6,11 @@ from argparse import Namespace
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import yaml
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from pipeline import serve
 from pipeline.core.errors import UsageError
+from pipeline.core.yaml_file import read_yaml
 from pipeline.serve.launch import Launch, plan_launch
 from pipeline.serve.shown import shown_command
 
@@ -67,16 +67,10 @@ def chosen(flags: Namespace) -> list[Candidate]:
 def _read(path: Path) -> list[Candidate]:
     shape = "Write a line for each candidate, such as: roomy: {flags: --mem-fraction-static 0.92}"
     try:
-        given = yaml.load(path.read_bytes(), yaml.BaseLoader)  # every value is text, as on a command line
-        entries = TypeAdapter(dict[str, _Entry]).validate_python(given)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Check --candidates.") from None
+        entries = TypeAdapter(dict[str, _Entry]).validate_python(read_yaml(path, "--candidates", all_text=True))
     except ValidationError as error:
         first = error.errors()[0]
         raise UsageError(f"{path}: {'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}. {shape}") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)  # the error's own text quotes the line, which may hold a key
-        raise UsageError(f"{path} is not YAML{f' (line {mark.line + 1})' if mark else ''}. {shape}") from None
     if not entries:
         raise UsageError(f"{path} has no candidates. {shape}")
     for name, entry in entries.items():

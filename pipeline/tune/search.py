@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from pipeline import cli
 from pipeline.core import files
 from pipeline.core.errors import NoServerError, UsageError
@@ -18,10 +20,11 @@ from pipeline.tune.trial import JobFinished, TrialFailed, TrialSpeed, measure, r
 
 START_MINUTES = 10  # how long SGLang takes to load Kimi-K2.5
 UNLIKE_CONTEXTS = 1.3  # if two candidates' mean contexts differ by this factor, they did not do comparable work
-_OLD_SCRIPT = "scripts/launch_server.sh"  # what the launch lines in an earlier release's results call
+_OLD_SCRIPT = "scripts/launch_server.sh"  # the launch command in the results that an earlier release stored
 
 
 def search(candidates: Sequence[Candidate], flags: Namespace) -> int:
+    """Measure the candidates that have no result yet, print the ranking, and return the exit code."""
     if "--base-url" in split_flags(flags.passed_on):
         raise UsageError(
             '`tune` starts the server itself, so leave --base-url out. For another port, pass --launch="--port N".'
@@ -52,7 +55,7 @@ def search(candidates: Sequence[Candidate], flags: Namespace) -> int:
             results[candidate.launch_line] = measure(launch, flags.out, flags.passed_on, 60 * flags.minutes, log)
         except TrialFailed as failure:
             failures[candidate.name] = str(failure)
-            cli.say(f"Passed over: {failure}.")
+            cli.say(f"This candidate is skipped: {failure}.")
         except JobFinished:
             cli.say("The job is finished, so there is no work left to measure the other candidates with.")
             break
@@ -64,9 +67,9 @@ def search(candidates: Sequence[Candidate], flags: Namespace) -> int:
 
 def _read(path: Path) -> dict[str, TrialSpeed]:
     try:
-        stored = files.read_json(path).items() if path.exists() else ()
-        return {_as_launch_line(line): TrialSpeed(**speed) for line, speed in stored}
-    except (AttributeError, TypeError, ValueError):
+        stored = TypeAdapter(dict[str, TrialSpeed]).validate_python(files.read_json(path) if path.exists() else {})
+        return {_as_launch_line(line): speed for line, speed in stored.items()}
+    except ValueError:
         raise UsageError(f"{path} does not hold results of `tune`. Name another file with --results.") from None
 
 
@@ -103,7 +106,7 @@ def _verdict(measured: Sequence[tuple[Candidate, TrialSpeed]]) -> list[str]:
     lines += [f"Fastest: {winner.name}. Start it with:", f"  {winner.launch_line}"]
     for each, speed in others:
         if best.tokens_per_second - speed.tokens_per_second <= (best.margin**2 + speed.margin**2) ** 0.5:
-            lines.append(f"{each.name} may be as fast. More --minutes, with new --results, would tell.")
+            lines.append(f"{each.name} may be as fast. To find out, raise --minutes and name a new --results file.")
         elif best.context and speed.context and speed.context > UNLIKE_CONTEXTS * best.context:
-            lines.append(f"{each.name} had longer replies, whose tokens cost more. More --minutes evens that out.")
+            lines.append(f"{each.name} had longer replies, whose tokens cost more. Raise --minutes to even that out.")
     return lines

@@ -26,7 +26,7 @@ from pipeline.serve.launch import Launch
 from pipeline.store.layout import all_folders
 
 WARM_UP = 1 / 3  # the share of the time that is not measured
-WINDOWS, STUDENTS_T = 6, 2.571  # the rest is measured in six windows, which give a 95% interval
+WINDOWS, STUDENTS_T = 6, 2.571  # the rest is measured in six windows; Student's t for them gives a 95% interval
 DEAD_AFTER = 600  # the run gives up after this many seconds without a fit server
 
 
@@ -41,7 +41,7 @@ class JobFinished(Exception):
 @dataclass(frozen=True)
 class TrialSpeed:
     tokens_per_second: float  # what OUT gained, in rows and in unfinished replies
-    margin: float
+    margin: float  # half the width of the speed's 95% interval
     running: float | None  # the mean number of running replies that the server reported
     context: float | None  # the mean number of tokens in the KV pool for each running reply
 
@@ -51,6 +51,7 @@ def run_command(out: Path, flags: Sequence[str]) -> list[str]:
 
 
 def measure(launch: Launch, out: Path, flags: Sequence[str], seconds: float, log: Path) -> TrialSpeed:
+    """Start a candidate's server, run the job on it for `seconds`, stop both, and return the speed."""
     command = [*run_command(out, flags), "--base-url", launch.url, "--wait", str(DEAD_AFTER), "--grace", "0"]
     with process.running(launch, log) as server:
         try:
@@ -113,6 +114,6 @@ def _why_it_ended(code: int, launch: Launch) -> Exception:
     if code == 0:
         return JobFinished()
     if code == UsageError.exit_code:
-        return UsageError("The run was refused: see above. No other candidate would change that.")
+        return UsageError("`run` refused the job, for the reason given above. Other server settings would not help.")
     is_up = process.is_listening(launch.host, launch.port)
     return TrialFailed(f"the run ended with exit {code}" if is_up else "the server crashed")

@@ -5,7 +5,9 @@ import json
 import pytest
 
 from pipeline.core.config import PACKAGED, load_config
-from support import command, questions
+from support import Project, command, questions
+
+SET_BY_LOADER = ("name", "base", "config")
 
 
 def assert_one_line(result, said):
@@ -54,11 +56,27 @@ def test_a_mistyped_flag(tmp_path, monkeypatch, flags, said):
         ("datasets: {d: {source: d.jsonl, count: 100000000000000000000}}", "should be less than"),
         ("datasets: {d: {source: d.jsonl, system: ' '}}", "set `drop_system: true`"),
         ('datasets: {d: {source: d.jsonl, system: "\\ud83d"}}', "datasets.d.system"),
+        ("path: x", "unknown key path. Choose from: server,"),
+        *((f"datasets: {{d: {{source: x, {key}: x}}}}", f"unknown key datasets.d.{key}.") for key in SET_BY_LOADER),
+        ("datasets: {server: {source: x, cont: 1}}", "Did you mean count?"),
+        ("generation: {max_tokens:100}", "Put a space after each colon"),
+        ("generation: {temperature: 0,7}", "write numbers without commas"),
+        ("datasets: {d: {source: d.jsonl, count: 10,000}}", "write numbers without commas"),
+        ("generation: {temperature: off}", "expected a number"),
+        ("datasets: {d: {source: x, subset: no}}", "Put it in quotes"),
+        ("variants: {share: 1}", "must be a list"),
+        ("generation: {extra_body: {seed: 99999999999999999999999}}", "can be sent as JSON"),
+        ("datasets: {d: {source: d.jsonl, seed: 99999999999999999999999}}", "datasets.d.seed"),
+        ('datasets: {d: {source: d.jsonl, licence: "\\ud83d"}}', "datasets.d.licence"),
+        pytest.param("samples: 0x" + "f" * 5000, "far too large", id="thousands of digits"),
+        ("{exclude: ~no-such-user/x, datasets: {d: {source: d.jsonl}}}", "does not exist"),
+        ("samples: !!bool maybe", "is not YAML"),
         ("- a list", "must be a mapping"),
         ("", "lists no datasets"),
     ],
 )
-def test_a_mistake_in_the_config(project, config, said):
+def test_a_mistake_in_the_config(tmp_path, config, said):
+    project = Project(tmp_path, "http://127.0.0.1:30000")  # a dry run does not connect to it
     project.prompts(questions(1)).config.write_text(config)
     assert_one_line(command("run", *project.flags("--dry-run")), said)
 
@@ -91,7 +109,15 @@ def test_aliases_and_merges_of_an_ordinary_size_work(tmp_path):
     assert [(one.source, one.count) for one in load_config(tmp_path / "c.yaml").select(None)] == [("x", 5), ("y", 5)]
 
 
-@pytest.mark.parametrize("samples", [10**9, 10**6])
+def test_a_datasets_text_stays_as_typed_and_an_empty_key_gets_its_default(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "datasets: {d: {source: x, revision: 0123456, subset: 1.10, count: , split: 2024-01-01}}"
+    )
+    dataset = load_config(tmp_path / "c.yaml").datasets["d"]
+    assert (dataset.revision, dataset.subset, dataset.split, dataset.count) == ("0123456", "1.10", "2024-01-01", None)
+
+
+@pytest.mark.parametrize("samples", [10**9, pytest.param(10**6, marks=pytest.mark.slow)])
 def test_too_many_samples_are_refused_and_not_recorded(project, server, samples):
     said = project.prompts(questions(11)).run("--samples", samples, code=2).err
     assert ("more than 10,000,000 conversations" in said, server.bodies) == (True, [])

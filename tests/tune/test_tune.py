@@ -1,4 +1,4 @@
-"""`tune`, on a stand-in that takes SGLang's place. tests/test_serve.py runs it on real SGLang."""
+"""`tune`, on a stand-in that takes SGLang's place. The tests of `serve` run it on real SGLang."""
 
 import json
 import signal
@@ -48,6 +48,8 @@ def test_no_default_candidate_forces_the_protocol_that_needs_nvlink():
         "",
         "- a",
         "a: {flag: x}",
+        "a: {flags: --slots 1}\na: {flags: --slots 2}",
+        pytest.param("[" * 600, id="nested too deeply"),
         "a: {env: {TP: 4}}",
         "a: {flags: --tp-size none}",
         f"a: [--api-key {KEY}",
@@ -69,6 +71,25 @@ def test_a_key_outside_launch_is_refused_without_being_repeated():
 def test_a_server_that_is_already_running_is_left_alone(server, tmp_path):
     result = command("tune", f"--launch=--port {server.url.rpartition(':')[2]}", "--results", tmp_path / "r.json")
     assert (result.code, "is in use" in result.err, answers(f"{server.url}/health")) == (2, True, True)
+
+
+def test_results_that_tune_did_not_write_are_refused(tmp_path):
+    speed = {"tokens_per_second": "fast", "margin": 1.0, "running": None, "context": None}
+    (tmp_path / "r.json").write_text(json.dumps({"python -m pipeline.serve": speed}))
+    (tmp_path / "c.yaml").write_text("only: {}")
+    result = command("tune", "--candidates", tmp_path / "c.yaml", "--results", tmp_path / "r.json")
+    assert (result.code, "does not hold results" in result.err) == (2, True)
+
+
+def test_stored_results_are_ranked_and_a_close_second_is_named(tmp_path):
+    (tmp_path / "c.yaml").write_text("slow: {flags: --a}\nfast: {flags: --b}\nclose: {flags: --c}")
+    results = {
+        f"python -m pipeline.serve {flag}": {"tokens_per_second": speed, "margin": 3, "running": 4, "context": 300}
+        for flag, speed in {"--a": 50, "--b": 100, "--c": 96}.items()
+    }
+    (tmp_path / "r.json").write_text(json.dumps(results))
+    said = command("tune", "--candidates", tmp_path / "c.yaml", "--results", tmp_path / "r.json").out
+    assert [text in said for text in ("Fastest: fast.", "close may be as fast", "slow may")] == [True, True, False]
 
 
 def test_results_of_the_previous_release_are_kept_and_lose_their_keys(tmp_path):

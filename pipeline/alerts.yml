@@ -8,7 +8,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Work is pending, and the run is dead, frozen or gets no tokens.
-          description: "`python -m pipeline.status --check` says which."
+          description: "`python -m pipeline.status --check` says which of these it is."
 
       - alert: Eagle3Paused
         expr: eagle3_job_state{state="paused"} == 1
@@ -16,7 +16,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The run has no fit server.
-          description: "`python -m pipeline.status --check` says what to mend."
+          description: "`python -m pipeline.status --check` says what is wrong with the servers."
 
       - alert: Eagle3RejectRate
         expr: |

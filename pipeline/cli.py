@@ -1,4 +1,7 @@
-"""What the commands share. This module imports nothing heavy, so that --help is instant."""
+"""The flags, the printing and the error handling that all commands share.
+
+This module imports nothing heavy, so that --help is instant.
+"""
 
 import argparse
 import errno
@@ -7,6 +10,7 @@ import json
 import logging
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +21,7 @@ from pipeline import __version__
 from pipeline.core.errors import INTERRUPTED, Interrupted, PipelineError, UsageError, explain_os_error
 from pipeline.core.text import DEFAULT_OUT, printable
 
-LARGEST_NUMBER = 10**15  # of any flag. NumPy and floats hold every whole number up to this one exactly.
+LARGEST_NUMBER = 10**15  # the limit for any flag; NumPy and floats hold every whole number up to it exactly
 
 
 class Parser(argparse.ArgumentParser):
@@ -41,11 +45,11 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--dataset", nargs="+", action="extend", metavar="NAME", help="default: all")
 
     def add_choice(self) -> None:
-        add = self.add_argument_group("which conversations (all that is given must hold)").add_argument
-        add("ids", nargs="*", type=words, metavar="ID", help="of a row or a conversation, or its start")
-        add("--matching", type=words, metavar="TEXT", help="in a prompt or a reply, whatever its case and spacing")
-        add("--model", type=words, metavar="NAME", help="those that this model had a part in")
-        add("--superseded", action="store_true", help="those whose prompt has left the plan")
+        add = self.add_argument_group("which conversations (every condition that is given must hold)").add_argument
+        add("ids", nargs="*", type=words, metavar="ID", help="the id of a row or a conversation, or its start")
+        add("--matching", type=words, metavar="TEXT", help="text in a prompt or a reply, in any case and spacing")
+        add("--model", type=words, metavar="NAME", help="conversations with a reply from this model")
+        add("--superseded", action="store_true", help="conversations whose prompt has left the plan")
 
     def add_audit(self) -> None:
         add = self.add_argument_group("another tool's rows").add_argument
@@ -90,18 +94,19 @@ class Parser(argparse.ArgumentParser):
 
     def add_sampling(self) -> None:
         add = self.add_argument_group("sampling (default: the config's)").add_argument
-        add("--max-tokens", type=whole(1), metavar="N", help="per reply")
+        add("--max-tokens", type=whole(1), metavar="N", help="the most tokens that one reply may have")
         add("--temperature", type=number(0), metavar="T", help="0 is greedy")
         add("--reasoning", choices=("required", "none"), help="none turns thinking off")
 
 
 def sampling_flags(flags: argparse.Namespace) -> dict[str, object]:
-    """The generation keys that `Parser.add_sampling` was given."""
+    """Return the flags of `Parser.add_sampling` that the user gave, as keys of the config's `generation`."""
     given = {key: getattr(flags, key) for key in ("max_tokens", "temperature", "reasoning")}
     return {key: value for key, value in given.items() if value is not None}
 
 
 def path(text: str) -> Path:
+    """Parse a flag's path and expand its ~. The path need not exist."""
     try:
         named = Path(text).expanduser()
     except RuntimeError:
@@ -125,8 +130,10 @@ def words(text: str) -> str:
 
 
 def whole(least: int, most: int = LARGEST_NUMBER) -> Callable[[str], int]:
+    """Return a parser for a flag that takes a whole number from `least` to `most`."""
+
     def parse(text: str) -> int:
-        is_whole = text.replace("_", "").isdecimal()
+        is_whole = re.fullmatch(r"\d+(_\d+)*", text)
         if not is_whole or not least <= int(text) <= most:
             has_room = most == LARGEST_NUMBER and not (is_whole and int(text) > most)
             wanted = f"of {least} or more" if has_room else f"from {least} to {most}"
@@ -166,12 +173,12 @@ def number(least: float, most: float = sys.float_info.max) -> Callable[[str], fl
 
 
 def say(text: str = "") -> None:
-    """Print a result. Control characters from a server, a source or a path are shown, and not obeyed."""
+    """Print a result. Control characters are spelled out, so that outside text cannot control the terminal."""
     print(printable(text), flush=True)
 
 
 def warn(text: str) -> None:
-    """Like `say`, on stderr."""
+    """Print to stderr, in the same way as `say`."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -229,7 +236,7 @@ def execute(parser: Parser, command: Callable[[argparse.Namespace], int], argv: 
     except PipelineError as error:
         warn(str(error) if isinstance(error, Interrupted) else f"error: {error}")
         return error.exit_code
-    except BrokenPipeError:  # piped into `head`
+    except BrokenPipeError:  # the reader of stdout, such as `head`, has stopped reading
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:

@@ -1,1 +1,1 @@
-"""The vocabulary and the plumbing that every other package uses."""
+"""The records, the config, the errors and the file helpers that every other package uses."""

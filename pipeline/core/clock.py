@@ -1,4 +1,4 @@
-"""The clock of all scheduling. It is the event loop's, so the simulator's loop brings its own time."""
+"""The clock that all scheduling uses. It reads the event loop's time, so that the simulator can supply its own."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""The errors that end a command. Each message names its cause and its cure, and each class its exit code."""
+"""The errors that end a command. Each class has an exit code, and each message says what is wrong and what to do."""
 
 import difflib
 import errno
@@ -26,7 +26,7 @@ class NoServerError(PipelineError):
 
 
 class Interrupted(PipelineError):
-    """Ctrl-C or SIGTERM."""
+    """The command was stopped by Ctrl-C or another signal."""
 
     exit_code = INTERRUPTED
 
@@ -48,7 +48,7 @@ def explain_os_error(error: OSError) -> str:
 
 
 def suggest(typed: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else lists them all."""
+    """Return a sentence that offers the known name nearest to `typed`, or lists all known names if none is near."""
     names = {name.lower(): name for name in known}
     if near := difflib.get_close_matches(typed.lower(), names, n=1):
         return f"Did you mean {names[near[0]]}?"

@@ -92,7 +92,7 @@ def temporary_path(path: Path) -> Path:
 
 @contextmanager
 def writing_temporary(path: Path) -> Iterator[BinaryIO]:
-    """Write `path` under its temporary name, down to the disk. `publish` makes it visible."""
+    """Open `path` for writing under its temporary name, and fsync it afterwards. `publish` gives it its real name."""
     try:
         with temporary_path(path).open("wb") as file:
             yield file
@@ -110,7 +110,10 @@ def publish(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Readers see the old file or the whole new one. One writer at a time: hold a lock or use a unique name."""
+    """Open a file that replaces `path` when the block ends, so that readers see the old file or the whole new file.
+
+    Only one process may write a path at a time, so hold a lock or use a unique name.
+    """
     with writing_temporary(path) as file:
         yield file
     publish(path)
@@ -140,12 +143,12 @@ def with_checksum(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_checked(path: Path) -> dict[str, Any] | None:
-    """What `with_checksum` was given, or None where the file is missing or has changed."""
+    """Return the body of a JSON file that was written `with_checksum`, or None if the file is missing or damaged."""
     return _checked(read_json(path))
 
 
 def parse_checked(line: bytes) -> dict[str, Any] | None:
-    """Like `read_checked`, for one line."""
+    """Return the body of one JSON line that was written `with_checksum`, or None if the line is damaged."""
     try:
         return _checked(orjson.loads(line))
     except ValueError:

@@ -20,11 +20,11 @@ def new_folder(to: Path, why_new: str, last_check: Callable[[], None] = lambda: 
         try:
             if final.exists() and (not final.is_dir() or any(final.iterdir())):
                 raise UsageError(f"{to} exists, and {why_new}. Remove it, or pass another --to.")
-            shutil.rmtree(temporary, ignore_errors=True)  # left by a command that was killed
+            shutil.rmtree(temporary, ignore_errors=True)  # a command that was killed may have left this folder
             temporary.mkdir()
             yield temporary
             for path in (*temporary.rglob("*"), temporary):
-                files.sync_directory(path)  # it syncs a file as well
+                files.sync_directory(path)  # despite its name, this function also syncs a file
             last_check()
             files.publish(final)
         finally:

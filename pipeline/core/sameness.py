@@ -1,4 +1,4 @@
-"""When two texts, or two conversations, count as the same: case, spacing and punctuation are ignored.
+"""Decide whether two texts, or two conversations, count as the same. Case, spacing and punctuation are ignored.
 
 OUT and exports store hashes of these words, so neither function may change.
 """

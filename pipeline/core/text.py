@@ -16,18 +16,18 @@ def printable(text: str) -> str:
 
 
 def one_line(value: object) -> str:
-    """Like `printable`, for a table cell or a name, where a line break would start a new row."""
+    """Return `printable` text with its line breaks and tabs spelled out too, for a table cell or a name."""
     return printable(str(value)).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def command_line(name: str, out: Path, *flags: str) -> str:
-    """A command for the user to copy."""
+    """Return a pipeline command on `out`, quoted so that the user can paste it into a shell."""
     where = () if out == DEFAULT_OUT else ("--out", str(out))
     return shlex.join(["python", "-m", f"pipeline.{name}", *where, *flags])
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns: numbers and shares to the right, words to the left."""
+    """Return a text table in which numbers are aligned to the right and words to the left."""
     cells = [
         list(header),
         *([f"{cell:,}" if isinstance(cell, int) else one_line(cell) for cell in row] for row in rows),
@@ -42,4 +42,5 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def counted(counts: Mapping[str, int]) -> str:
+    """Return counts as text, the largest first: "loop 12, garbage 3"."""
     return ", ".join(f"{name} {count:,}" for name, count in sorted(counts.items(), key=lambda item: -item[1]))

@@ -23,14 +23,14 @@ def _parser() -> cli.Parser:
     add("--dataset", metavar="NAME", help="the dataset to add to (default: the first file's stem)")
     add("--config", type=cli.path, metavar="FILE", help="default: ./datasets.yaml, else the packaged one")
     add = parser.add_argument_group("the model that wrote the rows").add_argument
-    add("--tokenizer", required=True, metavar="NAME", help="its Hub id, or its folder")
+    add("--tokenizer", required=True, metavar="NAME", help="the model's Hub id, or its folder")
     add("--trust-remote-code", action="store_true", help="let the tokenizer run its own code, as Kimi's must")
-    add("--model", metavar="NAME", help="its name on the server (default: that of --tokenizer)")
+    add("--model", metavar="NAME", help="the model's name on the server (default: the name of --tokenizer)")
     add(
         "--accept-changes", action="store_true", help="add to OUT although the model, template or thinking mode differs"
     )
     add = parser.add_argument_group("the prompt").add_argument
-    add("--column", metavar="NAME", help="the column that holds it (default: recognised)")
+    add("--column", metavar="NAME", help="the column that holds the prompt (default: found by its name)")
     add("--template", metavar="TEXT", help='the user message from columns: "{passage}\\n\\n{question}"')
     parser.add_ignore_column()
     parser.add_keep_secrets()
@@ -39,7 +39,11 @@ def _parser() -> cli.Parser:
 
 
 def _dataset(flags: Namespace) -> "Dataset":
-    """A configured dataset gives its generation settings. The file says how its rows are read."""
+    """Return the dataset to add to.
+
+    If the config has a dataset of that name, its generation settings apply. How the rows are read is decided by the
+    file and the flags, and not by that dataset's source.
+    """
     from pipeline.core.config import checked_name, load_config
 
     config = load_config(flags.config, {"reasoning": flags.reasoning} if flags.reasoning else {})
@@ -82,7 +86,7 @@ def _summarise(flags: Namespace, dataset: "Dataset", auditor: "Auditor", taken: 
     from pipeline.validate import findings
 
     for audit in auditor.audits:
-        cli.say("\n".join(findings.describe(audit, flags.lines)))
+        cli.say("\n".join(findings.describe(audit, flags.lines, taken.model)))
     cli.say(
         f"Ingested {taken.conversations:,} conversations ({taken.rows:,} rows) into "
         f"{one_line(flags.out / dataset.name)}, as retokenized rows of {one_line(taken.model)}."

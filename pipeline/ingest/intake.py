@@ -34,12 +34,12 @@ from pipeline.store.writer import Writer
 from pipeline.validate.audit import Auditor, Flaw
 from pipeline.validate.foreign_rows import ForeignRow, PromptReader
 
-BATCH = 64  # rows that share one fsync
+BATCH = 64  # this many rows are written with one fsync
 
 
 @dataclass(frozen=True)
 class Destination:
-    """Where the rows go, and whose they are."""
+    """Where the rows go, and which model wrote them."""
 
     out: Path
     dataset: Dataset
@@ -49,13 +49,19 @@ class Destination:
 
     @property
     def name(self) -> str:
-        """The model's name. Of a tokenizer's folder only the last part counts, since the card may be published."""
+        """Return the model's name.
+
+        If the name comes from a tokenizer's folder, only the last part of the path is used. The name appears in an
+        export's dataset card, which may be published.
+        """
         folder = Path(self.tokenizer)
         return self.model or (folder.resolve().name if folder.is_dir() else self.tokenizer)
 
 
 @dataclass
 class Taken:
+    """What an ingest has stored, and how many conversations it has left out."""
+
     model: str = ""
     conversations: int = 0
     rows: int = 0
@@ -64,6 +70,8 @@ class Taken:
 
 
 class _Refused(Exception):
+    """A row cannot be ingested, for the reason in `problem`."""
+
     def __init__(self, problem: str) -> None:
         self.problem = problem
 
@@ -77,7 +85,7 @@ class Intake:
         self._prompts = PromptReader(target.dataset)
         self._retokenizer = Retokenizer(renderer, target.dataset.generation)
         self._template, _ = renderer.render(template_request())
-        self._names: list[str | None] = []  # of the model, as a row may give them
+        self._names: list[str | None] = []  # the names by which a row's `model` column may refer to the model
 
     async def run(self) -> None:
         target = self._target
@@ -101,7 +109,7 @@ class Intake:
         self._auditor.finish()
 
     def _admit(self, settings: Settings) -> None:
-        """Hold the tokenizer and the model's name to what OUT has, or record them in an OUT that is new."""
+        """Check that the tokenizer and the model's name match those of OUT, and record them and the source in OUT."""
         target = self._target
         known = [Identity(**identity) for identity in settings.identities]
         same_template = [identity for identity in known if identity.template == self._template]
@@ -122,6 +130,7 @@ class Intake:
         note_config(about, target.dataset)
 
     def _refuse_unless_new(self, known: list[Identity], same_template: list[Identity]) -> None:
+        """Raise UsageError if OUT already belongs to a model, so that rows of two models do not mix."""
         target = self._target
         if same_template:
             model = same_template[0].model
@@ -142,7 +151,7 @@ class Intake:
             )
 
     def _new_conversations(self, writer: Writer) -> Iterator[list[Row]]:
-        """The rows to add, for each good conversation that OUT does not have yet."""
+        """Yield the rows of each good conversation that OUT does not have yet."""
         inventory = take_inventory(self._folder)
         stored, gate = set(inventory.done), gate_for_prompts(self._folder.out, self._target.dataset.keep_secrets)
         for audit, foreign in self._auditor.rows():
@@ -170,7 +179,7 @@ class Intake:
             yield rows
 
     def _prompt_of(self, foreign: ForeignRow) -> Prompt:
-        """The prompt of a row that passes every check which needs no token ids."""
+        """Return a row's prompt, or raise _Refused if the row fails a check that needs no token ids."""
         target = self._target
         if problem := self._auditor.problem_of(foreign):
             raise _Refused(problem)
@@ -186,6 +195,7 @@ class Intake:
         return reading.prompt
 
     def _rows(self, foreign: ForeignRow, prompt: Prompt, prompt_id: str, sample: int) -> Iterator[Row]:
+        """Yield a row with token ids for each reply of `foreign`, or raise _Refused if a reply is bad."""
         dataset = self._target.dataset
         conversation = Conversation(prompt, max_turns=len(foreign.replies))
         ending = None
@@ -195,7 +205,7 @@ class Intake:
             if reply.cut and (reply.tool_calls or dataset.generation.on_truncation == "drop"):
                 raise _Refused(Reason.TRUNCATED)
             try:
-                (reply.reasoning + reply.content).encode()  # half an emoji cannot be stored
+                (reply.reasoning + reply.content).encode()  # this raises for a lone surrogate, which cannot be stored
                 completion = self._retokenizer.completion(conversation.history, prompt.tools, reply)
             except Exception:  # a template may raise anything
                 raise _Refused(Flaw.NOT_RENDERED) from None
@@ -223,5 +233,8 @@ def _names(identity: Identity) -> tuple[str, str | None]:
 
 
 def _may_be(name: str, names: list[str | None]) -> bool:
-    """SGLang's examples ask for the model "default", and it echoes that name."""
+    """Return whether a row's `model` may be the model that has these names.
+
+    "default" fits any model, because SGLang's examples send that name and the server echoes it.
+    """
     return name.strip() in ("", "default") or names_match(name.strip(), *names)

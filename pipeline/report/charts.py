@@ -22,12 +22,15 @@ class Chart:
     title: str
     note: str
     bars: list[ChartBar]
-    left: str = ""  # this and the next label the ends of the axis
+    left: str = ""  # `left` and `right` are the labels at the two ends of the x axis
     right: str = ""
 
 
 def histogram(title: str, lengths: NDArray[Any]) -> Chart:
-    """The last bin takes everything past the 99th percentile, so that one long row does not flatten the rest."""
+    """Return a histogram of lengths.
+
+    The last bin takes everything past the 99th percentile, so that one very long row does not squeeze the other bins.
+    """
     if not len(lengths):
         return Chart(title, "not known", [])
     median, p99 = np.percentile(lengths, [50, 99]).round().astype(int)
@@ -40,6 +43,7 @@ def histogram(title: str, lengths: NDArray[Any]) -> Chart:
 
 
 def throughput(times_ms: NDArray[Any], tokens: NDArray[Any]) -> Chart:
+    """Return a chart of stored tokens per second over time, from each row's time and output tokens."""
     start, end = int(times_ms.min()), int(times_ms.max())
     step_ms = max((end - start) // TIME_BINS + 1, 1000)
     rates = np.bincount((times_ms - start) // step_ms, tokens) * 1000 / step_ms

@@ -1,4 +1,4 @@
-"""The learning curve: several measured drafters against the first, and what more data would cost."""
+"""The learning curve, which compares several measured drafters with the first and says what more data would cost."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -11,18 +11,18 @@ from pipeline.measure.acceptance import Difference
 from pipeline.measure.results import Results, compare, require_alike
 
 WIDTH, HEIGHT = 640, 260
-DOUBLING = (1.8, 2.2)  # sets come in whole conversations, so their ratio is never exactly 2
+DOUBLING = (1.8, 2.2)  # ratios that count as a doubling; training sets hold whole conversations, so 2 is never exact
 
 
 @dataclass(frozen=True)
 class Point:
     name: str
     results: Results
-    gain: Difference | None  # over the baseline; None for the baseline itself
+    gain: Difference | None  # the gain over the baseline, or None for the baseline itself
 
     @property
     def loss_tokens(self) -> int:
-        """0 where `convert` did not see the export."""
+        """Return the loss tokens that the drafter was trained on, or 0 if `convert` did not see its export."""
         export = self.results.drafter.training.export
         return export.loss_tokens if export else 0
 
@@ -35,13 +35,13 @@ class Point:
 
 class Curve:
     def __init__(self, measured: Mapping[str, Results]) -> None:
-        """`measured` is by file name. The first is the baseline."""
+        """Arrange the results into lines. `measured` is keyed by file name, and its first result is the baseline."""
         (first, baseline), *others = measured.items()
         for name, results in others:
             require_alike(baseline, results, f"{first} and {name}")
         self.baseline = Point(first, baseline, None)
         self.points = [self.baseline, *(Point(name, results, compare(results, baseline)) for name, results in others)]
-        # A line joins the drafters that began from the same one and were trained beside the same holdout.
+        # A line joins the drafters that were trained from the same starting drafter and with the same holdout.
         lines: dict[object, list[Point]] = defaultdict(list)
         for point in sorted((point for point in self.points if point.loss_tokens), key=lambda one: one.loss_tokens):
             training = point.results.drafter.training
@@ -52,14 +52,17 @@ class Curve:
         self.lowest, self.highest = min(ends) - 0.02, max(ends) + 0.02
 
     def x(self, loss_tokens: int) -> float:
-        """On a scale on which each doubling is one step, with half a step to spare at each end."""
+        """Return a point's x coordinate. Each doubling is one step, and each end has half a step of margin."""
         return round(WIDTH * (log2(loss_tokens / self.sizes[0]) + 0.5) / (log2(self.sizes[-1] / self.sizes[0]) + 1), 1)
 
     def y(self, accept_length: float) -> float:
         return round(HEIGHT * (self.highest - accept_length) / (self.highest - self.lowest), 1)
 
     def verdict(self, stored_tokens: int, tokens_per_second: float | None) -> list[str]:
-        """Of the longest line. OUT holds `stored_tokens`, and was generated at that speed."""
+        """Return sentences on what the longest line's last step gained, and on what the next doubling would cost.
+
+        `stored_tokens` are the loss tokens in OUT, and `tokens_per_second` is the speed of the latest run.
+        """
         if not self.lines:
             return [
                 "No result says how many loss tokens its drafter was trained on. Run `convert` where the trainer ran, "
@@ -80,12 +83,12 @@ class Curve:
         if drafter.hidden_state_bytes and drafter.training.export:
             disk = tqdm.format_sizeof(2 * drafter.training.export.tokens * drafter.hidden_state_bytes, "B")
             said.append(f"Trained offline, it takes {disk} of hidden states.")
-        return [*said, "What it would gain cannot be told from these."]
+        return [*said, "These results cannot tell what the next doubling would gain."]
 
 
 def _hours(wanted: int, stored: int, tokens_per_second: float | None) -> str:
     if wanted <= stored:
-        return f"OUT holds {stored:,} already, before the holdout, the mix and the cut."
+        return f"OUT holds {stored:,} already, before an export's holdout, mix and --max-length take some away."
     more = f"That is {wanted - stored:,} more than OUT holds"
     if not tokens_per_second:
         return f"{more}, and no run has recorded its speed."

@@ -19,17 +19,17 @@ from pipeline.show import display
 from pipeline.store.schema import conversation_of
 
 USUAL_LENGTHS = (2048, 4096, 8192, 16384, 32768)
-SHOWN_CHARACTERS = 2000  # of one text
+SHOWN_CHARACTERS = 2000  # a longer text is shown without its middle
 
 
 @dataclass(frozen=True)
-class Cut:
-    """What `export --max-length` would do."""
+class LengthCut:
+    """What `export --max-length` would do to the rows at one length."""
 
     length: int
     rows_cut: int
     rows_dropped: int
-    share_lost: float  # of the loss tokens
+    share_lost: float  # the share of the loss tokens that would be lost
 
 
 def render(
@@ -40,7 +40,7 @@ def render(
     curve: Curve | None,
     verdict: Sequence[str],
 ) -> str:
-    """`measured` is by file name, and `verdict` is the curve's."""
+    """Return the page as HTML. `measured` is keyed by file name, and `verdict` comes from `Curve.verdict`."""
     rows = np.concatenate([dataset.rows for dataset in datasets])
     exportable = rows[~rows["barred"]]
     generated = rows[~rows["retokenized"]]  # an ingested row's time says nothing about the server
@@ -88,9 +88,9 @@ def _histograms(rows: NDArray[Any]) -> list[charts.Chart]:
     ]
 
 
-def _cut(rows: NDArray[Any], length: int) -> Cut:
-    kept = np.clip(length - rows["prompt"], 0, rows["output"])  # loss tokens of each row
-    return Cut(
+def _cut(rows: NDArray[Any], length: int) -> LengthCut:
+    kept = np.clip(length - rows["prompt"], 0, rows["output"])  # the loss tokens that each row keeps
+    return LengthCut(
         length=length,
         rows_cut=int(((kept > 0) & (kept < rows["output"])).sum()),
         rows_dropped=int((kept == 0).sum()),

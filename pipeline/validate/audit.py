@@ -1,4 +1,4 @@
-"""Hold another tool's rows to the rules that need no token ids, and keep the prompts of the bad ones."""
+"""Check another tool's rows against the rules that need no token ids, and collect the prompts of the bad rows."""
 
 import json
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ from pipeline.rules.copies import CopiedReplies, may_be_copy
 from pipeline.sources.transcript import Unusable
 from pipeline.validate.foreign_rows import ANSWER_KEYS, ForeignRow, PromptReader, check_is_file, read_foreign
 
-NAMED_COLUMNS = 30
+NAMED_COLUMNS = 30  # an error message lists about this many of a file's columns
 _WHERE = f"{', '.join(f'`{key}`' for key in ANSWER_KEYS)}, or an assistant turn of `messages` or `conversations`"
 
 
@@ -35,7 +35,7 @@ class Flaw(StrEnum):
 MEANINGS: dict[str, str] = {
     **{str(reason): meaning for reason, meaning in checks.MEANINGS.items()},
     Flaw.UNREADABLE_ROW: "the row cannot be read, so it was not judged and is not written to --write-bad",
-    Flaw.NO_REPLY: f"the row has no answer where one is read: {_WHERE}",
+    Flaw.NO_REPLY: f"the row has no answer in any of these places: {_WHERE}",
     Flaw.NO_PROMPT: "the row has no prompt that can be read: name its column with --column or --template",
     Flaw.UNCLEAR_TURNS: "it is not clear which message a reply answers: say so with --turns first or --turns last",
     Flaw.OTHER_MODEL: "the row's `model` is another model: if it is the same one, pass --model or --accept-changes",
@@ -50,8 +50,9 @@ class Audit:
 
     path: Path
     rows: int = 0
-    places: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # of the bad rows, by reason
-    unreadable: Counter[str] = field(default_factory=Counter)  # those of `unreadable_row`, by cause
+    places: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # bad rows' places, by reason
+    unreadable: Counter[str] = field(default_factory=Counter)  # the rows that cannot be read, counted by cause
+    model: str | None = None  # the first model that a bad row names in its `model` column
 
     @property
     def problems(self) -> Counter[str]:
@@ -77,7 +78,7 @@ class BadPrompts:
         self._reader = PromptReader(dataset)
 
     def add(self, row: ForeignRow) -> None:
-        """A row whose prompt is in a column of its own is kept too, since `run --column` can read it."""
+        """Keep a bad row. A row whose prompt is in an unknown column is kept too, since `run --column` can read it."""
         try:
             exchanges = self._reader.read(row).prompt.exchanges
         except Unusable:
@@ -97,7 +98,7 @@ class BadPrompts:
 
 
 class Auditor:
-    """Goes through files, and notes their bad rows. The files are only read."""
+    """Reads files and records which of their rows are bad. It never changes the files."""
 
     def __init__(self, paths: Sequence[Path], dataset: Dataset, write_bad: Path | None) -> None:
         for path in paths:
@@ -115,7 +116,10 @@ class Auditor:
         self.finish()
 
     def rows(self) -> Iterator[tuple[Audit, ForeignRow]]:
-        """Raises after a file in which no answer was found: its rows may be good, and only laid out in another way."""
+        """Yield each row with the audit of its file.
+
+        If a file has no answer at all, raise UsageError. Its rows may be good, and only laid out in an unknown way.
+        """
         for audit in self.audits:
             unread: dict[str, None] = {}  # the columns of the rows that gave no reply
             has_answers = False
@@ -136,12 +140,13 @@ class Auditor:
                 )
 
     def problem_of(self, row: ForeignRow) -> str | None:
+        """Return the name of the row's first problem, or None if the row is good."""
         if row.unreadable:
             return Flaw.UNREADABLE_ROW
         if not row.replies:
             return Flaw.NO_REPLY
         thinking = self._dataset.generation.thinking
-        # The prompt can only excuse a fault, so it is not read for a good row.
+        # Odd text is allowed if the reply quotes it from the prompt. So the prompt is read only if a rule is broken.
         reason = _broken_rule(row, thinking, "") and _broken_rule(row, thinking, self._prompts.text(row))
         return reason or (Reason.COPIED_REPLY if self._has_copied_reply(row) else None)
 
@@ -161,7 +166,10 @@ class Auditor:
         return last_user_message([message for exchange in exchanges for message in exchange.messages])
 
     def note(self, audit: Audit, row: ForeignRow, problem: str) -> None:
+        """Record that a row is bad."""
         audit.places[problem].append(row.place)
+        if not audit.model and isinstance(model := row.source.get("model"), str):
+            audit.model = model
         if self.bad_prompts and not row.unreadable:
             self.bad_prompts.add(row)
 

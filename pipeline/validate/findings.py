@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pipeline.core.families import KIMI_K2_5, THINK, family_of
 from pipeline.core.records import Reason
 from pipeline.core.text import one_line
 from pipeline.validate.audit import MEANINGS, Audit, BadPrompts, Flaw
@@ -17,7 +18,8 @@ def as_json(audit: Audit, with_lines: bool) -> dict[str, Any]:
     return {**found, "lines": lines} if with_lines else found
 
 
-def describe(audit: Audit, all_lines: bool) -> Iterator[str]:
+def describe(audit: Audit, all_lines: bool, model: str | None = None) -> Iterator[str]:
+    """Yield the lines that report one file's bad rows. `model` is the model that wrote the rows, if it is known."""
     yield f"{one_line(audit.path)}: {audit.bad_rows:,} of {audit.rows:,} rows are bad."
     for reason, places in audit.places.items():
         shown = places if all_lines else places[:SHOWN_PLACES]
@@ -27,20 +29,33 @@ def describe(audit: Audit, all_lines: bool) -> Iterator[str]:
         yield f"    {unit} {', '.join(str(_number(place)) for place in shown)}{more}"
         if reason == Flaw.UNREADABLE_ROW:
             yield from (f"    {count:,}: {cause}" for cause, count in audit.unreadable.most_common(SHOWN_PLACES))
+    yield from _advice_on_reasoning(audit, model)
+
+
+def _advice_on_reasoning(audit: Audit, model: str | None) -> Iterator[str]:
+    """Yield advice if the bad rows suggest that the server which wrote them did not separate the reasoning."""
     unsplit = audit.problems[Reason.UNSPLIT_REASONING]
     lacking = unsplit + audit.problems[Reason.EMPTY_REASONING]
-    if unsplit or 2 * lacking > audit.rows:
-        cause = "was missing or wrong" if unsplit else "was missing, or thinking was off"
-        yield f"{lacking:,} rows have no reasoning: the server's reasoning parser {cause}."
-        if unsplit:
-            yield "To keep a row whose content is REASONING</think>ANSWER, put <think> in front of it."
-        else:
-            yield "If their reasoning is in another column, rename that to `reasoning_content`: they may be good."
-        yield "Before you generate them again, restart SGLang with --reasoning-parser kimi_k2 (for Kimi-K2.5)."
+    if not unsplit and 2 * lacking <= audit.rows:
+        return
+    family = family_of(model, audit.model) or KIMI_K2_5
+    if not family.reasons and not unsplit:
+        yield f"{lacking:,} rows have no reasoning, and {family.name} writes none. Pass --reasoning none."
+        return
+    cause = "was missing or wrong" if unsplit else "was missing, or thinking was off"
+    yield f"{lacking:,} rows have no reasoning: the server's reasoning parser {cause}."
+    if unsplit:
+        yield f"To keep a row whose content is REASONING{THINK.end}ANSWER, put {THINK.start} in front of its content."
+    else:
+        yield "If their reasoning is in another column, the rows may be good: rename it to `reasoning_content`."
+    yield (
+        f"Before you generate them again, restart SGLang with --reasoning-parser {family.reasoning_parser} "
+        f"(for {family.name})."
+    )
 
 
 def next_steps(bad: BadPrompts | None, run_flags: Sequence[str]) -> Iterator[str]:
-    """How to generate the bad rows again. `run_flags` are the flags that `run` must share with this command."""
+    """Yield lines on how to generate the bad rows again. `run_flags` are this command's flags that `run` needs too."""
     if bad is None:
         yield "To generate only the bad rows again, add --write-bad bad.jsonl, and then run:"
         yield f"  {shlex.join(['python', '-m', 'pipeline.run', '--input', 'bad.jsonl', *run_flags])}"
@@ -52,7 +67,7 @@ def next_steps(bad: BadPrompts | None, run_flags: Sequence[str]) -> Iterator[str
             "--column. Otherwise take those prompts from their source."
         )
     if len(bad.turns) > 1:
-        yield "Some of them need --turns last and others do not. Without it, every user turn gets a new answer."
+        yield "Some rows need --turns last and others do not. Without that flag, every user turn gets a new answer."
     turns = ["--turns", *bad.turns] if len(bad.turns) == 1 and "all" not in bad.turns else []
     if bad.lines:
         yield "To generate them again:"

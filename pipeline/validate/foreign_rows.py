@@ -33,7 +33,7 @@ CONVERSATION_KEYS = ("conversations", "messages", "conversation")
 _REASONING_KEYS = ("reasoning_content", "reasoning")
 _REPLY_KEYS = {"content", *_REASONING_KEYS}
 _NOT_OF_THE_PROMPT = {*ANSWER_KEYS, *_REASONING_KEYS, "tool_calls", "finish_reason", "generated"}
-_FINISH_REASONS = {  # as other APIs name them
+_FINISH_REASONS = {  # other APIs' names for "stop" and "length"
     **dict.fromkeys(("end_turn", "stop_sequence", "eos", "eos_token", "tool_use", "function_call"), "stop"),
     "max_tokens": "length",
 }
@@ -41,12 +41,12 @@ _EXPORTED_ID = re.compile(r".+-([0-9a-f]{24})(?:\.(\d{1,6}))?")
 
 
 @dataclass(frozen=True)
-class Reply:
+class ForeignReply:
     reasoning: str
     content: str
     tool_calls: str | None  # JSON, in the shape that rows store
     finish_reason: str
-    question: str | None  # the user message just before it, where the row shows one
+    question: str | None  # the user message just before the reply, if the row has that message
 
     @property
     def cut(self) -> bool:
@@ -57,13 +57,13 @@ class Reply:
 class ForeignRow:
     place: str  # "line 7", or "row 7" of a Parquet file
     unreadable: str | None = None  # why the row cannot be read
-    replies: list[Reply] = field(default_factory=list)
+    replies: list[ForeignReply] = field(default_factory=list)
     source: SourceRow = field(default_factory=dict)  # the row without its reply, as `run --input` reads it
     turns: str = "all"  # the `turns` setting under which the replies answer `source`
-    is_conversation: bool = False  # the replies stand among the messages, and not beside them
+    is_conversation: bool = False  # True if the replies are turns of the messages, and not columns of their own
     exported_as: tuple[str, int] | None = None  # the prompt id and the sample, if `export` wrote the row
-    shows_answer: bool = False  # it has one of the places from which an answer is read, even if that is empty
-    columns: Sequence[str] = ()  # all of them, as the file spells them
+    shows_answer: bool = False  # True if the row has a column or a turn for an answer, even an empty answer
+    columns: Sequence[str] = ()  # the row's column names, as the file spells them
 
 
 def check_is_file(path: Path) -> None:
@@ -73,7 +73,7 @@ def check_is_file(path: Path) -> None:
 
 
 def read_foreign(path: Path, turns: str | None) -> Iterator[ForeignRow]:
-    """`turns` says which of a conversation's assistant turns are the model's; None leaves that to the row."""
+    """Yield the rows of a file. `turns` says which assistant turns the model wrote; with None, each row decides."""
     for place, raw in read_rows(str(path.absolute()), {*ANSWER_KEYS, *_REASONING_KEYS, *CONVERSATION_KEYS}, None):
         if not isinstance(raw, dict):
             yield ForeignRow(place, str(raw) if isinstance(raw, Unusable) else NOT_OBJECT)
@@ -85,7 +85,7 @@ def read_foreign(path: Path, turns: str | None) -> Iterator[ForeignRow]:
 
 
 class PromptReader:
-    """Gives a row the prompt, and so the id, that planning it would give."""
+    """Reads a row's prompt as `run` would, so that the prompt gets the same id."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._parsers = {
@@ -93,11 +93,11 @@ class PromptReader:
         }
 
     def read(self, row: ForeignRow) -> Reading:
-        """Raises Unusable."""
+        """Return the row's prompt and transcript, or raise Unusable."""
         return self._parsers[row.turns].read(row.source)
 
     def text(self, row: ForeignRow) -> str:
-        """What the row's replies may quote."""
+        """Return the prompt as one text, which the row's replies are allowed to quote."""
         try:
             turns = self.read(row).transcript.turns
         except Unusable:
@@ -140,7 +140,7 @@ def _foreign_row(place: str, raw: dict[str, Any], turns: str | None) -> ForeignR
 
 
 def _turns_of_request(row: SourceRow, key: str) -> str:
-    """A reply that stands beside a history answers the end of that history."""
+    """Return the `turns` setting for a reply in a column of its own: "last" if the row has a history, else "all"."""
     try:
         roles = [turn_of(message).role for message in listed(row.get(key, []), key)]
     except Unusable:
@@ -150,6 +150,7 @@ def _turns_of_request(row: SourceRow, key: str) -> str:
 
 
 def _conversation(place: str, row: SourceRow, source: SourceRow, key: str, turns: str | None) -> ForeignRow:
+    """Read a row whose replies are the assistant turns in its column `key`."""
     messages = [structured(message) for message in listed(row.get(key, []), key)]
     said = [turn_of(message) for message in messages]
     assistant = [index for index, turn in enumerate(said) if turn.role == "assistant"]
@@ -179,12 +180,12 @@ def _without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in message.items() if name.strip().lower() not in _REASONING_KEYS}
 
 
-def _reply(fields: SourceRow, turn: SourceTurn, question: str | None) -> Reply:
+def _reply(fields: SourceRow, turn: SourceTurn, question: str | None) -> ForeignReply:
     separate = text_of(fields.get("reasoning_content") or fields.get("reasoning")) or _reasoning_in_parts(fields)
     reasoning, content = split_think_block(turn.text)
     if separate.strip() not in ("", reasoning.strip()):  # some tools keep the reasoning in both places
         reasoning, content = separate, turn.text
-    return Reply(reasoning, content, _tool_calls(fields, turn), _finish_reason(fields), question)
+    return ForeignReply(reasoning, content, _tool_calls(fields, turn), _finish_reason(fields), question)
 
 
 def _reasoning_in_parts(message: SourceRow) -> str:
@@ -196,14 +197,14 @@ def _reasoning_in_parts(message: SourceRow) -> str:
 
 def _finish_reason(fields: SourceRow) -> str:
     written = fields.get("finish_reason", "stop")
-    if isinstance(written, dict):  # as /generate returns it
+    if isinstance(written, dict):  # SGLang's /generate returns {"type": "stop", ...}
         written = written.get("type")
     name = str(written).strip().lower()
     return _FINISH_REASONS.get(name, name)
 
 
 def _tool_calls(fields: SourceRow, turn: SourceTurn) -> str | None:
-    """Arguments that the row has as text stay as they are, since that is what the model wrote."""
+    """Return a turn's tool calls as JSON. Arguments that the row holds as text stay exactly as the model wrote them."""
     declared = structured(fields.get("tool_calls"))
     is_declared = isinstance(declared, list) and len(declared) == len(turn.calls)
     calls = []

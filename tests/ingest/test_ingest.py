@@ -87,6 +87,19 @@ def test_validate_gives_each_kind_of_reply_its_right_verdict(name):
     assert problems(REPLIES / f"{name}.jsonl") == PROBLEMS[name]
 
 
+@pytest.mark.parametrize(
+    ("model", "advice"),
+    [
+        ("Qwen/Qwen3-8B", "--reasoning-parser qwen3 (for Qwen3)"),
+        ("default", "--reasoning-parser kimi_k2 (for Kimi-K2.5 and later)"),
+        ("moonshotai/Kimi-K2-Instruct", "Kimi-K2-Instruct writes none. Pass --reasoning none."),
+    ],
+)
+def test_the_advice_on_missing_reasoning_fits_the_model_that_the_rows_name(tmp_path, model, advice):
+    path = write_jsonl(tmp_path / "old.jsonl", [{"prompt": "Add.", "content": "Five.", "model": model}])
+    assert advice in command("validate", path).out
+
+
 def test_a_think_block_in_the_content_is_reasoning_also_when_none_is_wanted():
     assert problems(REPLIES / "inline_think.jsonl", "--reasoning", "none") == {"unexpected_reasoning": 2}
 
@@ -170,6 +183,7 @@ def test_a_file_is_made_whole_by_generating_only_its_bad_rows(project, server, t
     assert "retokenized: 7 rows" in project("status").out
 
 
+@pytest.mark.slow
 def test_a_reply_beside_a_history_is_generated_again_on_that_history(project, server, tokenizer):
     def row(number, **reply):
         return {
@@ -185,7 +199,7 @@ def test_a_reply_beside_a_history_is_generated_again_on_that_history(project, se
     project.assert_complete(2)
 
 
-@pytest.mark.parametrize("reasoning", ["required", "none"])
+@pytest.mark.parametrize("reasoning", ["required", pytest.param("none", marks=pytest.mark.slow)])
 def test_exported_text_is_ingested_as_the_rows_that_it_was(tmp_path, project, monkeypatch, tokenizer, reasoning):
     project.configure(reasoning=reasoning).prompts([*questions(2), {"turns": ["One", "Two é中"]}]).run()
     # The second samples get another reply, since an export leaves copies out.
@@ -339,6 +353,7 @@ def test_run_holds_its_server_to_the_model_that_was_ingested(project, tokenizer)
     assert "not someone/other-model" in project.prompts(questions(2)).run(code=2).err
 
 
+@pytest.mark.slow
 def test_the_first_run_completes_the_identity_that_ingest_recorded(project, server, tokenizer):
     ingest(project, answered(1), tokenizer, "--model", f"someone/{MODEL.upper()}")
     project.prompts(questions(2)).run()

@@ -81,7 +81,9 @@ def with_measured(project, folder, data):
     return project("report", "--to", folder / "r.html", "--measured", folder / "measured.json")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", *(pytest.param(name, marks=pytest.mark.slow) for name in ("utf-8-sig", "utf-16"))]
+)
 def test_a_measured_drafter_is_plotted_to_scale_with_its_intervals(stored, tmp_path, encoding):
     measured = {
         "accept_length": 2.0,

@@ -1,1 +1,1 @@
-"""What the demo, the tests and the benchmarks stand on: environments, a real SGLang on the CPU, and a stand-in."""
+"""Support for the demo, the tests and the benchmarks: environments, a real SGLang on the CPU, and a stand-in server."""

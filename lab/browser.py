@@ -1,4 +1,4 @@
-"""Headless Chromium, kept off the network."""
+"""Run headless Chromium with no access to the network."""
 
 import os
 import subprocess
@@ -14,7 +14,8 @@ QUIET = (
 
 
 def chromium(*arguments: str) -> str:
-    as_root = ["--no-sandbox"] if os.geteuid() == 0 else []  # it does not start as root otherwise
+    """Run Chromium with these arguments in a new profile, and return its stdout."""
+    as_root = ["--no-sandbox"] if os.geteuid() == 0 else []  # Chromium's sandbox does not start as root
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
         flags = ["--headless", "--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={profile}"]
         line = ["chromium", *flags, *QUIET, *as_root, *arguments]

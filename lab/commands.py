@@ -1,4 +1,4 @@
-"""Running the product's commands, and programs in the other environments, from a script."""
+"""Run the product's commands, and programs in the trainers' environment, from a script."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from lab.environments import ROOT
 
 
 def finished(*command: object, **env: str) -> str:
-    """Its stdout. A failure ends the script, with what the command said."""
+    """Run a command and return its stdout. If the command fails, end the script with the command's output."""
     done = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, env={**os.environ, **env}, check=False
     )
@@ -24,34 +24,35 @@ def finished(*command: object, **env: str) -> str:
 
 
 def pipeline(name: str, *arguments: object) -> str:
+    """Run one of the product's commands, and return its stdout."""
     return finished(sys.executable, "-m", f"pipeline.{name}", *arguments)
 
 
 def in_trainers(*arguments: object) -> str:
-    """The stdout of a program in the trainers' environment. It gets one thread, and no torch.compile."""
+    """Run Python in the trainers' environment, with one thread and no torch.compile, and return its stdout."""
     env = {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
     return finished(environments.trainers(), *arguments, PYTHONDONTWRITEBYTECODE="", **env)
 
 
 def with_trainers(*arguments: object) -> Any:
-    """The JSON that a program in the trainers' environment prints last."""
+    """Run Python in the trainers' environment, and return the JSON on the last line that it prints."""
     return json.loads(in_trainers(*arguments).splitlines()[-1])
 
 
 def export(to: Path, *flags: object) -> list[str]:
-    """Exports anew. Returns the flags of the training command that it prints."""
+    """Replace the export at `to`, and return the flags of the training command that `export` prints."""
     shutil.rmtree(to, ignore_errors=True)
     return shlex.split(pipeline("export", "--to", to, *flags).splitlines()[-1])[2:]
 
 
 def train(printed: list[str], save_path: Path, *flags: object) -> str:
-    """`speculators train` on the CPU. Returns its log."""
+    """Run `speculators train` on the CPU, and return its log."""
     where = ("--save-path", save_path, "--log-dir", save_path.with_name("logs"))
     return in_trainers("-m", "lab.proof.training", *printed, *where, *flags)
 
 
 def convert(checkpoint: Path, to: Path) -> list[str]:
-    """Converts anew. Returns the drafter's flags in the launch command that it prints."""
+    """Replace the drafter at `to`, and return the drafter's flags in the launch command that `convert` prints."""
     shutil.rmtree(to, ignore_errors=True)
     (line,) = (line for line in pipeline("convert", checkpoint, "--to", to).splitlines() if "launch_server" in line)
     words = shlex.split(line)
@@ -59,6 +60,7 @@ def convert(checkpoint: Path, to: Path) -> list[str]:
 
 
 def stored_rows(out: Path) -> dict[str, dict[str, Any]]:
+    """Return all the rows in the shards of OUT, by id."""
     from pipeline.store.layout import all_folders
     from pipeline.store.shards import read_rows
 

@@ -1,4 +1,7 @@
-"""Virtual environments, made on first use. This needs only the standard library, so a bare Python can start here."""
+"""Create virtual environments on first use.
+
+This module needs only the standard library, so that a script can import it before anything is installed.
+"""
 
 import fcntl
 import hashlib
@@ -13,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 LAB = Path(os.environ.get("PIPELINE_LAB", ROOT / ".lab"))
 TORCH = "torch==2.13.0"
-# What each SGLang needs beyond, or in place of, requirements/sglang.txt.
+# The packages that each SGLang version needs in addition to, or in place of, those in requirements/sglang.txt.
 SGLANG = {
     "0.5.9": (
         *("transformers==4.57.1", "tokenizers==0.22.1", "huggingface-hub==0.36.0", "xgrammar==0.1.27"),
@@ -30,7 +33,7 @@ TRAINERS_NEED = (
 
 
 def unsupported() -> str | None:
-    """Why real SGLang cannot run here."""
+    """Return the reason why real SGLang cannot run on this machine, or None if it can."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return f"SGLang on the CPU needs Linux on x86-64, and this is {platform.system()} on {platform.machine()}."
     if not (3, 11) <= sys.version_info[:2] <= (3, 13):
@@ -39,10 +42,10 @@ def unsupported() -> str | None:
 
 
 def once(folder: Path, recipe: str, make: Callable[[], object], label: str = "") -> Path:
-    """Call `make`, unless `folder` was finished by the same recipe."""
+    """Call `make` to fill `folder`, unless an earlier call with the same `recipe` finished. Return the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     stamp, digest = folder / f".made{label}", hashlib.sha256(recipe.encode()).hexdigest()
-    with (folder / ".making").open("w") as lock:  # not .lock, which uv takes
+    with (folder / ".making").open("w") as lock:  # uv uses the name .lock itself
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not stamp.exists() or stamp.read_text() != digest:
             print(f"Setting up {os.path.relpath(folder)} ...", file=sys.stderr, flush=True)
@@ -72,7 +75,11 @@ def _install(folder: Path, *arguments: str) -> None:
 
 
 def _environment(name: str, *installs: tuple[str, ...], torch: bool = False) -> Path:
-    """Its Python. All share one torch, which comes through pip so that a configured CPU build is taken."""
+    """Create an environment, and return its Python.
+
+    The environments share one torch. It is installed with pip and not uv, so that pip's settings can choose a CPU
+    build.
+    """
     folder = LAB / name
 
     def make() -> None:
@@ -87,7 +94,7 @@ def _environment(name: str, *installs: tuple[str, ...], torch: bool = False) -> 
 
 
 def product(*extras: str) -> Path:
-    """The Python of .venv, which holds this checkout."""
+    """Install this checkout into .venv, and return that environment's Python."""
     folder, target = ROOT / ".venv", f"{ROOT}[{','.join(extras)}]" if extras else str(ROOT)
 
     def make() -> None:
@@ -99,6 +106,7 @@ def product(*extras: str) -> Path:
 
 
 def sglang(version: str = "0.5.23") -> Path:
+    """Return the Python of an environment that has this version of SGLang."""
     lines = (Path(__file__).parent / "requirements/sglang.txt").read_text().splitlines()
     pins = [*(line for line in lines if not line.startswith("#")), f"sglang=={version}", *SGLANG[version]]
     latest = {pin.partition("==")[0]: pin for pin in pins}
@@ -106,10 +114,12 @@ def sglang(version: str = "0.5.23") -> Path:
 
 
 def trainers() -> Path:
+    """Return the Python of an environment that has speculators and SpecForge."""
     return _environment("trainers", TRAINERS_NEED, ("--no-deps", *TRAINERS), torch=True)
 
 
 def router(package: str, version: str) -> Path:
+    """Return the Python of an environment that has this router."""
     return _environment(f"{package}-{version}", (f"{package}=={version}",))
 
 

@@ -1,4 +1,4 @@
-"""The time, CPU and memory of a command and its children."""
+"""Measure the time, the CPU time and the memory of a command and its children."""
 
 import os
 import subprocess
@@ -14,10 +14,11 @@ import psutil
 class Cost:
     seconds: float
     cpu_seconds: float
-    peak_mb: float  # resident, summed over the processes that ran at one time
+    peak_mb: float  # the highest resident memory, summed over the processes that ran at the same time
 
 
 def measure(*command: object) -> Cost:
+    """Run a command and return its cost. If the command fails, end the script with the command's output."""
     with tempfile.TemporaryFile() as log:
         started, peak = time.perf_counter(), 0
         child = subprocess.Popen(

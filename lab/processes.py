@@ -1,4 +1,4 @@
-"""Servers as child processes: on loopback, waited for, and stopped with everything that they started."""
+"""Run servers as child processes on loopback, wait for them, and stop them with everything that they started."""
 
 import json
 import os
@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 START_TIMEOUT = 600
-# Becomes the server, after leaving a child that ends the whole group when its stdin closes. So nothing outlives a
-# starter that is killed.
+# This script leaves a child that kills the whole process group when its stdin closes, and then becomes the server.
+# The other end of stdin is ours, so the server dies with us even if we are killed.
 _GUARD = 'exec 3<&0; (cat <&3 >/dev/null; kill -KILL 0) & exec "$@"'
 
 
 def free_port() -> int:
-    """It is outside the ranges that the kernel and Ray hand out, so it stays free while a slow server starts."""
+    """Return a free port. The kernel and Ray hand out other ports, so it stays free while a slow server starts."""
     while True:
         with socket.socket() as sock, suppress(OSError):
             sock.bind(("127.0.0.1", 20_000 + secrets.randbelow(10_000)))
@@ -29,6 +29,7 @@ def free_port() -> int:
 
 
 def fetch(url: str) -> bytes:
+    """Return the body of a GET request, which bypasses any proxy in the environment."""
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as reply:
         return reply.read()
 
@@ -38,6 +39,7 @@ def get_json(url: str) -> Any:
 
 
 def answers(url: str) -> bool:
+    """Say whether a GET request to the URL succeeds."""
     try:
         fetch(url)
     except OSError:
@@ -53,7 +55,10 @@ def running(
     log_path: Path | None = None,
     start_timeout: float = START_TIMEOUT,
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Yields the process, once `ready_url` answers. Its output is kept in `log_path`, or in LAB_SERVER_LOG."""
+    """Start a server, yield its process once `ready_url` answers, and kill the server at the end of the block.
+
+    The server's output is kept in `log_path`, or else in the file that LAB_SERVER_LOG names.
+    """
     kept = log_path or os.environ.get("LAB_SERVER_LOG")
     with Path(kept).open("w+b") if kept else tempfile.TemporaryFile() as log:
         child = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""A real SGLang server on the CPU, serving the toy model or a small real one, and the real routers in front of it."""
+"""Run a real SGLang server on the CPU, with the toy model or a small real model, and real routers in front of it."""
 
 import os
 import subprocess
@@ -20,11 +20,13 @@ ROUTERS = {"sglang-router": ("0.3.2", "sglang_router"), "smg": ("1.13.0", "smg")
 
 
 def toy_model() -> Path:
+    """Return the folder of the toy model, which is trained on first use."""
     recipe = "".join(path.read_text() for path in sorted(HERE.glob("toy_*")))
     return _made(environments.LAB / NAME, recipe, "lab.toy_model")
 
 
 def kimi_shaped() -> Path:
+    """Return the folder of the tiny model in Kimi-K2.5's shape, which is written on first use."""
     toy = toy_model()
     recipe = (HERE / "kimi_shaped.py").read_text() + (toy / "tokenizer.json").read_text()
     return _made(environments.LAB / "kimi-shaped", recipe, "lab.kimi_shaped", toy)
@@ -49,7 +51,8 @@ def hub_model(repo: str = SMOLLM2) -> Path:
     def download() -> None:
         from huggingface_hub import hf_hub_download, model_info
 
-        # File by file: snapshot_download returns the empty folder, with no error, when it cannot list the repository.
+        # Files are fetched one by one, because snapshot_download silently returns an empty folder when it cannot list
+        # the repository.
         for file in model_info(repo).siblings or ():
             if "/" not in file.rfilename and file.rfilename.endswith((".json", ".jinja", ".txt", ".safetensors")):
                 hf_hub_download(repo, file.rfilename, local_dir=folder)
@@ -109,6 +112,7 @@ def sglang(
 
 @contextmanager
 def router(package: str, worker: str) -> Iterator[str]:
+    """Run a router in front of the SGLang at the URL `worker`, and yield the router's URL."""
     version, module = ROUTERS[package]
     port = free_port()
     command = [

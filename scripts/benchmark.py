@@ -1,4 +1,4 @@
-"""Measure what docs/performance.md reports. All of it takes about three hours and 3 GB of disk."""
+"""Measure the figures in docs/performance.md. All the benchmarks together take about three hours and 3 GB of disk."""
 
 import argparse
 import os
@@ -16,14 +16,14 @@ def main() -> None:
     environments.enter_product("dev")
     import psutil
 
-    from lab.benchmarks import bad_week, budget, gate, quarantine, removal, simulated, streams, tuning
+    from lab.benchmarks import bad_week, budget, gate_cost, quarantine_memory, removal_cost, simulated, streams, tuning
 
     every_part = (
         *simulated.PARTS,
         bad_week.bad_week,
-        *removal.PARTS,
-        *quarantine.PARTS,
-        *gate.PARTS,
+        *removal_cost.PARTS,
+        *quarantine_memory.PARTS,
+        *gate_cost.PARTS,
         *streams.PARTS,
         *budget.PARTS,
         *tuning.PARTS,
@@ -35,7 +35,7 @@ def main() -> None:
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}", flush=True)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            psutil.cpu_times_percent()
+            psutil.cpu_times_percent()  # the next call covers the time since this call
             for line in parts[name](Path(folder)):
                 stolen = getattr(psutil.cpu_times_percent(), "steal", 0)
                 print(line + (f" (the host took {stolen:.0f}% of the CPU)" if stolen >= 2 else ""), flush=True)

@@ -1,4 +1,4 @@
-"""Run a job on each real SGLang and router, on the CPU, and check that every way to the ids stores the same ones."""
+"""Run one job on each real SGLang and router, on the CPU, and check that every route stores the same token ids."""
 
 import argparse
 import json
@@ -19,7 +19,7 @@ Ids = dict[str, list[int]]
 
 
 def ways(version: str) -> Iterator[tuple[str, str, tuple[str, ...]]]:
-    """A name, a URL and flags for each way to the ids. The others must match the first."""
+    """Yield a name, a URL and the flags for each way to get the token ids. The first way is the reference."""
     with real.sglang(*real.PARSERS, version=version) as url:
         yield "", url, WHOLE
         yield "", url, STREAMED
@@ -39,7 +39,7 @@ def ways(version: str) -> Iterator[tuple[str, str, tuple[str, ...]]]:
 
 
 def generate(config: Path, out: Path, url: str, flags: tuple[str, ...]) -> tuple[str, Ids, int]:
-    """The route that the probe chose, the ids by row, and how many rows call a tool."""
+    """Run the job, and return the route that the probe chose, the ids by row, and how many rows call a tool."""
     server = ("--config", config, "--base-url", url, *flags)
     route = re.findall(r"token ids +from ([/\w]+)", pipeline("doctor", *server))[0]
     pipeline("run", *server, "--out", out, "--concurrency", 1)  # a batch changes the rounding, and so the tokens

@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for lab/
 
 from lab import environments, real
 
-DEFAULT_OUT = Path("data/demo")  # not data/out: one folder never mixes two models
+DEFAULT_OUT = Path("data/demo")  # not data/out, because an output folder must not mix two models
 NOTICE = """\
 The server is real SGLang, on the CPU. Its model is a toy, trained here in a minute or two, and says nothing useful.
 The first run downloads about 3.5 GB into .lab and .venv, most of it PyTorch (under 1 GB if pip is set up for its CPU

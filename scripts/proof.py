@@ -1,4 +1,4 @@
-"""The whole loop on a CPU: train a general drafter, fine-tune it on other traffic, and compare the two on real SGLang.
+"""Train a general drafter on a CPU, fine-tune it on other traffic, and compare the two drafters on real SGLang.
 
 With no flags it uses the toy model, takes minutes, and exits 1 if a check of the served drafters fails. With
 --conversations it uses a small real model, takes hours, and gives the learning curve.
@@ -23,12 +23,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--conversations", type=Path, nargs="+", metavar="FILE", help="general prompts, in OpenAI or ShareGPT JSONL")
     add("--model", metavar="NAME", help=f"with --conversations: a Hub id or a folder (default: {real.SMOLLM2})")
     add("--work", type=Path, metavar="DIR", help="keep every stage and the report here; the same command resumes")
-    add("--draft-vocab-size", type=int, metavar="N", help="default: 256 of the toy's 510, else 8192")
+    add("--draft-vocab-size", type=int, metavar="N", help="default: 256 for the toy model, and 8192 for a real model")
     add("--base-url", metavar="URL", help="generate on this server, which has the model and no drafter")
     return parser
 
 
 def _report(result: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines of the table of acceptance lengths, and then the learning curve."""
     from pipeline.measure.results import Results
 
     for prompts in ("traffic", "general"):
@@ -44,6 +45,7 @@ def _report(result: dict[str, Any]) -> Iterator[str]:
 
 
 def _checks(result: dict[str, Any]) -> Iterator[tuple[bool, str]]:
+    """Yield, for each check of the toy experiment, whether it passed and a sentence that describes it."""
     tuned, drafts, round_trip = result["drafters"]["tuned-100"], result["drafts"], result["round_trip"]
     yield tuned["traffic"]["against"]["interval"][0] > 0, "the fine-tuned drafter is accepted more than the general one"
     same, asked = drafts["same_as_without_drafter"], drafts["replies"]

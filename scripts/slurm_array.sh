@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# One server and one rank on each node, all writing to one OUT on a shared file system. From the checkout:
-#   python -m pipeline.run --plan-only      # where there is a network
+# Run one server and one rank on each node. All ranks write to one OUT on a shared file system. From the checkout:
+#   python -m pipeline.run --plan-only      # run this on a node that has a network
 #   sbatch scripts/slurm_array.sh           # arguments go to pipeline.run
-# To resume, submit it again. The array may then have another size: sbatch --array=0-1 ...
+# To resume, submit the job again. The array may then have another size: sbatch --array=0-1 ...
 # --exclusive gives a node's CPUs but not its memory; --mem=0 asks for all of that too.
 #SBATCH --job-name=eagle3-data
 #SBATCH --array=0-3
@@ -14,11 +14,12 @@
 #SBATCH --signal=B:TERM@300
 set -euo pipefail
 
-# A port of its own also gives each task its own server log.
+# Each task has its own port, and therefore also its own server log.
 PORT=$((${FIRST_PORT:-30000} + SLURM_ARRAY_TASK_ID))
 # SERVE_FLAGS holds more flags of `serve`, such as "--model Qwen/Qwen3-32B --tp-size 2". The shell splits it into words.
 "${PYTHON:-python}" -m pipeline.serve --port "$PORT" ${SERVE_FLAGS:-}
 
-# `exec`, so that Slurm's warning reaches the run five minutes before the limit. Slurm ends the server with the job.
+# With `exec`, the SIGTERM that Slurm sends five minutes before the time limit reaches the run.
+# Slurm ends the server when the job ends.
 exec "${PYTHON:-python}" -m pipeline.run --base-url "http://127.0.0.1:$PORT" --grace 240 \
   --rank $((SLURM_ARRAY_TASK_ID - SLURM_ARRAY_TASK_MIN)) --world-size "$SLURM_ARRAY_TASK_COUNT" "$@"

@@ -16,12 +16,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for lab/
 
 from lab import environments
 
-if TYPE_CHECKING:  # the script starts in a bare Python, so what needs .venv is imported late
+if TYPE_CHECKING:  # the script starts outside .venv, so modules that need .venv are imported late
     from lab.standin.server import StandIn
 
 TURNS, CONCURRENCY = 3, 16
 PROMPTS_PER_KILL = 80
-INTERRUPTED = 130  # the exit code
+INTERRUPTED = 130  # the exit code of an interrupted run
 MEAN_TOKENS, SPEED = 40, 1000
 LONG_EVERY = 200  # one conversation in this many has a reply of three seconds, which outlasts several runs
 
@@ -31,16 +31,16 @@ class Figures:
     kills: int
     kills_in_mid_reply: int
     rows: int
-    continued: int  # requests that went on from the ids of an unfinished reply
+    continued: int  # requests that continued an unfinished reply from its token ids
     lost: int  # turns that are not stored at the end
-    doubled: int
+    doubled: int  # turns that are stored twice
     altered: int  # rows whose ids are not those of an uninterrupted reply
     regenerated: int  # turns that were on disk at a kill, and were asked for again
     repeated: int  # requests that were sent again, having been in flight at a kill
 
 
 def on_disk(out: Path) -> list[tuple[str, list[int]]]:
-    """The question and the output ids of each row, in shards and journals."""
+    """Return the question and the output ids of each row in the shards and the journals."""
     from pipeline.store.journal import read_journal
     from pipeline.store.layout import Folder
     from pipeline.store.shards import read_rows
@@ -55,6 +55,7 @@ def on_disk(out: Path) -> list[tuple[str, list[int]]]:
 
 
 def uninterrupted(question: str) -> list[int] | None:
+    """Return the output ids that the stand-in gives for this question when nothing interrupts it."""
     from lab.standin import language, replies
 
     if question.endswith("at length"):
@@ -63,7 +64,7 @@ def uninterrupted(question: str) -> list[int] | None:
 
 
 def kill_at_random(child: "subprocess.Popen[bytes]", server: "StandIn", random: Random) -> bool:
-    """Returns whether replies were being generated."""
+    """Kill the run at a random moment, and return whether replies were being generated then."""
     if random.random() < 0.2:  # during start-up and recovery
         time.sleep(random.uniform(0, 2))
     else:
@@ -71,7 +72,8 @@ def kill_at_random(child: "subprocess.Popen[bytes]", server: "StandIn", random: 
             time.sleep(0.005)
         time.sleep(random.uniform(0, 1))
     in_mid_reply = bool(server.engine.running)
-    if random.random() < 0.4:  # as on a preempted node: the kill may fall while the unfinished replies are stored
+    # A preempted node sends SIGTERM first, so the kill may come while the unfinished replies are being stored.
+    if random.random() < 0.4:
         child.terminate()
         time.sleep(random.uniform(0, 0.3))
     child.kill()
@@ -83,6 +85,7 @@ def last_text(body: dict[str, Any]) -> str:
 
 
 def soak(folder: Path, kills: int, seed: int) -> Figures:
+    """Kill the run up to `kills` times, let it finish, and count what was lost, doubled or changed."""
     from lab.standin.engine import Hardware
     from lab.standin.server import StandIn
 

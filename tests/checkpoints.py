@@ -41,7 +41,7 @@ def save_tensors(path, tensors):
 
 
 def write_target(folder, **keys):
-    """A model's config, and a head in which no two rows are alike. Returns the head."""
+    """Write a model's config and a head in which no two rows are alike, and return the head."""
     config = {"architectures": ["LlamaForCausalLM"], "vocab_size": VOCABULARY, "hidden_size": HIDDEN}
     head = ONE_IN_BFLOAT16 + 8 * np.arange(VOCABULARY * HIDDEN, dtype="<u2").reshape(VOCABULARY, HIDDEN)
     folder.mkdir(exist_ok=True)
@@ -51,7 +51,7 @@ def write_target(folder, **keys):
 
 
 def write_served(folder, tensors=None, **keys):
-    """As SpecForge writes a drafter for SGLang: the layer is `midlayer`, with no embedding and no input norm."""
+    """Write a drafter as SpecForge does for SGLang: the layer is `midlayer`, with no embedding or input norm."""
     config = {
         **{"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "vocab_size": VOCABULARY},
         **{"hidden_size": HIDDEN, "intermediate_size": 12, "num_attention_heads": 2, "num_key_value_heads": 1},
@@ -67,13 +67,13 @@ def write_served(folder, tensors=None, **keys):
 
 
 def attention_of(head_dim):
-    """The attention weights for another size of head."""
+    """Return the attention weights for another head size."""
     shapes = {"q": (2 * head_dim, 16), "k": (head_dim, 16), "v": (head_dim, 16), "o": (8, 2 * head_dim)}
     return {f"layers.0.self_attn.{name}_proj.weight": ones(*shape) for name, shape in shapes.items()}
 
 
 def write_mla(folder, tensors=None, **keys):
-    """A drafter whose layer has multi-head latent attention, as some of Kimi's public drafters do."""
+    """Write a drafter whose layer has multi-head latent attention, as some of Kimi's public drafters do."""
     sizes = {"q_lora_rank": 6, "kv_lora_rank": 5, "qk_nope_head_dim": 4, "qk_rope_head_dim": 2, "v_head_dim": 3}
     shapes = {
         **{"q_a_proj": (6, 16), "q_a_layernorm": (6,), "q_b_proj": (12, 6), "o_proj": (8, 6)},
@@ -96,7 +96,7 @@ def map_of(tokens):
 
 
 def write_checkpoint(folder, layer=None, tensors=None, target="LlamaForCausalLM", path="org/model", **keys):
-    """`layer`, `tensors` and `keys` override the defaults. A tensor of None is left out."""
+    """Write a checkpoint. `layer`, `tensors` and `keys` override the defaults, and a tensor of None is left out."""
     config = {
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",

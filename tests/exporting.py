@@ -1,4 +1,4 @@
-"""What the tests of export, report and show share. They only read an OUT, so each file generates its own once."""
+"""Helpers for the tests of export, report and show. Those tests only read an OUT, so each file generates one once."""
 
 import asyncio
 import json
@@ -23,7 +23,7 @@ from support import Project, write_jsonl
 
 
 def generated(folder, sources, faults_of=lambda body: (), flags=(), **keys):
-    """A project in which each of `sources` has been generated as a dataset with these config keys."""
+    """Return a project in which each of `sources` has been generated as a dataset with these config keys."""
     project = Project(folder)
     for name, rows in sources.items():
         write_jsonl(folder / f"{name}.jsonl", rows)
@@ -32,7 +32,7 @@ def generated(folder, sources, faults_of=lambda body: (), flags=(), **keys):
 
 
 def by_hand(folder, model_path, prompts=6, reply=(3, 4, 5, 9)):
-    """A project whose dataset `d` was stored without a run. Each row has two prompt tokens, and then `reply`."""
+    """Return a project whose dataset `d` was stored without a run. Each row has two prompt tokens, then `reply`."""
     rows = []
     for number in range(prompts):
         row = storing.row(number, length=len(reply))
@@ -64,7 +64,7 @@ def stored_rows(project, dataset):
 
 
 def another_sample(row, **changes):
-    """A second sample of the row's prompt, whose reply begins with another token."""
+    """Return a second sample of the row's prompt, whose reply begins with another token."""
     output_ids = row.completion.output_ids.copy()
     output_ids[0] += 1
     return replace(row, sample=1, completion=replace(row.completion, output_ids=output_ids), **changes)
@@ -97,7 +97,7 @@ def export(project, name, *flags, code=0):
 
 
 def left_out(result):
-    """By reason, the rows that an export says it left out."""
+    """Return how many rows an export says that it left out, by reason."""
     return {reason: int(rows) for rows, reason in re.findall(r"^  (\d+) rows \(.*?\): (.*)$", result.out, re.M)}
 
 

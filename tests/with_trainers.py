@@ -1,4 +1,4 @@
-"""Open OUT and the exports with the trainers' own code. This runs in their environment, and prints what they saw."""
+"""Open OUT and the exports with the trainers' own code, in their environment, and print what they saw."""
 
 import json
 import shlex

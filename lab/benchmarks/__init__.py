@@ -1,1 +1,1 @@
-"""The parts of scripts/benchmark.py. Each is a function that takes a scratch folder and yields lines of figures."""
+"""The benchmarks of scripts/benchmark.py. Each takes a scratch folder and yields lines of figures."""

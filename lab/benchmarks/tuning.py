@@ -1,4 +1,4 @@
-"""Whether `tune` finds the better KV pool on real SGLang, and whether the pipeline names the worse."""
+"""Check on real SGLang that `tune` picks the larger KV pool, and that `run` and `doctor` report the small pool."""
 
 import json
 import re
@@ -39,6 +39,7 @@ def tuning(folder: Path) -> Iterator[str]:
 
 
 def _search(folder: Path, out: Path) -> str:
+    """Run `tune` once, and return a line with the speeds that it measured and its verdict."""
     candidates = {
         name: {**entry, "env": real.cpu_environment(tempfile.mkdtemp(dir=folder), fast=True)}
         for name, entry in CANDIDATES.items()

@@ -86,6 +86,7 @@ class Proof:
         return ("--out", out, *(("--holdout-from", first) if count else ()))
 
     def _drafter(self, name: str, export_flags: tuple[object, ...]) -> dict[str, Any]:
+        """Export, train, convert and measure one drafter, and return the results."""
         folder = self.work / "drafters" / name
         printed = self._once(f"export {name}", lambda: export(folder / "export", *export_flags))
         self._once(f"train {name}", lambda: self._train(folder, printed))
@@ -110,7 +111,7 @@ class Proof:
         with real.sglang(*experiment.server_flags, *launch, *MEASURED_SERVER, model=experiment.model) as url:
             found = {"traffic": self._measure_on("traffic", name, url, "--no-split", "--write-replies", replies)}
             (state,) = get_json(f"{url}/get_server_info")["internal_states"]
-            if experiment.is_toy:  # last, because its second round changes the server's average
+            if experiment.is_toy:  # this comes last, because its second round changes the server's average
                 found["parts"] = self._measure_on("traffic", name, url)["parts"]
             elif name in ("general", "tuned-100"):
                 found["general"] = self._measure_on("general", name, url)
@@ -131,6 +132,7 @@ class Proof:
         return pipeline("report", "--out", folder / "out", "--to", self.work / "report.html", "--measured", *measured)
 
     def _predict(self) -> dict[str, Any]:
+        """Compare the fine-tuned drafter's replies with speculators' prediction, and with the replies in OUT."""
         tuned = self.work / "drafters/tuned-100"
         paths = (self.experiment.model, tuned / "checkpoints/checkpoint_best", tuned / "replies.jsonl")
         # OUT holds the greedy reply that the server gave to each held-out prompt with no drafter.
@@ -141,6 +143,7 @@ class Proof:
         return {**with_trainers("-m", "lab.proof.prediction", *paths, *FAULTS), "same_as_without_drafter": same}
 
     def _round_trip(self) -> dict[str, Any]:
+        """Compare the general drafter with its copy that went through --from-drafter and `convert` untrained."""
         folders = [self.work / "drafters" / name for name in ("general", "round-trip")]
         before, after = (
             {name: tensor.read().tobytes() for name, tensor in open_checkpoint(folder / "drafter").tensors.items()}

@@ -17,7 +17,7 @@ Tensor = Any  # torch is imported late, since every Python process of the server
 
 # The kernels write their results in place. `table[row, position]` is the KV cache slot of a request's token.
 def _spans(table: Tensor, rows: Tensor, starts: Tensor, ends: Tensor) -> Iterator[tuple[Tensor, slice]]:
-    """Each request's part of the table, and its place in a flat list of all their slots."""
+    """Yield each request's part of the table, and that part's place in a flat list of all the requests' slots."""
     offset = 0
     for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=False):
         yield table[row, start:end], slice(offset, offset + end - start)
@@ -41,7 +41,7 @@ def _read_draft_slots(
 
 
 def _build_chain(*arguments: Any) -> None:
-    """The tree of a chain: each draft sees those before it, and has one child and no sibling."""
+    """Fill in the draft tree for a chain, in which each draft sees the earlier drafts and has a single child."""
     import torch
 
     _, _, lengths, mask, positions, index, child, sibling, _, _, width, _ = arguments
@@ -56,7 +56,10 @@ def _build_chain(*arguments: Any) -> None:
 
 
 def _verify_chain(**given: Tensor) -> None:
-    """Column 0 of `candidates` is already committed. A draft is right if the target chose it one column earlier."""
+    """Accept each request's drafts up to the first wrong draft.
+
+    Column 0 of `candidates` is already committed. A draft is right if the target chose that token one column earlier.
+    """
     chosen = given["target_predict"]
     accepted = (given["candidates"][:, 1:] == chosen[:, :-1]).cumprod(dim=1).sum(dim=1)
     given["accept_token_num"].copy_(accepted)
@@ -71,7 +74,7 @@ def _fill_bonus_tokens(tokens: Tensor, counts: Tensor, bonus: Tensor, width: int
 
 
 def _copy_cache(_pointers: Tensor, _strides: Tensor, destinations: Tensor, sources: Tensor) -> None:
-    """Start-up copies one slot onto itself. Only a tree has accepted tokens to move."""
+    """Allow the copy of a slot onto itself that SGLang makes at start-up. Only a draft tree needs real copies."""
     if not destinations.equal(sources):
         raise NotImplementedError("This shim drafts chains only, and cannot move KV cache entries.")
 
@@ -88,7 +91,10 @@ KERNELS = {
 
 
 def _attend(backend: Any, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, lengths: Tensor) -> Tensor:
-    """Store k and v, then attend causally. Every request brings equally many tokens: the last of its `lengths`."""
+    """Store k and v, then compute causal attention.
+
+    Every request brings the same number of new tokens, and `lengths` counts each request's tokens including those.
+    """
     import torch
 
     pool = backend.token_to_kv_pool
@@ -114,7 +120,7 @@ def _attend(backend: Any, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: An
 
 @lru_cache(4096)
 def _mask(queries: int, length: int, window: int | None) -> Tensor:
-    """To be added to the scores of the last `queries` tokens. A window of None or -1 is none."""
+    """Return the mask to add to the scores of the last `queries` tokens. A window of None or -1 means no window."""
     import torch
 
     distance = torch.arange(length - queries, length)[:, None] - torch.arange(length)
@@ -123,9 +129,9 @@ def _mask(queries: int, length: int, window: int | None) -> Tensor:
 
 
 def _add_speculative_passes(module: Any) -> None:
-    """SGLang's torch_native attention has neither the target's verify pass nor the drafter's extend pass.
+    """Add the target's verify pass and the drafter's extend pass, which SGLang's torch_native attention lacks.
 
-    It does have a decode pass, which is replaced because it takes most of a real model's time.
+    The decode pass is replaced with a faster version, because it takes most of a real model's time.
     """
     stock = module.TorchNativeAttnBackend.forward_extend
 
@@ -144,7 +150,7 @@ def _add_speculative_passes(module: Any) -> None:
 
 
 def _add_draft_backends(module: Any) -> None:
-    """SGLang does not offer torch_native attention to drafters."""
+    """Let drafters use torch_native attention, which SGLang does not offer them."""
     backend: Any = import_module("sglang.srt.layers.attention.torch_native_backend").TorchNativeAttnBackend
 
     class DraftStep(backend):  # type: ignore[misc]
@@ -170,7 +176,10 @@ def _add_draft_backends(module: Any) -> None:
 
 
 def _skip_latent_attention(module: Any) -> None:
-    """torch_native attention has no MLA. In lab/kimi_shaped.py its weights are zero, and so is what it adds."""
+    """Replace multi-head latent attention (MLA), which torch_native attention lacks, with zeros.
+
+    The result is exact for lab/kimi_shaped.py, whose attention weights are all zero.
+    """
 
     def forward(self: Any, hidden_states: Tensor, **_: Any) -> Tensor:
         if self.o_proj.weight.any():
@@ -188,7 +197,7 @@ PATCHES = {
 
 
 class _PatchAfterImport:
-    """Importing SGLang from here would slow down every process, so each patch waits until its module is imported."""
+    """Applies each patch when its module is imported. Importing SGLang up front would slow down every process."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name not in PATCHES:

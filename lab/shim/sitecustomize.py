@@ -1,4 +1,7 @@
-"""Lets the unmodified SGLang wheel start with no GPU kernels. Only cpu_drafting.py, beside this, computes anything."""
+"""Let the unmodified SGLang wheel start without GPU kernels.
+
+This file only supplies empty modules. Everything that computes is in cpu_drafting.py.
+"""
 
 import os
 import sys
@@ -9,7 +12,7 @@ from types import ModuleType
 
 
 class Absent(ModuleType):
-    """sgl_kernel has no CPU wheel. SGLang imports its names, and then runs plain PyTorch."""
+    """Stands in for sgl_kernel, which has no CPU wheel. SGLang imports its names, but then runs plain PyTorch."""
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("__"):

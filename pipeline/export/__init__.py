@@ -23,17 +23,17 @@ LARGEST_VOCABULARY = 10_000_000  # far above that of any model
 def _parser() -> cli.Parser:
     parser = cli.Parser("export", __doc__, "--format speculators --to data/train --max-length 8192 --holdout 50")
     add, vocabulary = parser.add_argument, cli.whole(1, LARGEST_VOCABULARY)
-    add("--out", type=cli.path, nargs="+", action="extend", metavar="DIR", help="one or more (default: data/out)")
+    add("--out", type=cli.path, nargs="+", action="extend", metavar="DIR", help="what to export (default: data/out)")
     add("--accept-changes", action="store_true", help="merge several --out although their model's name or path differs")
     add("--format", choices=FORMATS, type=str.lower, default=FORMATS[0], help="default: speculators")
     add("--to", type=cli.path, metavar="DIR", help="a new folder (default: beside OUT, named after the format)")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--from-drafter", metavar="DIR|HUB_ID", help="fine-tune this EAGLE-3 drafter, with its own vocabulary")
-    add("--draft-vocab-size", type=vocabulary, metavar="N", help="default: 32000, or the model's if that is smaller")
+    add("--draft-vocab-size", type=vocabulary, metavar="N", help="default: 32000, or all of a smaller vocabulary")
     add = parser.add_argument
     add("--target-vocab-size", type=vocabulary, metavar="N", help="default: from the model's config.json")
     add("--force", action="store_true", help="write --format messages although the template will drop the reasoning")
-    add("--config", type=cli.path, metavar="FILE", help="for `exclude` and `keep_secrets` (default: the runs' config)")
+    add("--config", type=cli.path, metavar="FILE", help="read its exclude and keep_secrets (default: that of `run`)")
     parser.add_datasets()
     parser.add_exclude()
     parser.add_keep_secrets()
@@ -46,19 +46,20 @@ def _parser() -> cli.Parser:
     add("--keep-superseded", action="store_true", help="train on those conversations too")
     add = rows.add_argument
     add("--new-holdout", action="store_true", help="replace the holdout that OUT remembers")
-    add("--loss-tokens", type=cli.whole(1), metavar="N", help="about this many; a smaller set starts a larger one")
+    add("--loss-tokens", type=cli.whole(1), metavar="N", help="export only about this many loss tokens")
     add("--mix", nargs="+", action="extend", metavar="NAME=SHARE", help="shares of the loss tokens, as 0.3 or 30%%")
     add("--max-length", type=cli.whole(2), metavar="N", help="cut rows to this many tokens (default: no cut)")
     add("--drop-truncated", action="store_true", help="leave out the replies that ran out of tokens")
-    add("--seed", type=cli.whole(0), default=0, metavar="N", help="of the shuffle and the holdout (default: 0)")
+    add("--seed", type=cli.whole(0), default=0, metavar="N", help="seeds the shuffle and the holdout (default: 0)")
     return parser
 
 
 def _export(flags: Namespace) -> int:
+    """Check the flags and the output folders, build the export, and print its summary."""
     from pipeline.export.build import build
 
     if flags.new_holdout and flags.holdout is None and not flags.holdout_from:
-        raise UsageError("--new-holdout needs the new one: add --holdout N, which may be 0, or --holdout-from EXPORT.")
+        raise UsageError("--new-holdout needs a holdout to use. Add --holdout N (0 for none) or --holdout-from EXPORT.")
     outs = list({out.resolve(): out for out in flags.out or [DEFAULT_OUT]}.values())
     folders = _chosen_folders(outs, flags.dataset)
     settings = {out: _settings_of(out) for out in outs}
@@ -72,7 +73,7 @@ def _export(flags: Namespace) -> int:
 
 
 def _chosen_folders(outs: Sequence[Path], names: Sequence[str] | None) -> list["Folder"]:
-    """A dataset that --dataset names has to be in one of the OUTs, and need not be in all."""
+    """Return the dataset folders to export. A name in --dataset must be in at least one of the OUTs."""
     from pipeline.store.layout import chosen_folders
 
     if len(outs) == 1:
@@ -105,7 +106,7 @@ def _require_one_model(settings: Mapping[Path, "Settings"]) -> None:
         if all(found):
             raise UsageError(
                 f"{one_line(out)} was not made by the model of {one_line(first_out)}: {one_line(found[0][0])}. "
-                "A drafter learns one model, so export them apart. If it is the same model, pass --accept-changes."
+                "A drafter learns one model, so export each alone. If the model is the same, pass --accept-changes."
             )
 
 
@@ -121,6 +122,7 @@ def _configs(named: Path | None, settings: Iterable["Settings"]) -> list["Config
 def _options(
     flags: Namespace, out: Path, settings: "Settings", folders: Sequence["Folder"], configs: Sequence["Config"]
 ) -> "Options":
+    """Turn the flags into the export's options, and refuse flags that contradict each other or the model."""
     from pipeline.drafters.checkpoint import DEFAULT_KIND
     from pipeline.drafters.target import find_target_model
     from pipeline.drafters.warm_start import load_warm_start
@@ -137,8 +139,8 @@ def _options(
     target_size = flags.target_vocab_size or target.vocab_size
     if needs_size and not target_size:
         raise UsageError(
-            f"t2d needs the size of the model's vocabulary, and no config.json of {one_line(target.path)} can be "
-            "read. Pass --target-vocab-size with its `vocab_size`."
+            "--format specforge needs the size of the model's vocabulary, but the config.json of "
+            f"{one_line(target.path)} cannot be read. Pass --target-vocab-size with the `vocab_size` of that file."
         )
     draft_size = flags.draft_vocab_size or min(DRAFT_VOCAB_SIZE, target_size or DRAFT_VOCAB_SIZE)
     if target_size and draft_size > target_size:
@@ -174,6 +176,7 @@ def _options(
 
 
 def _warn_of_unsealed(folder: "Folder", label: object) -> None:
+    """Warn if some of the dataset's prompts are missing from the export because they are not in a shard yet."""
     from pipeline.planning.counts import count
 
     counts = count(folder)

@@ -1,4 +1,7 @@
-"""Make an export: collect, hold out, shuffle, mix, size, count, write. The folder appears whole or not at all."""
+"""Build an export: screen, shuffle and select the conversations, count them, and write the trainer's files.
+
+The export's folder appears whole or not at all.
+"""
 
 import logging
 import tempfile
@@ -27,15 +30,15 @@ log = logging.getLogger(__name__)
 
 
 class TrainerFormat(Protocol):
-    """What a format's module has."""
+    """What the module of each --format provides."""
 
-    DATA: str  # the file of its rows
+    DATA: str  # the name of the file that holds the rows
 
     def write(self, folder: Path, conversations: Iterable[list[Record]], options: Options, contents: Contents) -> None:
-        """`contents` has already counted the conversations."""
+        """Write the conversations into `folder`. They have already been counted in `contents`."""
 
     def next_step(self, options: Options, contents: Contents) -> tuple[str, str]:
-        """What to do with the export, and the command that does it."""
+        """Return the advice on what to do with the export, and the command that does it."""
 
 
 FORMATS: dict[str, TrainerFormat] = {
@@ -47,14 +50,14 @@ FORMATS: dict[str, TrainerFormat] = {
 
 
 def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options: Options) -> list[str]:
-    """Returns the lines to tell the user. `settings` has those of each OUT."""
+    """Write the export, and return the lines to print. `settings` maps each OUT to its settings."""
     if any(options.to.resolve().is_relative_to(out.resolve()) for out in settings):
         raise UsageError(f"--to {options.to} is inside --out. Name a folder beside it.")
     exporter = FORMATS[options.format]
     contents = Contents()
     for folder in folders:
         contents.tokens_discarded.update(read_discarded(folder))
-    frozen = "an export is never changed: a trainer keys its hidden states by row number"
+    frozen = "an export is never changed, because a trainer stores its hidden states by row number"
     with (
         new_folder(options.to, frozen, lambda: screening.require_unchanged(settings, gate)) as temporary,
         tempfile.TemporaryFile(dir=temporary) as scratch,
@@ -107,6 +110,7 @@ def _write_holdout(file: Path, corpus: Corpus, gate: Gate, settings: Mapping[Pat
 def _count(
     entries: Sequence[Entry], corpus: Corpus, settings: Mapping[Path, Settings], options: Options, contents: Contents
 ) -> None:
+    """Count in `contents` the rows that will be written, and the rows that `trim` drops."""
     for entry in entries:
         kept, dropped = trim(corpus.load(entry), options)
         if kept:
@@ -117,18 +121,22 @@ def _count(
 
 
 def _require_trainable(options: Options, contents: Contents) -> None:
+    """Raise an error if the export would be empty, or would hold a token that the model lacks."""
     if not contents.rows:
         raise PipelineError("\n".join(["Nothing to export.", *card.why_empty(contents)]))
     size = options.target_vocab_size
     if size and contents.highest_token >= size and options.format != "messages":
         raise UsageError(
-            f"The data holds token {contents.highest_token}, so its vocabulary exceeds {size}. "
+            f"The data holds token {contents.highest_token}, which is outside a vocabulary of {size} tokens. "
             "Check --target-vocab-size."
         )
 
 
 def _require_reasoning_kept(entries: Sequence[Entry], options: Options) -> None:
-    """Some templates keep only the last answer's reasoning, so two turns are tried if a conversation has several."""
+    """Refuse --format messages if the model's chat template would drop reasoning that the rows hold.
+
+    Some templates keep only the last answer's reasoning, so the check uses two turns if any conversation has several.
+    """
     turns = min(max(entry.turns_with_reasoning for entry in entries), 2)
     if options.format == "messages" and turns and not options.force and drops_reasoning(options.target, turns):
         raise UsageError(

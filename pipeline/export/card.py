@@ -1,4 +1,4 @@
-"""What an export says about itself: a summary for the terminal, and the data set card, README.md."""
+"""Describe an export: in a summary for the terminal, and in its data set card, README.md."""
 
 import json
 import re
@@ -23,10 +23,11 @@ _CURES = {
     LeftOut.TRUNCATED: "Continue the truncated replies with `run --redo truncated` and a higher --max-tokens.",
     Barred.HELD_OUT: "Hold out fewer prompts, with --new-holdout and a lower --holdout.",
 }
-_LOADERS = {".arrow": "arrow", ".jsonl": "json", ".parquet": "parquet"}  # of `datasets`
+_LOADERS = {".arrow": "arrow", ".jsonl": "json", ".parquet": "parquet"}  # by suffix, the loader of `datasets`
 
 
 def superseded(contents: Contents) -> list[str]:
+    """Return a line that counts the superseded conversations in the export, if there are any."""
     if not (conversations := contents.superseded):
         return []
     return [
@@ -36,6 +37,7 @@ def superseded(contents: Contents) -> list[str]:
 
 
 def summary(options: Options, contents: Contents) -> list[str]:
+    """Return the lines that the terminal shows for a finished export."""
     lines = _figures(options, contents)
     if len(contents.datasets) > 1:
         rows = [
@@ -49,6 +51,7 @@ def summary(options: Options, contents: Contents) -> list[str]:
 
 
 def why_empty(contents: Contents) -> list[str]:
+    """Return the lines that explain why there is nothing to export, and what would help."""
     if not (left_out := _left_out(contents)):
         return ["There are no shards yet."]
     cures = [cure for reason, cure in _CURES.items() if reason in contents.left_out]
@@ -56,12 +59,12 @@ def why_empty(contents: Contents) -> list[str]:
 
 
 def without_local_paths(options: Options) -> Options:
-    """Return the options from which the card's training command is made: it is run inside the export's folder."""
+    """Return the options for the card's training command, which is run inside the export's folder."""
     return replace(options, to=Path(), target=replace(options.target, path=public_name(options.target.path)))
 
 
 def public_name(name: str) -> str:
-    """Return a Hub id as it is, and of a local path only the model's name, since the card may be published."""
+    """Return a Hub id unchanged, or only the last part of a local path, because the card may be published."""
     if cached := re.search(r"models--([^/]+?)--([^/]+)", name):
         return f"{cached[1]}/{cached[2]}"
     is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).exists()
@@ -71,7 +74,11 @@ def public_name(name: str) -> str:
 def render(
     options: Options, contents: Contents, settings: Sequence[Settings], data: str, advice: str, command: str
 ) -> str:
-    """`settings` has those of each OUT, and `data` is the rows' file. `advice` is our own Markdown."""
+    """Return the text of the card.
+
+    `settings` holds the settings of each OUT, and `data` is the name of the file of rows. `advice` is our own Markdown,
+    so it is not escaped.
+    """
     # A dataset has one description for each OUT that it is in.
     described = {name: [s.datasets[name] for s in settings if name in s.datasets] for name in sorted(contents.datasets)}
     # Without this header the Hub would take every file for data.
@@ -86,6 +93,7 @@ def render(
         f"Format: {options.format}. Shuffled by conversation with seed {options.seed}.",
         *map(_escaped, [*superseded(contents), *_figures(options, contents)]),
     ]
+    where = "Run the command in this folder. If it names a model that is not on the Hub, put in the model's path."
     sections = {
         "Opening it": _opening(data),
         "Models": _models(settings, contents),
@@ -93,7 +101,13 @@ def render(
         "Left out": [f"- {_escaped(line)}" for line in _left_out(contents)],
         "Discarded while generating": _discarded(contents),
         "Sampling": _sampling(described, contents),
-        "Training": [advice, "", "Run it in this folder:", "", f"    {one_line(command)}"],
+        "Training": [
+            advice,
+            "",
+            "Run the command in this folder. If it names a model that is not on the Hub, put in the model's path.",
+            "",
+            f"    {one_line(command)}",
+        ],
     }
     for title, body in sections.items():
         if body:
@@ -102,6 +116,7 @@ def render(
 
 
 def _figures(options: Options, contents: Contents) -> list[str]:
+    """Return the sentences with the export's sizes, which the terminal and the card share."""
     conversations = sum(totals.conversations for totals in contents.datasets.values())
     lines = [
         f"{contents.rows:,} rows from {conversations:,} conversations, with {contents.loss_tokens:,} loss tokens. "
@@ -111,7 +126,7 @@ def _figures(options: Options, contents: Contents) -> list[str]:
         dropped = sum(contents.left_out.get(LeftOut.TOO_LONG, {}).values())
         lines.append(
             f"Rows cut at {options.max_length:,} tokens: {contents.cut_rows:,}. "
-            f"Rows dropped, as nothing whole was left to learn: {dropped:,}."
+            f"Rows dropped because they cannot be cut to that length: {dropped:,}."
         )
     start = options.warm_start
     ids = start.vocabulary if start else contents.vocabulary.most_common(options.draft_vocab_size)
@@ -130,8 +145,8 @@ def _figures(options: Options, contents: Contents) -> list[str]:
         )
     if contents.mix_limited_by:
         lines.append(
-            f"The mix is limited by {one_line(contents.mix_limited_by)}, which is used whole. For a larger export, "
-            "generate more of it or lower its share."
+            f"The mix is limited by {one_line(contents.mix_limited_by)}, all of which is used. For a larger export, "
+            "generate more of that dataset or lower its share."
         )
     return lines
 
@@ -148,7 +163,7 @@ def _opening(data: str) -> list[str]:
 
 
 def _models(settings: Sequence[Settings], contents: Contents) -> list[str]:
-    """A row records its model's name. The OUTs record each path and weight version that was served under it."""
+    """List each model that generated rows, with every path and weight version that was served under its name."""
     identities = [identity for of_out in settings for identity in of_out.identities]
     lines = []
     for name, rows in contents.models.items():
@@ -201,7 +216,11 @@ def _sources(contents: Contents) -> list[str]:
 
 
 def _sampling(described: dict[str, list[dict[str, Any]]], contents: Contents) -> list[str]:
-    """For rows that do not record theirs, every sampling that their dataset was generated with."""
+    """List the sampling settings of each dataset's rows.
+
+    Older rows do not record their settings. For those rows, all the settings that their dataset was generated with are
+    listed.
+    """
     lines = []
     for name, descriptions in described.items():
         for (thinking, sampling), rows in contents.datasets[name].samplings.items():
@@ -214,7 +233,7 @@ def _sampling(described: dict[str, list[dict[str, Any]]], contents: Contents) ->
 
 
 def _without_texts(value: Any) -> Any:
-    """Keep the numbers and switches of `extra_body`. Any text in it could be a credential or a path."""
+    """Return `extra_body` with only its numbers and booleans, because any text could be a credential or a path."""
     if isinstance(value, dict):
         return {key: _without_texts(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -227,5 +246,5 @@ def _distinct(texts: Iterable[str]) -> str:
 
 
 def _escaped(text: str) -> str:
-    """As plain text on one line of Markdown."""
+    """Return the text on one line, escaped so that Markdown shows it literally."""
     return re.sub(r"[\\`*\[\]<>|&~]", r"\\\g<0>", one_line(text))

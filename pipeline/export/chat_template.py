@@ -1,4 +1,4 @@
-"""Whether a model's chat template drops the reasoning when a trainer renders a finished conversation with it."""
+"""Find out whether a model's chat template drops the reasoning when it renders a finished conversation."""
 
 from pathlib import Path
 
@@ -30,6 +30,7 @@ def drops_reasoning(target: TargetModel, turns: int) -> bool:
 
 
 def _template_of(folder: Path | None) -> str | None:
+    """Return the chat template in the model's folder, or None if there is none."""
     if folder is None:
         return None
     if (folder / "chat_template.jinja").exists():

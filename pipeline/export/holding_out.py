@@ -107,7 +107,11 @@ def remember(out: Path, chosen: Holdout, options: Options) -> None:
 
 
 def _of_file(file: Path, stored: Sequence[Entry]) -> Holdout:
-    """A line of an earlier release has no key. The stored conversation gives it, since the line lacks later turns."""
+    """Return the holdout in a holdout.jsonl.
+
+    A line from an earlier release has no conversation key. The key is then taken from the stored conversation, because
+    the line lacks the later user turns.
+    """
     keys = {entry.prompt_id: entry.key for entry in stored}
     prompts = (
         HeldOutPrompt(one.dataset, one.id, one.conversation_key or keys.get(one.id) or conversation_key(one.messages))
@@ -136,7 +140,10 @@ def _choose(entries: Sequence[Entry], count: int, seed: int) -> tuple[HeldOutPro
 
 
 def _distinct(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """Two samples of a prompt have different keys if one of them ended early, so the prompt's id counts too."""
+    """Yield the first entry of each distinct conversation.
+
+    Prompt ids are compared as well as keys, because two samples of a prompt have different keys if one ended early.
+    """
     seen: set[str] = set()
     for entry in entries:
         if seen.isdisjoint((entry.key, entry.prompt_id)):
@@ -145,7 +152,7 @@ def _distinct(entries: Sequence[Entry]) -> Iterator[Entry]:
 
 
 def _in_plan_order(entries: Sequence[Entry]) -> list[Entry]:
-    """Prompts that are in no plan, such as ingested ones, come last."""
+    """Sort the entries by their prompt's place in the plan. Prompts in no plan, such as ingested ones, come last."""
     positions: dict[str, int] = {}
     for folder in dict.fromkeys(entry.folder for entry in entries):
         for prompt_id in prompt_ids(folder.path):

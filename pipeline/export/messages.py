@@ -1,4 +1,4 @@
-"""Whole conversations as text, for trainers that render a chat template themselves."""
+"""`--format messages`: whole conversations as text, for trainers that render a chat template themselves."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,6 +19,7 @@ def write(folder: Path, conversations: Iterable[list[Record]], options: Options,
 
 
 def as_messages(turns: list[Record]) -> dict[str, object]:
+    """Return one conversation as a line of the export, with the model's replies among the prompt's messages."""
     messages: list[Message] = []
     generated = []  # the indexes of the model's own messages
     for record in turns:

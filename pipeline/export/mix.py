@@ -1,4 +1,4 @@
-"""--mix and --loss-tokens: a training set in which the datasets have given shares, and a part of it of a given size."""
+"""Select conversations for --mix, which sets each dataset's share, and --loss-tokens, which sets the size."""
 
 import math
 from collections import Counter
@@ -8,11 +8,14 @@ from pipeline.core.errors import UsageError, suggest
 from pipeline.export.corpus import Entry
 from pipeline.export.training_set import Contents, LeftOut
 
-ROUNDING = 0.011  # three shares of 0.33 are a whole
+ROUNDING = 0.011  # how far the shares may miss 100%, so that three shares of 0.33 are accepted
 
 
 def parse(pairs: Sequence[str], datasets: Collection[str]) -> dict[str, float]:
-    """From NAME=0.3 or NAME=30%, or from whole numbers, which are parts: a=3 b=1 is 75% and 25%."""
+    """Return the shares of --mix by dataset.
+
+    A share is written as NAME=0.3 or NAME=30%. Whole numbers are parts, so a=3 b=1 means 75% and 25%.
+    """
     written: dict[str, str] = {}
     for pair in pairs:
         name, equals, share = pair.partition("=")
@@ -46,10 +49,10 @@ def _number(name: str, share: str) -> float:
 
 
 def select(entries: Sequence[Entry], named_shares: Mapping[str, float], contents: Contents) -> list[Entry]:
-    """Each dataset's first conversations, up to its share. `entries` are shuffled, so those are a fair sample."""
+    """Return each dataset's first conversations, up to its share. They are a fair sample, as `entries` is shuffled."""
     available = _loss_tokens(entries)
     shares = _with_the_rest(named_shares, available)
-    # The dataset that runs out first is used whole, and that fixes the size of the export.
+    # All of the dataset that runs out first is used, and that fixes the size of the export.
     scarcest = min((name for name in shares if shares[name]), key=lambda name: available[name] / shares[name])
     if not available[scarcest]:
         raise UsageError(f"--mix asks for {scarcest}, which has no rows to export. Generate some, or leave it out.")
@@ -59,8 +62,8 @@ def select(entries: Sequence[Entry], named_shares: Mapping[str, float], contents
     offered, selected = Counter[str](), []
     for entry in entries:
         quota = shares.get(entry.dataset, 0) * total
-        # A conversation is taken if at least half of it fits. Refused ones count too: to fill the gap with a later,
-        # shorter one would favour short replies.
+        # A conversation is taken if at least half of it fits. A conversation that is left out still uses up
+        # the quota, because filling the gap with a later, shorter conversation would favour short replies.
         is_first = quota > 0 and not offered[entry.dataset]
         fits = quota > 0 and offered[entry.dataset] + entry.loss_tokens / 2 <= quota
         offered[entry.dataset] += entry.loss_tokens
@@ -72,9 +75,9 @@ def select(entries: Sequence[Entry], named_shares: Mapping[str, float], contents
 
 
 def first_tokens(entries: Sequence[Entry], wanted: int, contents: Contents) -> list[Entry]:
-    """The start of one order, in which each dataset is spread evenly.
+    """Return about `wanted` loss tokens from the start of an order in which each dataset is spread evenly.
 
-    So every size has the proportions of the whole, and a smaller set is the first rows of a larger one.
+    Every size therefore has the proportions of the whole, and a smaller export is the start of a larger export.
     """
     available, seen = _loss_tokens(entries), Counter[str]()
     places = {}
@@ -100,7 +103,7 @@ def _loss_tokens(entries: Sequence[Entry]) -> Counter[str]:
 
 
 def _with_the_rest(named_shares: Mapping[str, float], available: Counter[str]) -> dict[str, float]:
-    """The datasets that --mix does not name divide what it leaves, in proportion to their sizes."""
+    """Return all the shares. The datasets that --mix does not name divide the rest in proportion to their sizes."""
     rest = 1 - sum(named_shares.values())
     others = {name: tokens for name, tokens in available.items() if name not in named_shares and tokens}
     if rest > ROUNDING and not others:

@@ -1,4 +1,4 @@
-"""Put every stored conversation to the gate, with all that the exported OUTs remember and that the command adds."""
+"""Check every stored conversation with the gate, using what the OUTs remember and what the command adds."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -47,7 +47,7 @@ def screen(folders: Sequence[Folder], corpus: Corpus, options: Options, contents
     if not (remembered or options.new_holdout or options.holdout_from):
         holding_out.refuse_unrecorded(outs, gate.holdout, stored, options.to)
     allowed = []
-    for entry in entries:  # the holdout may have grown since they were collected
+    for entry in entries:  # the holdout may have grown since these entries were collected
         if bar := gate.holds_out(entry.prompt_id, entry.key):
             contents.leave_out(bar.reason, entry.dataset, entry.rows)
             corpus.held_out.append(entry)
@@ -73,6 +73,7 @@ def require_unchanged(outs: Collection[Path], gate: Gate) -> None:
 
 
 def _remember(out: Path, change: exclusion.ExclusionChange, corpus: Corpus) -> None:
+    """Record the new exclusions in OUT, or warn that a read-only OUT cannot record them."""
     try:
         exclusion.remember(out, change, corpus.sorted_shards)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""SpecForge's online mode: pre-tokenized JSONL, and the d2t and t2d tensors."""
+"""`--format specforge`: pre-tokenized JSONL for SpecForge's online mode, and the draft vocabulary's map."""
 
 import shlex
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ def write(folder: Path, conversations: Iterable[list[Record]], options: Options,
             mask = np.frombuffer(mask_of(record), np.uint8)
             row = {"id": record["id"], "input_ids": record["input_ids"], "loss_mask": mask}
             file.write(orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
-    assert options.target_vocab_size, "the command refuses this format without it"
+    assert options.target_vocab_size, "the command refuses this format if the size is not known"
     draft_ids = contents.vocabulary.most_common(options.draft_vocab_size)
     d2t = draft_ids - np.arange(len(draft_ids))  # draft id + d2t[draft id] = target id
     t2d = np.isin(np.arange(options.target_vocab_size), draft_ids)

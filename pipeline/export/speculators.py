@@ -1,4 +1,4 @@
-"""speculators: an Arrow directory in torch format, and what the trainer makes its first drafter from."""
+"""`--format speculators`: an Arrow data set in torch format, and the files that the trainer builds a drafter from."""
 
 import math
 import shlex
@@ -29,7 +29,8 @@ def write(folder: Path, conversations: Iterable[list[Record]], options: Options,
         while batch := list(islice(rows, BATCH_ROWS)):
             stream.write_batch(to_batch(batch, COLUMNS))
     views.write_view(folder, views.state_of([DATA], for_torch=True, content=sha256_of(folder / DATA)))
-    if options.warm_start:  # and no token_freq.pt, from which the trainer would build a new map for the old head
+    if options.warm_start:
+        # token_freq.pt is left out, because the trainer would use it to build a new vocabulary map for the old head.
         options.warm_start.write(folder / DRAFTER)
         return
     torch_file.save_plain(folder / "token_freq.pt", contents.vocabulary.frequencies())

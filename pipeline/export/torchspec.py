@@ -1,4 +1,7 @@
-"""TorchSpec: one Parquet file. It takes rows as pre-tokenized only from a typed file, and would render JSONL again."""
+"""`--format torchspec`: one Parquet file.
+
+TorchSpec accepts pre-tokenized rows only from a file with typed columns. It would render the rows of JSONL again.
+"""
 
 import shlex
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What an export is asked for, and what it turns out to hold."""
+"""The options that an export is given, and the counts of what it holds."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -31,9 +31,9 @@ class Options:
     seed: int
     max_length: int | None
     drop_truncated: bool
-    holdout: int | None  # prompts of each dataset
+    holdout: int | None  # how many prompts of each dataset to hold out
     holdout_from: Path | None  # an earlier holdout.jsonl
-    mix: Mapping[str, float] | None  # by dataset, its share of the loss tokens
+    mix: Mapping[str, float] | None  # each dataset's share of the loss tokens
     loss_tokens: int | None
     keep_superseded: bool | None  # None if the user has not said
     warm_start: WarmStart | None
@@ -55,7 +55,7 @@ class LeftOut(StrEnum):
 
 
 class Vocabulary:
-    """How often each token is in the loss, and the draft vocabulary that follows from it."""
+    """Counts how often each token is trained on, and derives the draft vocabulary from the counts."""
 
     def __init__(self) -> None:
         self.counts = np.zeros(0, np.int64)  # by token id
@@ -75,11 +75,15 @@ class Vocabulary:
         return {int(token): int(self.counts[token]) for token in np.flatnonzero(self.counts)}
 
     def coverage(self, ids: NDArray[np.int64]) -> float:
-        """The share of the loss tokens that these ids make up."""
+        """Return the share of the loss tokens that have one of these ids."""
         return float(self.counts[ids[ids < len(self.counts)]].sum() / self.counts.sum())
 
     def most_common(self, size: int) -> NDArray[np.int64]:
-        """In order of id. As in SpecForge, a tie goes to the token seen first, and the lowest unseen ids fill it up."""
+        """Return the ids of the `size` most common tokens, in rising order.
+
+        As in SpecForge, a tie goes to the token that was seen first. If too few tokens were seen, the lowest unseen ids
+        fill the rest.
+        """
         seen = np.flatnonzero(self.counts)
         ranking = np.lexsort((seen, self._first_row[seen], -self.counts[seen]))
         chosen = seen[ranking][:size]
@@ -89,26 +93,26 @@ class Vocabulary:
 
 @dataclass
 class Totals:
-    """Of one dataset in an export."""
+    """The counts of one dataset in an export."""
 
     conversations: int = 0
     rows: int = 0
     loss_tokens: int = 0
-    retokenized: int = 0  # rows
-    superseded: int = 0  # conversations
+    retokenized: int = 0  # counted in rows
+    superseded: int = 0  # counted in conversations
     samplings: Counter[tuple[bool, str | None]] = field(default_factory=Counter)  # rows by thinking mode and sampling
 
 
 @dataclass
 class Contents:
-    """Each stored row is counted once: in `datasets` or in `left_out`."""
+    """The counts of an export. Each stored row is counted once, either in `datasets` or in `left_out`."""
 
     datasets: dict[str, Totals] = field(default_factory=lambda: defaultdict(Totals))
     # Conversations, rows and loss tokens, by dataset and source.
     sources: dict[tuple[str, Source], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     left_out: dict[Barred | LeftOut, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by dataset
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
-    models: Counter[str] = field(default_factory=Counter)  # rows
+    models: Counter[str] = field(default_factory=Counter)  # rows by model
     tokens: int = 0
     cut_rows: int = 0
     longest_row: int = 0
@@ -116,7 +120,8 @@ class Contents:
     highest_token: int = 0
     held_out_prompts: int = 0
     mix_limited_by: str | None = None
-    tokens_discarded: Counter[str] = field(default_factory=Counter)  # by reason: generated, and never stored
+    # Tokens that were generated and never stored, by reason.
+    tokens_discarded: Counter[str] = field(default_factory=Counter)
 
     @property
     def rows(self) -> int:
@@ -157,9 +162,10 @@ class Contents:
 
 
 def trim(turns: list[Record], options: Options) -> tuple[list[Record], list[LeftOut]]:
-    """The rows of a conversation that can be trained on, cut to --max-length, and a reason for each of the others."""
-    # Text cannot be cut: a chat template would close the turn, and teach the drafter to stop in mid-sentence.
-    # Nor can a turn be skipped, since the later ones are rendered from it.
+    """Return a conversation's trainable rows, cut to --max-length, and the reason why each other row is dropped."""
+    # A row of text cannot be cut: the chat template would close the turn, and the drafter would learn to stop in
+    # mid-sentence.
+    # A turn of text cannot be skipped either, because the later turns are rendered from it.
     as_text = options.format == "messages"
     kept: list[Record] = []
     dropped: list[LeftOut] = []

@@ -21,7 +21,7 @@ _SAMPLING = ("temperature", "top_p", "max_tokens", "extra_body")
 
 
 class HeldOut(BaseModel):
-    """A line of holdout.jsonl. `measure` sends its messages as they are, since the job sent them so."""
+    """A line of holdout.jsonl. `measure` sends the messages unchanged, as the job did."""
 
     id: str
     dataset: str
@@ -34,12 +34,12 @@ class HeldOut(BaseModel):
     @classmethod
     def _are_text(cls, messages: list[Message]) -> list[Message]:
         if not all(isinstance(message.get(key), str) for message in messages for key in ("role", "content")):
-            raise ValueError("each has a role and a content")
+            raise ValueError("each message needs a role and a content")
         return messages
 
 
 def read(name: str) -> list[HeldOut]:
-    """Empty where the file is not a holdout."""
+    """Return the lines of a holdout.jsonl, or an empty list if the file is not a holdout."""
     held_out: list[HeldOut] = []
     for place, row in read_rows(name, ("messages",), None):
         if not held_out and not (isinstance(row, dict) and row.keys() >= {"dataset", "messages", "generation"}):
@@ -55,7 +55,7 @@ def read(name: str) -> list[HeldOut]:
 
 
 def of_export(path: Path) -> Path:
-    """The holdout of --holdout-from, which names an export or that file."""
+    """Return the holdout.jsonl that --holdout-from names. `path` is an export or the file itself."""
     file = path / FILE if path.is_dir() else path
     if file.suffix.lower() != ".jsonl" or not file.is_file() or not read(str(file)):
         raise UsageError(f"--holdout-from {path} has no {FILE}. Name an export that was made with --holdout.")
@@ -63,7 +63,7 @@ def of_export(path: Path) -> Path:
 
 
 def copy_allowed(source: Path, target: Path, gate: Gate, stored_ids: Container[str]) -> int:
-    """Copy an earlier holdout.jsonl without the prompts that the gate has barred since. Returns how many are left."""
+    """Copy an earlier holdout.jsonl without the prompts that are barred now, and return how many are left."""
     lines = read(str(source))
     allowed = [_without_credentials(line) for line in lines if not _is_barred(line, gate, line.id in stored_ids)]
     if allowed == lines:
@@ -85,7 +85,7 @@ def _without_credentials(line: HeldOut) -> HeldOut:
 
 
 def line(dataset: str, first_turn: Record, key: str, generations: Sequence[dict[str, Any]]) -> bytes:
-    """A line of holdout.jsonl. `generations` are the settings that the dataset has been generated with."""
+    """Return a line of holdout.jsonl. `generations` lists the settings that the dataset has been generated with."""
     row = {"id": first_turn["prompt_id"], "dataset": dataset, "messages": orjson.Fragment(first_turn["new_messages"])}
     if first_turn["tools"]:
         row["tools"] = orjson.Fragment(first_turn["tools"])
@@ -95,7 +95,7 @@ def line(dataset: str, first_turn: Record, key: str, generations: Sequence[dict[
 
 
 def _generation(record: Record, generations: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The row's own sampling. A row that has none gets its dataset's latest in the same thinking mode."""
+    """Return the sampling that a row records, or else its dataset's latest sampling in the same thinking mode."""
     reasoning = "required" if record["thinking"] else "none"
     if record["sampling"]:
         used = orjson.loads(record["sampling"])

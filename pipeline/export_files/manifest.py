@@ -1,4 +1,4 @@
-"""export.json: what an export holds, and each file's checksum. `validate` checks a copy with it."""
+"""export.json: an export's sizes and each file's checksum. `validate` uses the file to check a copy."""
 
 from collections import Counter
 from pathlib import Path
@@ -22,10 +22,10 @@ class Checksum(BaseModel):
 
 
 class Sizes(BaseModel):
-    """What `convert` notes in a drafter that was trained on the export."""
+    """The sizes of an export. `convert` notes them in a drafter that was trained on the export."""
 
     rows: PositiveInt
-    tokens: PositiveInt  # with the prompts'. Each has its hidden states.
+    tokens: PositiveInt  # including the prompts' tokens, since the trainer stores hidden states for those too
     loss_tokens: PositiveInt
     longest_row: PositiveInt
     longest_stored_row: PositiveInt  # before --max-length
@@ -46,7 +46,7 @@ def write_manifest(folder: Path, sizes: Sizes) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None where it is missing or has changed."""
+    """Return the export's manifest, or None if the file is missing or has been changed."""
     try:
         return Manifest.model_validate(files.read_checked(folder / FILE))
     except ValidationError:
@@ -54,17 +54,17 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def is_export(folder: Path) -> bool:
-    """Its card tells, also where the manifest was lost or was never written."""
+    """Say whether the folder is an export. The card shows this even if the manifest is missing."""
     has_card = (folder / CARD).is_file() and CARD_TITLE in (folder / CARD).read_text(errors="replace")
     return ((folder / FILE).exists() or has_card) and not (folder / SETTINGS).exists()
 
 
 def check_export(folder: Path) -> list[Verdict]:
-    """Other files are not looked at: a trainer keeps its hidden states and caches in the export."""
+    """Check the files that the manifest lists. Other files are ignored, as a trainer keeps its caches in the export."""
     if not (manifest := read_manifest(folder)):
         raise PipelineError(
             f"{folder / FILE} is missing or damaged, so this export cannot be checked. Copy that file again. An export "
-            "of an earlier version has none: export again."
+            "of an earlier release has no such file, so export again."
         )
     damages = {folder / name: _damage(folder / name, checksum) for name, checksum in manifest.files.items()}
     damages[folder / FILE] = None

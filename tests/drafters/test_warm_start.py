@@ -1,4 +1,4 @@
-"""`export --from-drafter`, on tiny drafters. tests/test_proof.py and tests/test_kimi.py train on from real ones."""
+"""`export --from-drafter`, on tiny drafters. test_proof.py and test_kimi.py fine-tune real drafters."""
 
 import json
 import shlex

@@ -68,7 +68,7 @@ def test_a_seed_gives_the_order_that_the_first_release_gave(stored):
 )
 def test_max_length_cuts_rows_and_drops_those_left_with_no_loss(stored, kind, read):
     result = export(stored, "cut", "--format", kind, "--max-length", 40, "--target-vocab-size", 300)
-    assert "Rows cut at 40 tokens: 30. Rows dropped, as nothing whole was left to learn: 30." in result.out
+    assert "Rows cut at 40 tokens: 30. Rows dropped because they cannot be cut to that length: 30." in result.out
     assert left_out(result) == {"too long for --max-length": 30}
     full = {row["id"]: row for row in stored.rows()}
     assert [(row["input_ids"], row["loss_mask"]) for row in read(stored.folder / "cut")] == [

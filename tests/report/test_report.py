@@ -71,7 +71,7 @@ def test_the_page_is_self_contained_and_model_text_stays_text(report):
 def test_the_cut_that_it_shows_is_the_cut_that_export_makes(report, stored):
     cut, dropped = re.search(r"<b>60</b></td><td[^>]*>(\d+)</td><td[^>]*>(\d+)", report.read_text()).groups()
     assert (
-        f"tokens: {cut}. Rows dropped, as nothing whole was left to learn: {dropped}."
+        f"tokens: {cut}. Rows dropped because they cannot be cut to that length: {dropped}."
         in stored("export", "--max-length", 60).out
     )
 

@@ -1,4 +1,4 @@
-"""What it costs to erase one prompt, from an OUT of the whole job's size and from one a tenth of it."""
+"""Measure what it costs to erase one prompt from an OUT of the whole job's size, and from an OUT a tenth as large."""
 
 import json
 import sys

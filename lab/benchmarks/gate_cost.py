@@ -44,6 +44,8 @@ GATE_STEPS: list[tuple[object, str]] = [
 
 
 class _Writer:
+    """Makes up texts and rows from a fixed seed."""
+
     def __init__(self) -> None:
         text = " ".join(path.read_text() for path in (*ROOT.glob("docs/*.md"), *ROOT.glob("pipeline/*.py")))
         self._words = np.array([word for word in text.split() if word.isascii() and "<" not in word], object)
@@ -78,6 +80,7 @@ def _write_job(folder: Folder, evaluation_file: Path) -> None:
 
 
 def _timed_export(*flags: object) -> str:
+    """Run an export, and return a line with its CPU time inside and outside the gate."""
     in_gate, depth = 0.0, 0
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""The proof's prompts, as rows for `run`: general ones from the user's files, and coding tasks as the traffic."""
+"""The proof's prompts, as rows for `run`: general prompts from the user's files, and coding tasks as traffic."""
 
 import ast
 import json

@@ -101,13 +101,7 @@ def render(
         "Left out": [f"- {_escaped(line)}" for line in _left_out(contents)],
         "Discarded while generating": _discarded(contents),
         "Sampling": _sampling(described, contents),
-        "Training": [
-            advice,
-            "",
-            "Run the command in this folder. If it names a model that is not on the Hub, put in the model's path.",
-            "",
-            f"    {one_line(command)}",
-        ],
+        "Training": [advice, "", where, "", f"    {one_line(command)}"],
     }
     for title, body in sections.items():
         if body:

@@ -7,7 +7,6 @@ works through it from the start, so the pick is fair.
 """
 
 import errno
-import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -68,26 +67,33 @@ def decide(remembered: Holdout | None, stored: Sequence[Entry], options: Options
     )
 
 
-def refuse_unrecorded(outs: Collection[Path], chosen: Holdout, stored: Sequence[Entry], to: Path) -> None:
-    """Refuse to train on the holdout of an export that an earlier release made nearby, which OUT knows nothing of."""
-    if not all(os.access(out, os.W_OK) for out in outs):
+def refuse_unrecorded(
+    outs: Collection[Path], remembered: Holdout | None, allowed: Sequence[Entry], options: Options
+) -> None:
+    """Refuse to train on the holdout of an export that an earlier release made nearby, which OUT knows nothing of.
+
+    `allowed` has the conversations that this export would train on. Once OUT remembers a holdout for a dataset, or that
+    it is to have no holdout at all, the user has decided, and the older exports no longer count.
+    """
+    if options.new_holdout or options.holdout_from or (remembered and not remembered.prompts):
         return
-    to_train_on = {entry.prompt_id for entry in stored} - chosen.ids
-    for folder in dict.fromkeys(path.resolve().parent for path in (to, *outs)):
+    decided = {prompt.dataset for prompt in remembered.prompts} if remembered else set()
+    to_train_on = {entry.prompt_id for entry in allowed}
+    for folder in dict.fromkeys(path.resolve().parent for path in (options.to, *outs)):
         for file in sorted(folder.glob(f"[!.]*/{holdout_file.FILE}")):
             held_out: list[holdout_file.HeldOut] = []
             with suppress(UsageError):  # the file is not one of ours
                 held_out = [] if file.with_name(trained.FILE).exists() else holdout_file.read(str(file))
-            if to_train_on.intersection(line.id for line in held_out):
+            if to_train_on.intersection(line.id for line in held_out if line.dataset not in decided):
+                keep = f"{'--new-holdout ' if remembered else ''}--holdout-from {one_line(file.parent)}"
                 raise UsageError(
-                    f"{one_line(file.parent)} holds out prompts that this export would train on. To keep that holdout "
-                    f"from now on, pass --holdout-from {one_line(file.parent)} once. To give it up, pass --new-holdout "
-                    f"with --holdout N, which may be 0. {_REPLACE_IT}"
+                    f"{one_line(file.parent)} holds out prompts that this export would train on. To keep that holdout, "
+                    f"pass {keep}. To give it up, pass --new-holdout with --holdout N, which may be 0. {_REPLACE_IT}"
                 )
 
 
 def remember(out: Path, chosen: Holdout, options: Options) -> None:
-    """Record the holdout in OUT. A read-only OUT may go without, if --holdout-from can give the same holdout again."""
+    """Record the holdout in OUT. A read-only OUT is no error if the same flags will give the same holdout again."""
     if not options.new_holdout and chosen.ids == (read_holdout(out) or Holdout()).ids:
         return
     try:
@@ -99,7 +105,7 @@ def remember(out: Path, chosen: Holdout, options: Options) -> None:
     except OSError as error:
         if error.errno not in READ_ONLY:
             raise
-        if options.new_holdout or options.holdout:
+        if options.holdout or (options.new_holdout and read_holdout(out)):
             raise UsageError(
                 f"{one_line(out)} is read-only, so it cannot remember a new holdout, and a later export would train on "
                 "it. Make the folder writable, pass --holdout-from EXPORT, or export with no holdout."

@@ -42,10 +42,7 @@ def screen(folders: Sequence[Folder], corpus: Corpus, options: Options, contents
             "after rotating a log, pass --keep-superseded. `show --superseded` prints them."
         )
 
-    stored = [*entries, *corpus.held_out]
-    gate = replace(gate, holdout=holding_out.decide(remembered, stored, options))
-    if not (remembered or options.new_holdout or options.holdout_from):
-        holding_out.refuse_unrecorded(outs, gate.holdout, stored, options.to)
+    gate = replace(gate, holdout=holding_out.decide(remembered, [*entries, *corpus.held_out], options))
     allowed = []
     for entry in entries:  # the holdout may have grown since these entries were collected
         if bar := gate.holds_out(entry.prompt_id, entry.key):
@@ -53,6 +50,7 @@ def screen(folders: Sequence[Folder], corpus: Corpus, options: Options, contents
             corpus.held_out.append(entry)
         else:
             allowed.append(entry)
+    holding_out.refuse_unrecorded(outs, remembered, allowed, options)
     return allowed, gate
 
 

@@ -79,6 +79,12 @@ def test_a_served_drafter_comes_back_from_convert_as_it_was(warm, tmp_path, targ
     assert values(tmp_path / "back") == values(public)
 
 
+def test_the_export_does_not_reveal_where_the_drafter_was_saved(warm, tmp_path):
+    warm(write_served(tmp_path / "public", _name_or_path=str(tmp_path / "saved")))
+    files = [path for path in (tmp_path / "set").rglob("*") if path.is_file()]
+    assert [path.name for path in files if tmp_path.name.encode() in path.read_bytes()] == []
+
+
 def test_a_speculators_checkpoint_is_pointed_at_this_model_and_trained_in_float32(warm, stored, tmp_path):
     checkpoint = write_checkpoint(tmp_path / "saved/checkpoint_best")
     warm(tmp_path / "saved")

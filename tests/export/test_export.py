@@ -118,7 +118,7 @@ def test_the_speculators_command_trains_what_sglang_can_serve(stored):
         ("moonshotai/Kimi-K2.6", None, True, True),
         ("moonshotai/Kimi-K2-Instruct-0905", None, True, False),
         ("moonshotai/Kimi-K2-Thinking", None, True, False),
-        ("Qwen/Qwen3-8B", None, False, False),
+        ("moonshotai/Kimi-Linear-48B-A3B-Instruct", None, False, False),
         ("weights", {"model_type": "kimi_k25", "auto_map": {}, "text_config": {"vocab_size": 300}}, True, True),
         ("kimi-k2.5-distilled", {"model_type": "llama", "vocab_size": 300}, False, False),
     ],
@@ -137,6 +137,11 @@ def test_each_command_has_the_flags_that_its_model_needs(stored, model, config, 
         assert ("model.trust_remote_code=true" in words) == remote_code
         assert ("model.embedding_key=language_model.model.embed_tokens.weight" in words) == nested
         assert ("model.lm_head_key=language_model.lm_head.weight" in words) == nested
+
+
+def test_the_table_of_families_names_the_weights_of_another_wrapped_model(tmp_path):
+    words = printed_command(export(by_hand(tmp_path, "Qwen/Qwen3.5-27B"), "set", "--format", "torchspec"))
+    assert "model.embedding_key=model.language_model.embed_tokens.weight" in words
 
 
 def test_kimis_drafter_has_the_shape_of_the_public_ones(tmp_path):

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import os
 import shutil
 from dataclasses import replace
 
@@ -33,7 +32,7 @@ def trained_on(project, name):
 
 def make_read_only(out, monkeypatch):
     """File modes do not bind root, so the lock that every write takes is refused here."""
-    locked, access = files.locked, os.access
+    locked = files.locked
 
     def refuse(path, *more, **options):
         if path.is_relative_to(out):
@@ -41,7 +40,6 @@ def make_read_only(out, monkeypatch):
         return locked(path, *more, **options)
 
     monkeypatch.setattr(files, "locked", refuse)
-    monkeypatch.setattr(os, "access", lambda path, mode, **options: path != out and access(path, mode, **options))
 
 
 @pytest.mark.parametrize("flags", [(), ("--seed", 5), ("--holdout", 3), ("--holdout-from", "first")])
@@ -75,17 +73,51 @@ def test_a_dataset_that_is_added_later_gets_its_share_of_the_holdout(tmp_path):
     assert len(held_out(project, "later")) == 4
 
 
-def test_the_holdout_of_an_earlier_release_is_not_trained_on_in_silence(stored):
-    export(stored, "old", "--holdout", 3)
-    lines = jsonl_rows(stored.folder / "old", "holdout.jsonl")
-    write_jsonl(stored.folder / "old/holdout.jsonl", [{k: line[k] for k in list(line)[:-1]} for line in lines])
-    for newer_file in (stored.out / "holdout.json", stored.folder / "old/trained.json"):
+def export_as_an_earlier_release(project, *flags):
+    """Make the export `old`, of whose holdout OUT knows nothing. Return the lines that today's release would write."""
+    export(project, "old", *flags)
+    lines = jsonl_rows(project.folder / "old", "holdout.jsonl")
+    write_jsonl(project.folder / "old/holdout.jsonl", [{k: line[k] for k in list(line)[:-1]} for line in lines])
+    for newer_file in (project.out / "holdout.json", project.folder / "old/trained.json"):
         newer_file.unlink()
+    return lines
+
+
+def test_the_holdout_of_an_earlier_release_is_not_trained_on_in_silence(stored):
+    lines = export_as_an_earlier_release(stored, "--holdout", 3)
     assert f"--holdout-from {stored.folder / 'old'}" in export(stored, "new", code=2).err
     export(stored, "new", "--holdout-from", stored.folder / "old")
     shutil.rmtree(stored.folder / "old")
     export(stored, "later")
     assert jsonl_rows(stored.folder / "later", "holdout.jsonl") == lines
+
+
+def test_a_read_only_out_does_not_train_on_the_holdout_of_an_earlier_release_in_silence(stored, monkeypatch):
+    export_as_an_earlier_release(stored, "--holdout", 3)
+    make_read_only(stored.out, monkeypatch)
+    assert "--new-holdout" in export(stored, "new", code=2).err
+    export(stored, "kept", "--holdout-from", stored.folder / "old")
+    export(stored, "given-up", "--new-holdout", "--holdout", 0)
+    assert (len(trained_on(stored, "kept")), len(trained_on(stored, "given-up"))) == (9, 12)
+
+
+def test_a_holdout_of_one_dataset_does_not_give_up_an_earlier_releases_holdout_of_another(stored):
+    messages = (json.dumps(user(f"Question {number}")) for number in range(20, 24))
+    add_rows(stored, "e", [replace(storing.row(20 + n), dataset="e", new_messages=m) for n, m in enumerate(messages)])
+    export_as_an_earlier_release(stored, "--holdout", 1)
+    export(stored, "part", "--dataset", "d", "--holdout", 1)
+    cure = ("--new-holdout", "--holdout-from", stored.folder / "old")
+    assert " ".join(map(str, cure)) in export(stored, "whole", code=2).err
+    export(stored, "whole", *cure)
+    assert trained_on(stored, "whole") == trained_on(stored, "old")
+
+
+def test_the_holdout_of_an_earlier_release_stays_given_up(stored):
+    export_as_an_earlier_release(stored, "--holdout", 3)
+    for size in (1, 0):
+        export(stored, f"new{size}", "--new-holdout", "--holdout", size)
+        export(stored, f"later{size}")
+        assert len(trained_on(stored, f"later{size}")) == 12 - size
 
 
 def test_a_read_only_out_is_exported_with_no_holdout_or_an_earlier_one(stored, tmp_path_factory, monkeypatch):
@@ -98,6 +130,12 @@ def test_a_read_only_out_is_exported_with_no_holdout_or_an_earlier_one(stored, t
     export(copy, "kept", "--holdout-from", stored.folder / "first")
     assert (len(trained_on(copy, "whole")), trained_on(copy, "kept")) == (11, trained_on(stored, "first"))
     assert snapshot(copy.out) == before
+
+
+def test_a_read_only_out_cannot_give_up_the_holdout_that_it_remembers(stored, monkeypatch):
+    export(stored, "first", "--holdout", 3)
+    make_read_only(stored.out, monkeypatch)
+    assert "is read-only" in export(stored, "later", "--new-holdout", "--holdout", 0, code=2).err
 
 
 def test_a_damaged_record_stops_the_export_and_its_cure_works(stored):

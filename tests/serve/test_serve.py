@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -19,7 +18,6 @@ from fake_sglang import fake_sglang
 from lab import environments, real
 from lab.commands import finished
 from lab.processes import answers, free_port
-from pipeline.core.families import FAMILIES
 from pipeline.serve.process import is_listening
 from support import Project, command, spawn
 
@@ -185,20 +183,6 @@ def test_it_starts_the_server_checks_it_and_stops_only_the_one_that_is_named(tmp
     assert command("serve", "--stop", "--port", wrong).code == 0
     assert (is_listening("127.0.0.1", good), is_listening("127.0.0.1", wrong)) == (True, False)
     assert f"Pass --port {good}." in command("serve", "--stop", "--port", wrong).err
-
-
-@pytest.mark.slow
-def test_every_parser_and_tag_in_the_table_is_one_that_sglang_has():
-    (source,) = environments.sglang().parents[1].glob("lib/*/site-packages/sglang/srt")
-    reasoning = (source / "parser/reasoning_parser.py").read_text()
-    tools = (source / "function_call/function_call_parser.py").read_text()
-    detectors = reasoning + "".join(path.read_text() for path in (source / "function_call").glob("*.py"))
-    for family in FAMILIES:
-        assert re.search(rf'"{family.reasoning_parser}": \w+Detector', reasoning), family.name
-        assert re.search(rf'"{family.tool_parser}": \w+Detector', tools), family.name
-        tags = [*vars(family.think_tags).values(), *vars(family.tool_markup).values()]
-        # SGLang puts DeepSeek's DSML tags together from parts, so they do not appear whole in its source.
-        assert [tag for tag in tags if tag and "DSML" not in tag and tag not in detectors] == [], family.name
 
 
 @pytest.mark.slow

@@ -238,9 +238,11 @@ def from_sglang(config: SglangConfig, target: Verifier) -> SpeculatorsConfig:
 
 def speculators_json(config: SpeculatorsConfig) -> dict[str, Any]:
     """Return the config.json of a checkpoint that speculators can fine-tune."""
+    # transformers notes in _name_or_path where a config was loaded from, and an export may be published.
+    layer = config.transformer_layer_config.model_dump(exclude={"_name_or_path"}, exclude_unset=True)
     return {
         **config.model_dump(),
-        "transformer_layer_config": config.transformer_layer_config.model_dump(exclude_unset=True),
+        "transformer_layer_config": layer,
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": SPECULATOR_TYPE,
         # The trainer keeps the weights in this dtype. In bfloat16, a small fine-tuning step would be rounded away.

@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import random
 import re
 import shutil
+import string
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pytest
 import storing
 import yaml
 
@@ -20,6 +23,13 @@ from pipeline.store.settings import read_settings, write_settings
 from pipeline.store.shards import read_rows
 from pipeline.store.writer import Writer
 from support import Project, write_jsonl
+
+KEY = "ghp_" + "".join(random.Random(1).choices(string.ascii_letters + string.digits, k=36))  # a made-up token
+
+
+def slow(*values):
+    """Mark one case of a parametrized test as slow."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def generated(folder, sources, faults_of=lambda body: (), flags=(), **keys):

@@ -5,9 +5,9 @@ import re
 
 import pytest
 import storing
-from exporting import by_hand, export
+from exporting import KEY, by_hand, export, generated, with_settings
 
-from support import ROOT, command, questions, write_jsonl
+from support import ROOT, command, dialogues, questions, write_jsonl
 
 
 def sources(project, name="set", *flags):
@@ -52,6 +52,20 @@ def test_the_card_holds_no_path_of_the_machine(tmp_path, format):
     assert (str(tmp_path) in printed, tmp_path.name in card, "my-model" in card) == (True, False, True)
 
 
+def test_the_card_names_a_model_in_the_hubs_cache_by_its_id(tmp_path):
+    export(by_hand(tmp_path, "/cache/hub/models--org--model/snapshots/0123abcd"), "set")
+    assert "--verifier-name-or-path org/model " in (tmp_path / "set/README.md").read_text()
+
+
+def test_the_card_masks_a_key_in_any_name(tmp_path):
+    project = by_hand(tmp_path, "m")
+    with with_settings(project) as settings:
+        settings.identities[0]["weight_version"] = f"pulled with {KEY}"
+    export(project, "set")
+    assert "pulled with [secret]" in (tmp_path / "set/README.md").read_text()
+
+
+KEEPS_LAST = "{% for m in messages %}{{ m.reasoning_content if loop.last }}{{ m.content }}{% endfor %}"
 KEEPS_ALL = "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
 
 
@@ -72,6 +86,15 @@ def test_messages_are_refused_if_the_template_would_drop_the_reasoning(tmp_path,
     project = by_hand(tmp_path, model)
     assert ("--force" in export(project, "set", "--format", "messages", code=code).err) == bool(code)
     export(project, "forced", "--format", "messages", "--force")
+
+
+def test_a_template_that_keeps_only_the_last_reasoning_is_refused_for_dialogues_alone(tmp_path):
+    (tmp_path / "chat_template.jinja").write_text(KEEPS_LAST)
+    project = generated(tmp_path, {"single": questions(1), "dialogue": dialogues(1)})
+    with with_settings(project) as settings:
+        settings.identities[0]["model_path"] = str(tmp_path)
+    export(project, "one", "--format", "messages", "--dataset", "single")
+    assert "--force" in export(project, "both", "--format", "messages", code=2).err
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from exporting import (
     generated,
     jsonl_rows,
     left_out,
+    slow,
     stored_rows,
     with_settings,
 )
@@ -30,7 +31,7 @@ from support import command, dialogues, flip, last_text, snapshot, weather
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    return generated(tmp_path_factory.mktemp("export"), {"d": dialogues(30)}, licence="CC-BY-4.0")
+    return generated(tmp_path_factory.mktemp("export"), {"d": dialogues(10)}, licence="CC-BY-4.0")
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def test_an_export_is_shuffled_by_conversation_with_its_seed(stored):
         export(stored, name, "--seed", seed)
     a, b, c = (arrow_rows(stored.folder / name) for name in "abc")
     assert a == b != c
-    assert [[row["turn"] for row in turns] for _, turns in groupby(c, lambda row: row["prompt_id"])] == [[0, 1]] * 30
+    assert [[row["turn"] for row in turns] for _, turns in groupby(c, lambda row: row["prompt_id"])] == [[0, 1]] * 10
     assert {(r["id"], *r["input_ids"], *r["loss_mask"]) for r in c} == {
         (r["id"], *r["input_ids"], *r["loss_mask"]) for r in stored.rows()
     }
@@ -68,13 +69,13 @@ def test_a_seed_gives_the_order_that_the_first_release_gave(stored):
 )
 def test_max_length_cuts_rows_and_drops_those_left_with_no_loss(stored, kind, read):
     result = export(stored, "cut", "--format", kind, "--max-length", 40, "--target-vocab-size", 300)
-    assert "Rows cut at 40 tokens: 30. Rows dropped because they cannot be cut to that length: 30." in result.out
-    assert left_out(result) == {"too long for --max-length": 30}
+    assert "Rows cut at 40 tokens: 10. Rows dropped because they cannot be cut to that length: 10." in result.out
+    assert left_out(result) == {"too long for --max-length": 10}
     full = {row["id"]: row for row in stored.rows()}
     assert [(row["input_ids"], row["loss_mask"]) for row in read(stored.folder / "cut")] == [
         (full[row["id"]]["input_ids"][:40], full[row["id"]]["loss_mask"][:40]) for row in read(stored.folder / "cut")
     ]
-    assert len(read(stored.folder / "cut")) == 30
+    assert len(read(stored.folder / "cut")) == 10
 
 
 def test_the_torchspec_export_meets_each_demand_of_its_loader(stored):
@@ -84,7 +85,7 @@ def test_the_torchspec_export_meets_each_demand_of_its_loader(stored):
     table = pq.read_table(overrides["dataset.train_data_path"])
     assert overrides["dataset.defer_tokenization"] == "false"
     assert all(pa.types.is_integer(table.schema.field(name).type.value_type) for name in ("input_ids", "loss_mask"))
-    assert len(set(table["data_id"].to_pylist())) == len(table) == 60
+    assert len(set(table["data_id"].to_pylist())) == len(table) == 20
     for row in table.to_pylist():
         assert len(row["input_ids"]) == len(row["loss_mask"]) == row["seq_len"]
         assert row["seq_len"] <= int(overrides["training.max_seq_length"])
@@ -98,7 +99,7 @@ def test_the_card_and_the_output_tell_model_sampling_licence_coverage_and_comman
     card = (stored.folder / "set/README.md").read_text()
     assert all(text in said and text in card for text in (coverage, "speculators train", "pipeline.convert"))
     assert all(
-        text in card for text in ("models/stand-in", '"temperature": 1.0', "| d | d.jsonl | CC-BY-4.0 | 30 | 60 |")
+        text in card for text in ("models/stand-in", '"temperature": 1.0', "| d | d.jsonl | CC-BY-4.0 | 10 | 20 |")
     )
 
 
@@ -115,21 +116,21 @@ def test_the_speculators_command_trains_what_sglang_can_serve(stored):
     ("model", "config", "remote_code", "nested"),
     [
         ("moonshotai/Kimi-K2.5", None, True, True),
-        ("moonshotai/Kimi-K2.6", None, True, True),
+        slow("moonshotai/Kimi-K2.6", None, True, True),
         ("moonshotai/Kimi-K2-Instruct-0905", None, True, False),
-        ("moonshotai/Kimi-K2-Thinking", None, True, False),
+        slow("moonshotai/Kimi-K2-Thinking", None, True, False),
+        slow("Qwen/Qwen3-8B", None, False, False),
         ("moonshotai/Kimi-Linear-48B-A3B-Instruct", None, False, False),
         ("weights", {"model_type": "kimi_k25", "auto_map": {}, "text_config": {"vocab_size": 300}}, True, True),
         ("kimi-k2.5-distilled", {"model_type": "llama", "vocab_size": 300}, False, False),
     ],
 )
-def test_each_command_has_the_flags_that_its_model_needs(stored, model, config, remote_code, nested):
-    path = stored.folder / model if config else model
+def test_each_command_has_the_flags_that_its_model_needs(tmp_path, model, config, remote_code, nested):
+    path = tmp_path / model if config else model
     if config:
         path.mkdir()
         (path / "config.json").write_text(json.dumps(config))
-    with with_settings(stored) as settings:
-        settings.identities[0]["model_path"] = str(path)
+    stored = by_hand(tmp_path, path, prompts=1)
     size = () if config else ("--target-vocab-size", 300)
     assert ("--trust-remote-code" in printed_command(export(stored, "speculators"))) == remote_code
     for kind in ("specforge", "torchspec"):
@@ -175,10 +176,10 @@ def test_the_card_names_every_model_and_sampling_of_its_rows(stored):
     add_rows(stored, "d", rows)
     export(stored, "set")
     card = (stored.folder / "set/README.md").read_text()
-    assert "60 rows, from models/stand-in" in card
+    assert "20 rows, from models/stand-in" in card
     assert "- later: 2 rows, from b (weight version v2)" in card
     assert (
-        'd, 60 rows: {"extra_body": {}, "max_tokens": 16384' in card,
+        'd, 20 rows: {"extra_body": {}, "max_tokens": 16384' in card,
         'd, 2 rows: {"temperature": 0.25' in card,
     ) == (True, True)
 
@@ -272,7 +273,7 @@ def test_an_export_is_never_overwritten(stored):
         (["--max-length", 2], 1, "Raise --max-length"),
         (["--format", "specforge"], 2, "Pass --target-vocab-size"),
         (["--format", "specforge", "--target-vocab-size", 20], 2, "Check --target-vocab-size"),
-        (["--holdout", 30], 2, "would leave nothing of d"),
+        (["--holdout", 10], 2, "would leave nothing of d"),
     ],
 )
 def test_a_failed_export_leaves_nothing(stored, flags, code, said):
@@ -291,7 +292,7 @@ def test_a_copied_dataset_folder_is_named_and_no_row_is_exported_twice(stored):
     shutil.copytree(stored.out / "d", stored.out / "d.bak")
     assert "d.bak" in export(stored, "set").err
     ids = [row["id"] for row in arrow_rows(stored.folder / "set")]
-    assert len(ids) == len(set(ids)) == 60
+    assert len(ids) == len(set(ids)) == 20
 
 
 def test_a_shard_with_one_more_column_stops_the_export_and_is_named(stored):

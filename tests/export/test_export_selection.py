@@ -25,18 +25,24 @@ from exporting import (
 from pipeline.store.layout import Folder
 from support import WEATHER, command, questions
 
-SOURCES = {
-    "chat": [{"turns": [f"Question {n}", f"And then {then}?"]} for n in range(20) for then in "ab"],
-    # The prompts of `other` again, in another case and spacing, after a system prompt and with a tool.
-    "tools": [{"system": "Be brief.", "prompt": f"QUESTION  {n}!", "tools": [WEATHER]} for n in range(100, 160)],
-    "other": questions(60, start=100),
-}
+
+def sources(count):
+    """Return three datasets of `count` conversations each."""
+    numbers = range(100, 100 + count)
+    return {
+        "chat": [{"turns": [f"Question {n}", f"And then {then}?"]} for n in range(count // 2) for then in "ab"],
+        # The prompts of `other` again, in another case and spacing, after a system prompt and with a tool.
+        "tools": [{"system": "Be brief.", "prompt": f"QUESTION  {n}!", "tools": [WEATHER]} for n in numbers],
+        "other": questions(count, start=100),
+    }
+
+
 GENERATION = {"temperature": 0.6, "top_p": 0.9, "max_tokens": 500, "extra_body": {"top_k": 20}}
 
 
 @pytest.fixture(scope="module")
 def first_part(tmp_path_factory):
-    return generated(tmp_path_factory.mktemp("begun"), SOURCES, flags=("--limit", 15), generation=GENERATION)
+    return generated(tmp_path_factory.mktemp("begun"), sources(14), flags=("--limit", 4), generation=GENERATION)
 
 
 @pytest.fixture
@@ -55,8 +61,20 @@ def stored(finished, tmp_path):
     return copy_of(finished, tmp_path)
 
 
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Enough conversations that a mix can come close to any share."""
+    datasets = {**sources(60), "chat": sources(40)["chat"]}
+    return generated(tmp_path_factory.mktemp("large"), datasets, generation=GENERATION)
+
+
+@pytest.fixture
+def many(large, tmp_path):
+    return copy_of(large, tmp_path)
+
+
 def held_out(project, name, *flags):
-    export(project, name, "--holdout", 3, *flags)
+    export(project, name, "--holdout", 2, *flags)
     return jsonl_rows(project.folder / name, "holdout.jsonl")
 
 
@@ -69,7 +87,7 @@ def loss_tokens(rows):
 
 def test_exactly_the_conversations_that_equal_a_held_out_one_leave_training(stored):
     held = held_out(stored, "set")
-    assert Counter(line["dataset"] for line in held) == {"chat": 3, "tools": 3, "other": 3}
+    assert Counter(line["dataset"] for line in held) == {"chat": 2, "tools": 2, "other": 2}
     said = defaultdict(str)
     for row in stored.rows():
         said[row["prompt_id"]] += json.loads(row["new_messages"])[-1]["content"].split()[-1].strip("!")
@@ -103,10 +121,10 @@ def test_the_samples_of_a_prompt_stay_together_and_on_one_side_of_the_holdout(st
     add_rows(stored, "other", map(another_sample, stored_rows(stored, "other")))
     assert held_out(stored, "set", "--dataset", "other") == before
     rows = arrow_rows(stored.folder / "set")
-    assert [len(list(samples)) for _, samples in groupby(rows, lambda row: row["prompt_id"])] == [2] * 57
+    assert [len(list(samples)) for _, samples in groupby(rows, lambda row: row["prompt_id"])] == [2] * 12
     assert not {row["prompt_id"] for row in rows} & {line["id"] for line in before}
     export(stored, "text", "--dataset", "other", "--format", "messages")
-    assert len({row["id"] for row in jsonl_rows(stored.folder / "text")}) == 2 * 57
+    assert len({row["id"] for row in jsonl_rows(stored.folder / "text")}) == 2 * 12
 
 
 def test_a_held_out_prompt_has_the_sampling_of_its_own_row(stored):
@@ -114,11 +132,11 @@ def test_a_held_out_prompt_has_the_sampling_of_its_own_row(stored):
     rows = [replace(row, dataset="copy", sampling=json.dumps(own)) for row in stored_rows(stored, "other")]
     add_rows(stored, "copy", rows)
     held = held_out(stored, "set", "--dataset", "copy")
-    assert [line["generation"] for line in held] == [{**own, "reasoning": "required"}] * 3
+    assert [line["generation"] for line in held] == [{**own, "reasoning": "required"}] * 2
 
 
 def test_every_stored_row_is_exported_or_counted_as_left_out(begun, stored):
-    flags = ("--out", begun.out, "--holdout", 3, "--mix", "other=0.8", "--max-length", 60)
+    flags = ("--out", begun.out, "--holdout", 2, "--mix", "other=0.8", "--max-length", 60)
     result = export(stored, "set", *flags)
     assert len(left_out(result)) == 5
     assert len(arrow_rows(stored.folder / "set")) + sum(left_out(result).values()) == len(stored.rows() + begun.rows())
@@ -126,6 +144,7 @@ def test_every_stored_row_is_exported_or_counted_as_left_out(begun, stored):
     assert all(reason in card for reason in left_out(result))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mix", "shares", "limit"),
     [
@@ -134,19 +153,20 @@ def test_every_stored_row_is_exported_or_counted_as_left_out(begun, stored):
         (["chat=0", "other=70%"], {"tools": 0.3, "other": 0.7}, "other"),
     ],
 )
-def test_mix_gives_the_shares_of_loss_tokens_and_uses_the_scarcest_dataset_whole(stored, mix, shares, limit):
-    said = export(stored, "set", "--mix", *mix).out
-    rows = arrow_rows(stored.folder / "set")
+def test_mix_gives_the_shares_of_loss_tokens_and_uses_the_scarcest_dataset_whole(many, mix, shares, limit):
+    said = export(many, "set", "--mix", *mix).out
+    rows = arrow_rows(many.folder / "set")
     tokens = loss_tokens(rows)
     assert {name: count / tokens.total() for name, count in tokens.items()} == pytest.approx(shares, abs=0.015)
     assert len({row["id"] for row in rows}) == len(rows)
-    assert tokens[limit] == loss_tokens(stored.rows())[limit]
+    assert tokens[limit] == loss_tokens(many.rows())[limit]
     assert f"The mix is limited by {limit}" in said
 
 
-def test_mix_counts_the_tokens_that_are_left_after_the_cut(stored):
-    export(stored, "set", "--mix", "chat=0.5", "other=0.5", "--max-length", 60)
-    tokens = loss_tokens(arrow_rows(stored.folder / "set"))
+@pytest.mark.slow
+def test_mix_counts_the_tokens_that_are_left_after_the_cut(many):
+    export(many, "set", "--mix", "chat=0.5", "other=0.5", "--max-length", 60)
+    tokens = loss_tokens(arrow_rows(many.folder / "set"))
     assert tokens["chat"] / tokens.total() == pytest.approx(0.5, abs=0.015)
 
 
@@ -169,22 +189,33 @@ def test_a_mix_that_cannot_be_met_is_refused_with_the_cause(finished, flags, sai
     assert said in export(finished, "refused", "--mix", *flags, code=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mix", [(), ("--mix", "chat=0.2", "other=0.8")])
-def test_a_smaller_set_is_the_first_rows_of_a_larger_one_in_the_same_proportions(stored, mix):
-    export(stored, "all", *mix)
-    whole = loss_tokens(arrow_rows(stored.folder / "all"))
+def test_a_smaller_set_is_the_first_rows_of_a_larger_one_in_the_same_proportions(many, mix):
+    export(many, "all", *mix)
+    whole = loss_tokens(arrow_rows(many.folder / "all"))
     larger = None
     for wanted in (whole.total(), whole.total() // 2, whole.total() // 4):
-        result = export(stored, str(wanted), "--loss-tokens", wanted, *mix)
-        rows = arrow_rows(stored.folder / str(wanted))
+        result = export(many, str(wanted), "--loss-tokens", wanted, *mix)
+        rows = arrow_rows(many.folder / str(wanted))
         tokens = loss_tokens(rows)
         assert (tokens.total(), result.err) == (pytest.approx(wanted, rel=0.05), "")
         assert all(
             tokens[name] / tokens.total() == pytest.approx(whole[name] / whole.total(), abs=0.04) for name in whole
         )
         assert rows == (larger or rows)[: len(rows)]
-        assert len(rows) + sum(left_out(result).values()) == len(stored.rows())
+        assert len(rows) + sum(left_out(result).values()) == len(many.rows())
         larger = rows
+
+
+def test_mix_and_loss_tokens_are_met_exactly_by_rows_of_one_length(tmp_path):
+    project = by_hand(tmp_path, "m", prompts=6)
+    add_rows(project, "e", [replace(row, dataset="e") for row in stored_rows(project, "d")])
+    mix = ("--mix", "d=3", "e=1", "--max-length", 4)
+    assert "The mix is limited by d" in export(project, "all", *mix).out
+    export(project, "half", *mix, "--loss-tokens", 8)
+    whole, half = arrow_rows(tmp_path / "all"), arrow_rows(tmp_path / "half")
+    assert (loss_tokens(whole), loss_tokens(half)) == ({"d": 12, "e": 4}, {"d": 6, "e": 2})
 
 
 def test_more_loss_tokens_than_there_are_give_them_all_with_a_warning(tmp_path):
@@ -193,8 +224,8 @@ def test_more_loss_tokens_than_there_are_give_them_all_with_a_warning(tmp_path):
 
 def test_holdout_from_keeps_an_earlier_holdout_out_of_a_grown_out_whatever_the_seed(begun, stored):
     first = stored.folder / "first"
-    assert command("export", "--out", begun.out, "--holdout", 3, "--to", first).code == 0
-    export(stored, "same", "--holdout", 3)
+    assert command("export", "--out", begun.out, "--holdout", 2, "--to", first).code == 0
+    export(stored, "same", "--holdout", 2)
     assert export(stored, "second", "--holdout-from", first, "--seed", 5).err == ""
     assert (stored.folder / "second/holdout.jsonl").read_bytes() == (first / "holdout.jsonl").read_bytes()
     second, same = ({row["id"] for row in arrow_rows(stored.folder / name)} for name in ("second", "same"))
@@ -232,10 +263,10 @@ def test_outs_are_merged_without_duplicates(begun, stored):
 
 
 def test_a_conversation_is_a_duplicate_under_another_dataset_name_too(stored, tmp_path_factory):
-    other = generated(tmp_path_factory.mktemp("other"), {"mine": questions(10, start=155)})
+    other = generated(tmp_path_factory.mktemp("other"), {"mine": questions(10, start=109)})
     result = export(stored, "set", "--out", other.out, "--dataset", "other", "mine")
     assert left_out(result) == {"an earlier --out has the same conversation": 5}
-    assert Counter(row["dataset"] for row in arrow_rows(stored.folder / "set")) == {"other": 60, "mine": 5}
+    assert Counter(row["dataset"] for row in arrow_rows(stored.folder / "set")) == {"other": 14, "mine": 5}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import storing
-from exporting import add_rows, arrow_rows, by_hand, export, generated, jsonl_rows, left_out
+from exporting import add_rows, arrow_rows, by_hand, export, generated, jsonl_rows, left_out, slow
 
 from pipeline.core import files
 from pipeline.core.sameness import conversation_key
@@ -42,7 +42,7 @@ def make_read_only(out, monkeypatch):
     monkeypatch.setattr(files, "locked", refuse)
 
 
-@pytest.mark.parametrize("flags", [(), ("--seed", 5), ("--holdout", 3), ("--holdout-from", "first")])
+@pytest.mark.parametrize("flags", [slow(()), ("--seed", 5), ("--holdout", 3), slow(("--holdout-from", "first"))])
 def test_a_later_export_keeps_the_first_holdout(stored, monkeypatch, flags):
     monkeypatch.chdir(stored.folder)
     export(stored, "first", "--holdout", 3)
@@ -52,7 +52,7 @@ def test_a_later_export_keeps_the_first_holdout(stored, monkeypatch, flags):
     assert len(held_out(stored, "later") | trained_on(stored, "later")) == 12
 
 
-@pytest.mark.parametrize("flags", [("--holdout", 2), ("--holdout", 3, "--seed", 1), ("--holdout", 0)])
+@pytest.mark.parametrize("flags", [slow(("--holdout", 2)), ("--holdout", 3, "--seed", 1), slow(("--holdout", 0))])
 def test_another_holdout_needs_new_holdout_and_then_lasts(stored, flags):
     export(stored, "first", "--holdout", 3)
     before = snapshot(stored.out)
@@ -65,7 +65,7 @@ def test_another_holdout_needs_new_holdout_and_then_lasts(stored, flags):
 
 
 def test_a_dataset_that_is_added_later_gets_its_share_of_the_holdout(tmp_path):
-    project = generated(tmp_path, {"a": questions(6), "b": questions(6, start=6)})
+    project = generated(tmp_path, {"a": questions(3), "b": questions(3, start=3)})
     export(project, "first", "--dataset", "a", "--holdout", 2)
     export(project, "both", "--holdout", 2)
     export(project, "later")
@@ -112,6 +112,7 @@ def test_a_holdout_of_one_dataset_does_not_give_up_an_earlier_releases_holdout_o
     assert trained_on(stored, "whole") == trained_on(stored, "old")
 
 
+@pytest.mark.slow
 def test_the_holdout_of_an_earlier_release_stays_given_up(stored):
     export_as_an_earlier_release(stored, "--holdout", 3)
     for size in (1, 0):
@@ -186,7 +187,7 @@ def test_an_erased_prompt_does_not_come_back_with_the_holdout(stored, monkeypatc
     assert held_out(stored, "later") == {line["id"] for line in others}
 
 
-@pytest.mark.parametrize("change", ["erase", "exclude"])
+@pytest.mark.parametrize("change", ["erase", "exclude", "hold out"])
 def test_an_export_that_is_under_way_does_not_finish_with_a_prompt_barred_meanwhile(stored, monkeypatch, change):
     write = speculators.write
 
@@ -194,15 +195,18 @@ def test_an_export_that_is_under_way_does_not_finish_with_a_prompt_barred_meanwh
         monkeypatch.undo()
         if change == "erase":
             assert stored("remove", storing.name(0), "--yes").code == 0
-        else:
+        elif change == "exclude":
             export(stored, "other", "--exclude", write_jsonl(stored.folder / "eval.jsonl", questions(1)))
+        else:
+            export(stored, "other", "--holdout", 1)
         write(*arguments)
 
     monkeypatch.setattr(speculators, "write", change_and_write)
     assert "while this export was being written" in export(stored, "set", code=1).err
     assert not [*stored.folder.glob("set"), *stored.folder.glob(".set*")]
     export(stored, "set")
-    assert storing.name(0) not in trained_on(stored, "set")
+    barred = held_out(stored, "other") if change == "hold out" else {storing.name(0)}
+    assert barred.isdisjoint(trained_on(stored, "set"))
 
 
 def test_what_one_out_has_erased_or_held_out_is_left_out_of_the_others(stored, tmp_path_factory):
@@ -211,6 +215,22 @@ def test_what_one_out_has_erased_or_held_out_is_left_out_of_the_others(stored, t
     export(other, "first", "--holdout", 3)
     assert command("export", "--out", stored.out, other.out, "--to", stored.folder / "merged").code == 0
     assert trained_on(stored, "merged") == trained_on(other, "first")
+
+
+def test_the_holdouts_of_several_outs_add_up(stored, tmp_path_factory):
+    other = by_hand(tmp_path_factory.mktemp("other"), "m", prompts=12)
+    export(stored, "first", "--holdout", 1)
+    export(other, "first", "--holdout", 3)
+    export(stored, "merged", "--out", other.out)
+    assert trained_on(stored, "merged") == trained_on(stored, "first") & trained_on(other, "first")
+
+
+def test_a_credential_in_an_earlier_holdout_is_not_copied(stored):
+    lines = export_as_an_earlier_release(stored, "--holdout", 1)
+    lines[0]["generation"]["extra_body"] = {"top_k": 20, "api_key": "hunter2"}
+    export(stored, "new", "--holdout-from", write_jsonl(stored.folder / "old/holdout.jsonl", lines))
+    (line,) = jsonl_rows(stored.folder / "new", "holdout.jsonl")
+    assert line["generation"]["extra_body"] == {"top_k": 20}
 
 
 def test_samples_with_the_same_tokens_are_exported_once(stored):

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, PositiveInt
 
-from pipeline.client.speculation import DRAFT_STEPS, PORTABLE_BACKEND
+from pipeline.drafters.speculation import DRAFT_STEPS, PORTABLE_BACKEND
 from pipeline.export_files.manifest import Sizes
 
 

@@ -1,6 +1,5 @@
 """The target model, which a drafter drafts for, as far as its config and its weights describe it."""
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,22 +8,10 @@ from typing import Any
 
 from pipeline.core import files
 from pipeline.core.errors import PipelineError
-from pipeline.core.families import Family, WeightNames, family_of
+from pipeline.core.families import FAMILIES, Family, WeightNames, family_of
 from pipeline.drafters.weights import Tensor, read_tensors, weight_files
 
 USUAL_DTYPE = "bfloat16"  # assumed for a model whose config.json is not on this machine
-_KIMI = re.compile(r"kimi.?k2", re.IGNORECASE)
-_WRAPPED_KIMI = re.compile(r"kimi.?k2.?[5-9]", re.IGNORECASE)  # K2.5 and later wrap the text model
-# What a trainer needs of the config of Kimi's text model, for where that file cannot be read.
-_KIMI_CONFIG = {
-    **{"vocab_size": 163840, "hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 61},
-    **{"num_attention_heads": 64, "kv_lora_rank": 512, "rms_norm_eps": 1e-5},
-    **{"max_position_embeddings": 262144, "rope_theta": 50000.0},
-    "rope_scaling": {
-        **{"type": "yarn", "factor": 64.0, "original_max_position_embeddings": 4096},
-        **{"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
-    },
-}
 
 
 @dataclass(frozen=True)
@@ -66,7 +53,7 @@ class TargetModel:
 
 def read_target_model(path: str | None) -> TargetModel:
     """Read the model's config.json from its folder or from the Hub's local cache. Nothing is downloaded."""
-    return _described(path or "", _read_config(path, download=False), ())
+    return _from_config(path or "", _read_config(path, download=False), ())
 
 
 def find_target_model(path: str, served_names: Sequence[str], download: bool) -> TargetModel:
@@ -75,27 +62,31 @@ def find_target_model(path: str, served_names: Sequence[str], download: bool) ->
     With `download`, config.json is fetched from the Hub if necessary. If that file cannot be read, the table of
     families may know the config from the model's path or from the names under which it was served.
     """
-    config = _read_config(path, download) or _config_by_name(" ".join([path, *served_names]))
-    return _described(path, config, served_names)
+    if config := _read_config(path, download):
+        return _from_config(path, config, served_names)
+    if not (family := _most_specific_family(path, *served_names)):
+        return TargetModel(path)
+    return TargetModel(path, family.known_config.get("architectures", []), family.known_config, family, family.weights)
 
 
-def _described(path: str, config: Mapping[str, Any], served_names: Sequence[str]) -> TargetModel:
+def _from_config(path: str, config: Mapping[str, Any], served_names: Sequence[str]) -> TargetModel:
     architectures = config.get("architectures") or []
     text_config = {key: value for key, value in (config.get("text_config") or {}).items() if value is not None}
-    # The config decides the names of the weights, because a distilled model is often named after its teacher.
-    by_config = family_of(config.get("model_type"), *architectures)
-    by_name = family_of(path, *served_names)
-    # Only a multimodal model, which wraps its text model, has unusual names.
-    wrapper = by_config if text_config else None
-    if not config:
-        wrapper = by_name
+    # Only a multimodal model, which wraps its text model, has unusual weight names. The config decides this and the
+    # model's name does not, because a distilled model is often named after its teacher.
+    wrapper = family_of(config.get("model_type"), *architectures) if text_config else None
     return TargetModel(
         path,
         architectures,
         {**config, **text_config},
-        family=by_config or by_name,
+        family=_most_specific_family(path, *architectures, *served_names),
         weight_names=wrapper.weights if wrapper else WeightNames(),
     )
+
+
+def _most_specific_family(*names: str) -> Family | None:
+    """Return the highest row of the table that any name matches, so that Kimi-K2.5 served as "kimi" is Kimi-K2.5."""
+    return min(filter(None, map(family_of, names)), key=FAMILIES.index, default=None)
 
 
 def local_folder(name: str | None) -> Path | None:
@@ -120,13 +111,6 @@ def _read_config(model: str | None, download: bool) -> dict[str, Any]:
             folder = Path(huggingface_hub.hf_hub_download(model, "config.json", etag_timeout=5)).parent
     config = folder and files.read_json(folder / "config.json")
     return config if isinstance(config, dict) else {}
-
-
-def _config_by_name(names: str) -> dict[str, Any]:
-    kimi = {"auto_map": {}, "text_config": _KIMI_CONFIG}
-    if _WRAPPED_KIMI.search(names):
-        return {**kimi, "model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"]}
-    return {**kimi, "architectures": ["DeepseekV3ForCausalLM"]} if _KIMI.search(names) else {}
 
 
 def stated_dtype(config: Mapping[str, Any]) -> str:

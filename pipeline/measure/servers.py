@@ -18,10 +18,10 @@ from pipeline.client.probe import advice
 from pipeline.client.probe.model_identity import list_models
 from pipeline.client.probe.questions import QUESTIONS, question
 from pipeline.client.request import Progress, Request
-from pipeline.client.speculation import drafter_flags
 from pipeline.core.config import Generation
 from pipeline.core.errors import NoServerError, UsageError
 from pipeline.core.records import Failure, Reason
+from pipeline.drafters.speculation import drafter_flags
 from pipeline.measure.counters import CountedCompletion, CountingRoute
 from pipeline.measure.results import is_same_model
 from pipeline.scheduling.blame import meaning_of

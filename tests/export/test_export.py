@@ -145,6 +145,14 @@ def test_the_table_of_families_names_the_weights_of_another_wrapped_model(tmp_pa
     assert "model.embedding_key=model.language_model.embed_tokens.weight" in words
 
 
+def test_the_most_specific_of_a_models_names_decides_its_family(tmp_path):
+    project = by_hand(tmp_path, "/weights/kimi")
+    with with_settings(project) as settings:
+        settings.models.append("Kimi-K2.5")
+    words = printed_command(export(project, "set", "--format", "torchspec"))
+    assert "model.lm_head_key=language_model.lm_head.weight" in words
+
+
 def test_kimis_drafter_has_the_shape_of_the_public_ones(tmp_path):
     words = printed_command(export(by_hand(tmp_path, "moonshotai/Kimi-K2.5"), "set"))
     assert "--full-attention-indices" not in words, "the trainer refuses it beside a config"

@@ -13,7 +13,8 @@ from support import WEATHER, questions, write_jsonl
 def test_a_key_in_a_stored_tool_keeps_its_conversation_out_of_the_export(tmp_path):
     project = by_hand(tmp_path, "m")
     tools = json.dumps([{"type": "function", "function": {**WEATHER, "description": f"Send {KEY} as the token."}}])
-    add_rows(project, "d", [replace(storing.row(9), tools=tools)])
+    row = storing.row(9)
+    add_rows(project, "d", [replace(row, completion=replace(row.completion, tools=tools))])
     assert left_out(export(project, "set")) == {Barred.SECRET: 1}
 
 

@@ -9,13 +9,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.client.speculation import PORTABLE_BACKEND, drafter_flags
 from pipeline.core.errors import UsageError
 from pipeline.drafters.eagle3 import configs, recipes, weight_checks
 from pipeline.drafters.eagle3.configs import SglangConfig, SpeculatorsConfig, Verifier
 from pipeline.drafters.eagle3.weight_checks import EMBEDDING, HEAD, MAP, TARGET_COPIES
 from pipeline.drafters.interface import CONFIG, Checkpoint, Recipe, Trainable, indented, parse_config
 from pipeline.drafters.notes import Notes, Training
+from pipeline.drafters.speculation import PORTABLE_BACKEND, drafter_flags
 from pipeline.drafters.target import USUAL_DTYPE, TargetModel, context_length, stated_dtype
 from pipeline.drafters.weights import BFLOAT16, Tensor, Weights
 

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
-from pipeline.client.speculation import DRAFT_STEPS, PORTABLE_BACKEND
 from pipeline.core.families import runs_on_deepseek_v2_code
 from pipeline.drafters.notes import Notes, Training
+from pipeline.drafters.speculation import DRAFT_STEPS, PORTABLE_BACKEND
 from pipeline.drafters.target import TargetModel
 
 SPECULATOR_TYPE = "eagle3"  # the name of this kind in speculators

@@ -62,7 +62,9 @@ def read_yaml(
         raise UsageError(f"Cannot read the config {path}: {error.strerror}. Check {flag}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise UsageError(f"{path}, line {line}: {error.problem}. Fix the YAML there.") from None
+        has_odd_space = b"\t" in content or "\N{NO-BREAK SPACE}".encode() in content
+        hint = " The file has tabs or no-break spaces, and YAML needs ordinary spaces." if has_odd_space else ""
+        raise UsageError(f"{path}, line {line}: {error.problem}. Fix the YAML there.{hint}") from None
     # PyYAML raises the last three for a value that does not fit its tag, such as `!!bool maybe`.
     except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:
         raise UsageError(f"{path} is not YAML ({str(error).splitlines()[0]:.100}). Save it as YAML in UTF-8.") from None

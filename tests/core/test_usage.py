@@ -56,6 +56,7 @@ def test_a_mistyped_flag(tmp_path, monkeypatch, flags, said):
         ("datasets: {d: {source: d.jsonl, count: 100000000000000000000}}", "should be less than"),
         ("datasets: {d: {source: d.jsonl, system: ' '}}", "set `drop_system: true`"),
         ('datasets: {d: {source: d.jsonl, system: "\\ud83d"}}', "datasets.d.system"),
+        ("server:\n  base_url:\N{NO-BREAK SPACE}x\n  stream: auto", "no-break spaces"),
         ("path: x", "unknown key path. Choose from: server,"),
         *((f"datasets: {{d: {{source: x, {key}: x}}}}", f"unknown key datasets.d.{key}.") for key in SET_BY_LOADER),
         ("datasets: {server: {source: x, cont: 1}}", "Did you mean count?"),

@@ -14,9 +14,8 @@ from pydantic import BaseModel, JsonValue
 
 from pipeline.client.chat import json_text
 from pipeline.client.connection import Connection, parse
-from pipeline.core.families import KIMI_CALLS, TAGGED_CALLS, THINK, THINK_TAGS, any_of
+from pipeline.core.families import KIMI_CALLS, TAGGED_CALLS, THINK_TAGS, any_of
 
-OPEN, CLOSE = THINK.start, THINK.end
 PLAIN_THINK_TAGS = tuple(tags for tags in THINK_TAGS if tags.answer_is_plain)
 _KIMI_SECTION = re.compile(any_of([KIMI_CALLS.opener]))
 _KIMI_CALL = re.compile(

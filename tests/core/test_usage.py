@@ -136,6 +136,12 @@ def test_a_dataset_overrides_only_the_generation_keys_that_it_names(project):
     assert (generation.max_tokens, generation.top_p) == (9, 0.5)
 
 
+def test_a_dataset_adds_its_own_exclude_to_the_top_level_one(tmp_path):
+    (tmp_path / "c.yaml").write_text("exclude: a.jsonl\ndatasets: {d: {source: x, exclude: [b.jsonl]}}")
+    excluded = load_config(tmp_path / "c.yaml").datasets["d"].exclude
+    assert excluded == (str(tmp_path / "a.jsonl"), str(tmp_path / "b.jsonl"))
+
+
 def test_the_shipped_config_has_88000_prompts_from_eight_licensed_sources():
     datasets = load_config(PACKAGED).datasets.values()
     assert (len(datasets), sum(dataset.count for dataset in datasets)) == (8, 88_000)

@@ -281,6 +281,12 @@ def test_replies_that_do_not_line_up_with_their_questions_are_left_out(tmp_path,
     assert "unclear_turns 3" in ingest(Project(tmp_path), rows, tokenizer, code=1).out
 
 
+def test_a_prompt_that_a_file_repeats_is_stored_once(tmp_path, tokenizer):
+    project = Project(tmp_path)
+    assert "2 more were left out" in ingest(project, answered(2) * 2, tokenizer).out
+    assert len(project.rows()) == 2
+
+
 def test_ingesting_again_adds_nothing_and_keeps_generated_rows(project, tokenizer):
     project.prompts(questions(2)).run()
     for already in (2, 4):

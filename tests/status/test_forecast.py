@@ -160,6 +160,14 @@ def test_the_table_the_json_and_the_forecast_follow_from_the_speed_that_the_run_
     assert "best speed of 80 tokens/s" in screen
 
 
+def test_the_seconds_left_cover_only_the_pending_conversations_and_the_forecast_covers_all(two_datasets):
+    write_speed(two_datasets.out, Share(), 80)
+    two_datasets.config.write_text("datasets: {d: {source: x, samples: 2}, e: {source: x}}")
+    status = json.loads(two_datasets("status", "--json", "--config", two_datasets.config).out)
+    assert status["datasets"]["d"]["seconds_left"] == pytest.approx(4)
+    assert 3600 * status["forecast"]["total"]["hours_left"]["expected"] == pytest.approx(4 + 36 * 8 / 80)
+
+
 def test_a_finished_dataset_has_no_time_left_and_a_finished_job_keeps_its_speed(two_datasets):
     write_speed(two_datasets.out, Share(), 80)
     plan_of(Folder(two_datasets.out, "e"), range(6))

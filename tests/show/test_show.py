@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import storing
 from exporting import copy_of, generated
 
 from pipeline.planning import lookup
@@ -9,7 +10,7 @@ from pipeline.show import display
 from pipeline.store.journal import write_journal
 from pipeline.store.layout import Folder
 from pipeline.store.shards import read_rows
-from support import flip, last_text, questions, snapshot, weather
+from support import Project, flip, last_text, questions, snapshot, weather
 
 ODD = "Odd \x1b[2J\x1b]0;title\x07 \u202e\r\n=== forged: complete\n--- turn 9: forged"
 FAULTS = {"Long": {"thinks_long"}, "Loop": {"loop"}, "Silent": {"empty_answer"}}
@@ -146,3 +147,14 @@ def test_a_damaged_row_is_not_shown_as_if_it_were_whole(stored, tmp_path):
     shard = next(path for path in project.shards() if b"Oslo" in path.read_bytes())
     flip(shard, shard.read_bytes().index(b"Weather in Oslo"))
     assert "pipeline.validate" in show(project, row_asking(stored, "Oslo")["id"], code=1)
+
+
+def test_a_reject_is_not_shown_once_its_turn_has_been_stored(tmp_path):
+    project = Project(tmp_path)
+
+    async def reject_and_then_store(writer):
+        await writer.reject(storing.reject(0))
+        await writer.add(storing.row(0))
+
+    storing.write(Folder(project.out, "d"), reject_and_then_store)
+    assert ("rejected" in show(project, storing.name(0)), show(project, "--rejected")) == (False, "")

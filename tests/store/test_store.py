@@ -20,6 +20,7 @@ from pipeline.store.inventory import read_ended, take_inventory
 from pipeline.store.layout import Folder, write_lock
 from pipeline.store.quarantine import mend
 from pipeline.store.rejects import read_rejects, retried_ids, retry_rejects
+from pipeline.store.schema import to_record
 from pipeline.store.unfinished import read_unfinished
 from pipeline.store.validation import check
 from pipeline.store.verify import Inspector
@@ -515,3 +516,10 @@ def test_a_stored_token_id_out_of_range_is_bad(folder):
     bad = row(0)
     store(folder, [replace(bad, completion=replace(bad.completion, output_ids=np.full(8, -1, np.int32)))])
     assert [verdict.problems for verdict in problems(folder)] == [{"bad_token_id": 1}]
+
+
+def test_an_edit_is_not_applied_if_the_edit_before_it_was_lost():
+    stored = [to_record(row(0, 0, None)), to_record(row(0, 1, "truncated"))]
+    lost, later = to_record(row(0, 1, None, 20, revision=1)), to_record(row(0, 2, revision=2))
+    assert [turn["completion_tokens"] for turn in journal.edited(stored, [lost, later])] == [8, 20, 8]
+    assert [turn["ending"] for turn in journal.edited(stored, [later])] == [None, "truncated"]

@@ -167,3 +167,17 @@ def test_a_withheld_shard_that_remove_has_emptied_is_not_missed(folder, out):
     exclude(folder, 1)
     sort_shards(folder)
     assert [out(*arguments).code for arguments in (["remove", name(1), "--yes"], ["validate"])] == [0, 0]
+
+
+def test_a_move_obeys_an_exclusion_that_arrives_before_it_has_the_lock(folder, monkeypatch):
+    exclude(folder, 1)
+    lock = withholding.write_lock
+
+    def exclude_another_first(path):
+        monkeypatch.setattr(withholding, "write_lock", lock)
+        exclude(folder, 0, 1)
+        return lock(path)
+
+    monkeypatch.setattr(withholding, "write_lock", exclude_another_first)
+    sort_shards(folder)
+    assert prompts_viewed(folder) == names(2, 3, 4, 5)

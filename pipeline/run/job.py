@@ -1,6 +1,5 @@
 """What a run is asked to do, and what it has done."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field, fields
@@ -10,6 +9,7 @@ from typing import Any
 from pipeline.client.connection import Connection
 from pipeline.client.probe.requirements import Requirements
 from pipeline.core.config import Dataset
+from pipeline.core.event_loop import run_coroutine
 from pipeline.core.records import Share
 
 
@@ -17,7 +17,7 @@ from pipeline.core.records import Share
 class Runtime:
     """The two seams at which the simulator stands in for the world: the event loop with its clock, and the network."""
 
-    run: Callable[[Coroutine[Any, Any, None]], None] = asyncio.run
+    run: Callable[[Coroutine[Any, Any, None]], None] = run_coroutine
     connect: Callable[[str], Connection] = Connection
 
 

@@ -40,15 +40,23 @@ class Meter(ExitStack):
         return max(((after[2] - before[2]) / (after[0] - before[0]) for before, after in spans), default=0)
 
     def show(self, finished: int, total: int, tokens: int, rejected: int, note: str = "") -> None:
+        """Record the run's progress, and show it on the bar, or in a log line if a line is due."""
         now = clock.now()
         self._samples.append((now, finished, tokens))
-        then, finished_then, tokens_then = self._samples[bisect_left(self._samples, (now - RATE_SPAN,))]
-        seconds, gained = max(now - then, 1e-3), finished - finished_then
-        left = tqdm.format_interval((total - finished) * seconds / gained) if gained > 0 else "?"
-        text = f"{(tokens - tokens_then) / seconds:,.0f} tokens/s, {rejected:,} rejected, {left} left{note}"
         if self._bar is not None:
             self._bar.n, self._bar.total = finished, total
-            self._bar.set_postfix_str(text)
+            self._bar.set_postfix_str(self._describe(total, rejected) + note)
         elif now - self._logged >= min(max(self._logged - self._started, 5), LONGEST_SILENCE):
             self._logged = now
-            log.info("%s/%s prompts, %s", f"{finished:,}", f"{total:,}", text)
+            log.info("%s/%s prompts, %s%s", f"{finished:,}", f"{total:,}", self._describe(total, rejected), note)
+
+    def _describe(self, total: int, rejected: int) -> str:
+        """Return the recent speed and the time left. The time left assumes `best_speed`, as that of `status` does."""
+        now, finished, tokens = self._samples[-1]
+        then, _, tokens_then = self._samples[bisect_left(self._samples, (now - RATE_SPAN,))]
+        text = f"{(tokens - tokens_then) / max(now - then, 1e-3):,.0f} tokens/s, {rejected:,} rejected"
+        _, finished_first, tokens_first = self._samples[0]
+        if finished <= finished_first or not (best := self.best_speed()):
+            return f"{text}, ? left"
+        tokens_left = (total - finished) * (tokens - tokens_first) / (finished - finished_first)
+        return f"{text}, {tqdm.format_interval(tokens_left / best)} left at {best:,.0f} tokens/s"

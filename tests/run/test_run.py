@@ -202,7 +202,7 @@ def test_with_no_terminal_progress_is_a_log_line(caplog, monkeypatch):
     with caplog.at_level("INFO", "pipeline"), meter.Meter() as shown:
         for finished in (0, 1, 10):
             shown.show(finished, 70, 500 * finished, 2)
-    assert caplog.messages == ["10/70 prompts, 500 tokens/s, 2 rejected, 01:00 left"]
+    assert caplog.messages == ["10/70 prompts, 500 tokens/s, 2 rejected, 01:00 left at 500 tokens/s"]
 
 
 @pytest.mark.slow

@@ -1,42 +1,49 @@
 """Run a generator function in a child process, and receive what it yields, logs and raises.
 
-Children come from multiprocessing's fork server. A plain fork would inherit this process's file locks, and a fresh
-interpreter for each child would repeat half a second of imports.
+The first call starts a launcher: an ordinary subprocess that runs this module, imports the function's module, and then
+forks once for each child. Forking the caller itself would hand its file locks to the child, and a fresh interpreter for
+each child would repeat nearly a second of imports. multiprocessing is not used to start the children, because it runs
+the caller's script again and refuses to work inside a pool's worker.
 """
 
 import asyncio
+import atexit
+import gc
+import importlib
 import logging
-import multiprocessing
 import os
 import signal
+import socket
+import subprocess
 import sys
-import tempfile
 import threading
+import traceback
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import contextmanager
-from multiprocessing import resource_tracker
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
-from types import ModuleType
+from contextlib import suppress
+from functools import cache
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline.core.errors import PipelineError, explain_os_error
 
 T = TypeVar("T")
-LONGEST_TMPDIR = 70  # the fork server's socket is made there, and a socket's path may have about 100 bytes
 log = logging.getLogger(__name__)
 _starting = threading.Lock()
 
 
 class ChildDied(PipelineError):
-    """The child ended before its function did."""
+    """The child process ended before its function returned."""
 
 
 async def in_child(function: Callable[..., Iterator[T]], *arguments: Any) -> AsyncGenerator[T, None]:
-    """The child ends when this generator is closed, or when this process ends in any way."""
-    ours, theirs = multiprocessing.Pipe()
+    """Yield what `function(*arguments)` yields in a child process.
+
+    The child ends when this generator is closed, or when this process ends in any way.
+    """
+    ours, theirs = Pipe()
     with ours:
-        process = await asyncio.to_thread(_start, theirs, function, arguments)
+        await asyncio.to_thread(_start_child, ours, theirs, function, arguments)
         try:
             while True:
                 kind, value = await _receive(ours)
@@ -49,8 +56,7 @@ async def in_child(function: Callable[..., Iterator[T]], *arguments: Any) -> Asy
                 else:
                     yield value
         finally:
-            process.kill()
-            await asyncio.to_thread(process.join)
+            await asyncio.to_thread(_stop_child, ours)
 
 
 async def _receive(pipe: Connection) -> tuple[str, Any]:
@@ -65,54 +71,63 @@ async def _receive(pipe: Connection) -> tuple[str, Any]:
         loop.remove_reader(pipe.fileno())
 
 
-def _start(pipe: Connection, function: Callable[..., Iterator[Any]], arguments: tuple[Any, ...]) -> BaseProcess:
-    context: Any = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([function.__module__])
-    if len(tempfile.gettempdir()) > LONGEST_TMPDIR:
-        context = multiprocessing.get_context("spawn")
-    with _starting, pipe:
-        process = context.Process(target=_child_main, args=(pipe, dict(os.environ), function, arguments), daemon=True)
-        with _apart_from_the_caller(), _without_ctrl_c():
-            process.start()
-    return process
+def _start_child(ours: Connection, theirs: Connection, function: Callable[..., Any], arguments: Any) -> None:
+    """Hand one end of the pipe to the launcher, which forks, and send the new child its task through the other end."""
+    with _starting, theirs:
+        try:
+            socket.send_fds(_launcher(function.__module__), [b"."], [theirs.fileno()])
+        except ConnectionError:  # The launcher has been killed since the last call.
+            _launcher.cache_clear()
+            socket.send_fds(_launcher(function.__module__), [b"."], [theirs.fileno()])
+    ours.send((Path.cwd(), dict(os.environ), function, arguments))
 
 
-@contextmanager
-def _apart_from_the_caller() -> Iterator[None]:
-    """Let a child start whatever program has called us.
-
-    multiprocessing would run the caller's script again, import from the current folder, and refuse to start a child
-    from a pool's worker.
-    """
-    current = multiprocessing.current_process()
-    main, daemon = sys.modules["__main__"], current.daemon
-    variables = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    saved = {name: os.environ[name] for name in variables if name in os.environ}
-    sys.modules["__main__"] = ModuleType("__main__")
-    current.daemon = False
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-        current.daemon = daemon
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(saved)
+def _stop_child(pipe: Connection) -> None:
+    """Tell the child to exit, and wait until its end of the pipe is closed."""
+    with suppress(EOFError, OSError):
+        pipe.send("stop")
+        while True:
+            pipe.recv_bytes()
 
 
-@contextmanager
-def _without_ctrl_c() -> Iterator[None]:
-    """Ctrl-C is for the parent. A process inherits the signals that are blocked in the thread that starts it."""
-    resource_tracker.ensure_running()  # starting this helper unblocks SIGINT, so it goes first
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+@cache
+def _launcher(module: str) -> socket.socket:
+    """Start a launcher that has imported the module, and return the socket through which it is asked for children."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, module],  # -P keeps the current folder out of the import path.
+            stdin=theirs,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            start_new_session=True,  # Ctrl-C must reach only the caller, which then stops its children in order.
+        )
+    for last_step in (ours.close, process.wait, process.kill):  # atexit runs these in the reverse order.
+        atexit.register(last_step)
+    return ours
+
+
+def _serve(module: str) -> None:
+    """Run the launcher: fork a child for each pipe that arrives on standard input, until the caller is gone."""
+    importlib.import_module(module)
+    gc.freeze()  # Otherwise each child's garbage collector would touch, and so copy, the memory of all the imports.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then clears finished children away.
+    requests = socket.socket(fileno=sys.stdin.fileno())
+    while pipes := socket.recv_fds(requests, 1, 1)[1]:
+        if os.fork() == 0:
+            try:
+                os.dup2(os.open(os.devnull, os.O_RDONLY), requests.fileno())
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                _run_task(Connection(pipes[0]))
+            except Exception:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        os.close(pipes[0])
 
 
 class _ToParent(logging.Handler):
+    """Sends the child's results and log records to the caller."""
+
     def __init__(self, pipe: Connection) -> None:
         super().__init__()
         self._pipe = pipe
@@ -122,18 +137,22 @@ class _ToParent(logging.Handler):
         with self._sending:
             try:
                 self._pipe.send((kind, value))
-            except OSError:  # the parent has gone
+            except OSError:  # The caller is gone.
                 os._exit(0)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send("logged", (record.levelno, record.getMessage()))
 
 
-def _child_main(
-    pipe: Connection, environment: dict[str, str], function: Callable[..., Iterator[Any]], arguments: tuple[Any, ...]
-) -> None:
-    threading.Thread(target=_end_with_the_parent, args=(pipe,), daemon=True).start()
-    os.environ.clear()  # the fork server has the environment of the moment when it started
+def _run_task(pipe: Connection) -> None:
+    """Receive a function and run it, in the folder and with the environment that the caller has now."""
+    try:
+        folder, environment, function, arguments = pipe.recv()
+    except EOFError:  # The caller ended before it had sent the task.
+        return
+    threading.Thread(target=_exit_when_told, args=(pipe,), daemon=True).start()
+    os.chdir(folder)
+    os.environ.clear()
     os.environ.update(environment)
     parent = _ToParent(pipe)
     logger = logging.getLogger("pipeline")
@@ -150,7 +169,11 @@ def _child_main(
         parent.send("returned")
 
 
-def _end_with_the_parent(pipe: Connection) -> None:
-    """The parent never writes to the pipe, so it becomes readable only when the parent's end is closed."""
+def _exit_when_told(pipe: Connection) -> None:
+    """Exit as soon as the pipe is readable, which means that the caller has said "stop" or has ended."""
     pipe.poll(None)
     os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

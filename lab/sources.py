@@ -59,7 +59,7 @@ SHAPES: dict[str, Callable[[str], Row]] = {
 
 
 def write_job(folder: Path, scale: float = 1) -> Path:
-    """The shipped config with `scale` times its counts, on local sources that are a tenth larger."""
+    """Write the shipped config with `scale` times its counts, and local sources that have a tenth more rows."""
     config = yaml.safe_load(PACKAGED.read_text())
     for name, entry in config["datasets"].items():
         entry.update(source=f"{name}.jsonl", count=round(entry["count"] * scale))

@@ -1,1 +1,1 @@
-"""From a source's prompts to the frozen plan. docs/sources.md describes the sampling."""
+"""Choose a sample of each source's prompts, and freeze it as the dataset's plan."""

@@ -1,6 +1,6 @@
-"""`exclude`: add the evaluation sets that a command names to those that OUT remembers.
+"""Apply `exclude`: add the evaluation sets that a command names to the sets that OUT remembers.
 
-Exclusions last and add up, and each applies to every dataset in OUT. Only --forget-excludes lifts them.
+An exclusion stays in force for later commands, and applies to every dataset in OUT. Only --forget-excludes lifts it.
 """
 
 import glob
@@ -40,9 +40,9 @@ class ExclusionChange:
 
 
 def read_change(out: Path, sources: Iterable[str], forget_others: bool = False) -> ExclusionChange:
-    """Read the evaluation sets at these paths. A set that OUT remembers may be gone, since a resume needs no files."""
+    """Read the evaluation sets at these paths. The file of a set that OUT remembers need not exist any more."""
     sources = list(sources)
-    if not forget_others:  # format 2 knew only the ids of the matches, so its sets are read again if they are there
+    if not forget_others:  # Format 2 stored only the ids of the matches, so its sets are read again if they exist.
         sources += filter(_exists, format_2_sources(out))
     named = []
     for source in dict.fromkeys(sources):
@@ -52,9 +52,9 @@ def read_change(out: Path, sources: Iterable[str], forget_others: bool = False) 
 
 
 def remember(out: Path, change: ExclusionChange, sorted_shards: Container[Path] = ()) -> None:
-    """Record the change in OUT, and move the stored conversations that it concerns into or out of the views.
+    """Record the change in OUT, and move stored conversations into or out of the shards that trainers load.
 
-    `sorted_shards` are known to need no move.
+    The caller knows that the shards in `sorted_shards` are right already, so they are not read.
     """
     with write_lock(out):
         exclusions = change.applied_to(out)
@@ -95,6 +95,9 @@ def _exists(source: str) -> bool:
 
 
 def _remembered_from(out: Path, source: str) -> list[Exclusion]:
-    """Only the file's name is compared, because OUT and its config may have moved to another folder."""
+    """Return the remembered sets that came from a file of this name.
+
+    Only the file's name is compared, because OUT and its config may have moved to another folder.
+    """
     name = Path(storable(source)).name
     return [one for one in read_gate(out).exclusions if name in (Path(path).name for path in one.source.split(", "))]

@@ -29,7 +29,7 @@ from pipeline.store.removed import Removed, fingerprint
 
 HEADER, LINES = "plan.json", "plan.jsonl"
 VERSION = 3
-MOST_CONVERSATIONS = 10_000_000  # that `samples` may make of one dataset. A run holds all their ids in memory.
+MOST_CONVERSATIONS = 10_000_000  # for one dataset with `samples`, because a run holds all their ids in memory
 _ID = slice(len('{"id":"'), len('{"id":"') + ID_LENGTH)
 _NO_TOOLS = (b',"tools":null,"one_turn":true}\n', b',"tools":null,"one_turn":false}\n')
 _PLACEHOLDER_END = b'","removed":true}\n'
@@ -39,7 +39,7 @@ Stamps = list[list[Any]]  # the name, size and time of each local file
 
 @dataclass(frozen=True)
 class Plan:
-    """plan.json. The fields with a default are missing from the plans of earlier releases."""
+    """The contents of plan.json. The fields with a default are missing from the plans of earlier releases."""
 
     settings: dict[str, Any]  # from `plan_key`
     files: Stamps
@@ -50,20 +50,21 @@ class Plan:
     xxh3: str
     census: dict[str, Any]
     version: int = 1
-    samples: int = 1  # this and the next are the last run's
-    count: int | None = None
+    samples: int = 1  # the last run's `samples`
+    count: int | None = None  # the last run's `count`
     exclusions: list[str] = field(default_factory=list)  # the digests of the evaluation sets that no prompt matches
     keep_secrets: bool | None = None  # None if the prompts were never checked for secrets
     barred: list[str] = field(default_factory=list)  # prompts that were planned or stored until the gate barred them
 
     def wanted(self, dataset: Dataset, limit: int | None) -> int:
+        """Return how many of the plan's lines this `count` and this --limit ask for."""
         return min(self.size, dataset.count or self.size, limit or self.size)
 
     def has_settings(self, settings: dict[str, Any]) -> bool:
         return self.settings == settings_known_to(self.version, settings)
 
     def has_passed(self, gate: Gate) -> bool:
-        """Return whether the prompts were checked against all that this gate bars."""
+        """Return whether the prompts were already checked against everything that this gate bars."""
         return set(gate.digests) <= set(self.exclusions) and (gate.keep_secrets or self.keep_secrets is False)
 
     def is_long_enough(self, count: int | None) -> bool:
@@ -71,7 +72,7 @@ class Plan:
 
 
 def plan_key(dataset: Dataset) -> dict[str, Any]:
-    """The settings that decide which prompts a plan holds. A plan with another key is drawn again."""
+    """Return the settings that decide which prompts a plan holds. A plan with other settings is drawn again."""
     key: dict[str, Any] = {
         "source": dataset.source,
         "subset": dataset.subset,
@@ -88,13 +89,13 @@ def plan_key(dataset: Dataset) -> dict[str, Any]:
         "template": dataset.template,
         "data_files": list(dataset.data_files),
         "ignore_columns": sorted(dataset.ignore_columns),
-        "system": dataset.system and fingerprint(dataset.system),  # its text stays where `remove` can erase it
+        "system": dataset.system and fingerprint(dataset.system),  # only a hash, as `remove` cannot erase it here
     }
     return key | {name: value for name, value in added.items() if value}
 
 
 def encode(prompt: Prompt) -> bytes:
-    """One line of plan.jsonl. `id_of` and `freeze` rely on the order of the keys."""
+    """Return a prompt as a line of plan.jsonl. `id_of` and `freeze` rely on the order of the keys."""
     line = {
         "id": prompt.id,
         "exchanges": exchanges_as_json(prompt.exchanges),
@@ -118,12 +119,12 @@ def id_of(line: bytes) -> str:
 
 
 def planning(folder: Path) -> AbstractContextManager[None]:
-    """The lock that is held while a plan is written."""
+    """Return the lock that must be held while a plan is written."""
     return files.locked(folder / ".plan.lock")
 
 
 def read_plan(folder: Path) -> Plan | None:
-    """None where plan.json is missing or damaged."""
+    """Return the contents of plan.json, or None if the file is missing or damaged."""
     body = files.read_checked(folder / HEADER)
     if not body:
         return None
@@ -132,7 +133,7 @@ def read_plan(folder: Path) -> Plan | None:
 
 
 def read_lines(folder: Path, count: int | None) -> Iterator[bytes]:
-    """The prompts among the plan's first `count` lines, or all."""
+    """Yield the first `count` lines of the plan, or all lines if `count` is None, without the placeholders."""
     return (line for line in islice(_every_line(folder), count) if not line.endswith(_PLACEHOLDER_END))
 
 
@@ -147,7 +148,7 @@ def prompt_ids(folder: Path, count: int | None = None) -> Iterator[str]:
 
 
 def planned_ids(folder: Path) -> Iterator[str]:
-    """The ids of the conversations that runs have asked for."""
+    """Yield the ids of the conversations that runs have asked for."""
     if plan := read_plan(folder):
         for prompt_id in prompt_ids(folder, plan.planned):
             for sample in range(plan.samples):
@@ -162,7 +163,7 @@ def damaged(what: object, unknown: str) -> PipelineError:
 
 
 def current_plan(folder: Path, dataset: Dataset, gate: Gate) -> Plan | None:
-    """Return the frozen plan, unless it is damaged, too short or stale. Its source may be gone."""
+    """Return the frozen plan, or None if it is damaged, too short or stale. The source need not exist any more."""
     plan = read_plan(folder)
     if not plan or _why_stale(plan, dataset, gate) or not plan.is_long_enough(dataset.count):
         return None
@@ -170,7 +171,7 @@ def current_plan(folder: Path, dataset: Dataset, gate: Gate) -> Plan | None:
 
 
 def changes(folder: Path, dataset: Dataset, gate: Gate) -> list[str]:
-    """Return a sentence for each way in which `dataset` differs from the last run's, with what follows from it."""
+    """Return a sentence for each setting that has changed since the last run, saying what follows from the change."""
     plan = read_plan(folder)
     if not plan:
         return []
@@ -206,7 +207,7 @@ def freeze(
 ) -> Plan:
     """Write the plan. Call this under `planning`. `census` and `barred` are called once the lines have been read."""
     before = read_plan(folder)
-    # Stamp the files before reading them, so that one which changes meanwhile makes the plan stale.
+    # Note the files' sizes and times before reading them, so that a file which changes meanwhile makes the plan stale.
     stamps = _stamps(dataset)
     digest, size, has_tools = xxhash.xxh3_64(), 0, False
     with files.replacing(folder / LINES) as file:
@@ -284,10 +285,11 @@ def check_samples(dataset: Dataset, prompts: int) -> None:
 
 
 def erase_prompts(folder: Path, ids: Container[str]) -> None:
-    """Put placeholders for these prompts, and drop the header's quotations from excluded ones.
+    """Replace these prompts with placeholders, and remove the header's quotations from excluded prompts.
 
-    The header is written before the lines are published. After a kill between the two, the same call writes the same
-    lines, which then match it. A damaged plan keeps its old checksum, and so stays damaged.
+    The header is written before the new lines take the place of the old lines. If the process is killed in between,
+    repeating the call writes the same lines, which then match the header. A damaged plan keeps its old checksum, and so
+    it still counts as damaged.
     """
     before, after = xxhash.xxh3_64(), xxhash.xxh3_64()
     has_any = any(one in ids for one in prompt_ids(folder))
@@ -313,7 +315,7 @@ def _write_header(folder: Path, plan: Plan) -> None:
 
 
 def differences(plan: Plan, dataset: Dataset) -> list[str]:
-    """Return how the source or its reader differs from the plan's. A resume needs no source, so it may be gone."""
+    """Return how the settings, files or readers differ from the plan's. A source that is gone is no difference."""
     before, now = plan.settings, settings_known_to(plan.version, plan_key(dataset))
     if before != now:
         names = [name for name in before | now if before.get(name) != now.get(name)]
@@ -326,10 +328,11 @@ def differences(plan: Plan, dataset: Dataset) -> list[str]:
 
 
 def _why_stale(plan: Plan, dataset: Dataset, gate: Gate) -> list[str]:
-    """Return why the plan must be drawn again from its source.
+    """Return the reasons why the plan must be drawn again from its source.
 
-    A stricter gate alone is no reason to need the Hub, because `screen` can take the barred prompts out. The plan is
-    then drawn again, and so filled up to `count`, only if the source is at hand or the job itself names the exclusion.
+    A new exclusion does not force a source to be downloaded again, because `screen` can take the barred prompts out of
+    the plan. The plan is drawn again, and so filled up to `count`, only if the source is local or if the job itself
+    names the exclusion.
     """
     found = differences(plan, dataset)
     if not set(plan.exclusions) <= set(gate.digests):
@@ -357,7 +360,7 @@ def _stamps(dataset: Dataset) -> Stamps:
 
 
 def is_damaged(folder: Path) -> bool:
-    """A dataset with no plan at all, as `ingest` makes, is not."""
+    """Return whether the plan is damaged. A dataset that has no plan at all, as after `ingest`, is not damaged."""
     plan = read_plan(folder)
     return not _is_intact(folder, plan) if plan else files.exists(folder / HEADER) or files.exists(folder / LINES)
 

@@ -1,7 +1,7 @@
 """Freeze the plans that are missing or stale.
 
-One child process checks the start of every source, so that a wrong one shows at once. Each source is then read through
-in a child of its own: a slow one holds up no other, and its memory is freed when it ends.
+One child process checks the start of every source, so that a wrong source is reported at once. Each source is then read
+to its end in a child of its own. A slow source therefore holds up no other, and its memory is freed when it ends.
 """
 
 import asyncio
@@ -29,8 +29,8 @@ from pipeline.store.layout import Folder, all_folders
 from pipeline.store.schema import prompt_of
 
 CHECKED_PROMPTS = 50
-CHECK_SECONDS = 30  # after this long, a source that is still being checked no longer holds up the run
-AT_ONCE = 8  # sources on the Hub, and as many local ones
+CHECK_SECONDS = 30  # After this long, the run goes on without waiting for a source that is still being checked.
+AT_ONCE = 8  # This many Hub sources are read at a time, and as many local sources.
 log = logging.getLogger(__name__)
 
 
@@ -45,7 +45,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Check:
-    """What the start of one source showed."""
+    """The result of reading the first prompts of one source."""
 
     name: str
     files: dict[str, int] = field(default_factory=dict)
@@ -54,6 +54,7 @@ class Check:
 
 
 class Planner:
+    """Plans several datasets in the background, from the moment that it is created."""
     def __init__(self, out: Path, datasets: Sequence[Dataset]) -> None:
         loop = asyncio.get_running_loop()
         self._out = out
@@ -63,7 +64,7 @@ class Planner:
         self._plans = [asyncio.create_task(self._plan(dataset)) for dataset in datasets]
 
     async def declares_tools(self) -> bool:
-        """Whether the first prompts of any source do. Raises for a wrong source, but not for an outage of the Hub."""
+        """Return whether the first prompts of any source have tools. Raise for a wrong source, but not for an outage."""
         await asyncio.wait([self._checking], timeout=CHECK_SECONDS)
         checks = [check.result() for check in self._checks.values() if check.done()]
         errors = [check.error for check in checks if check.error]
@@ -72,7 +73,7 @@ class Planner:
         return any(check.has_tools for check in checks)
 
     async def outcomes(self) -> AsyncIterator[Outcome]:
-        """One for each dataset, as it finishes."""
+        """Yield the outcome of each dataset as soon as its planning ends."""
         unreported = set(self._checks)
         for finished in asyncio.as_completed(self._plans):
             outcome = await finished
@@ -123,14 +124,14 @@ async def start_planner(out: Path, datasets: Sequence[Dataset]) -> AsyncIterator
 
 
 def start_sample(folder: Folder, dataset: Dataset, census: Census, gate: Gate) -> tuple[Sample, set[str]]:
-    """Return an empty sample, and the prompts that are not new: those of the present plan and those that were sent."""
+    """Return an empty sample, and the ids of the prompts that are in the present plan or were sent already."""
     inventory = take_inventory(folder)
     touched = set(map(prompt_of, (*inventory.done, *inventory.rejected, *inventory.unfinished)))
     return Sample(dataset, census, touched, gate), touched.union(prompt_ids(folder.path))
 
 
 def shared_prompts(ids: Collection[str], others: Mapping[str, Iterable[str]]) -> list[str]:
-    """A line for each other dataset that has some of these prompts."""
+    """Return a warning for each other dataset that has some of these prompts."""
     counts = {name: sum(prompt_id in ids for prompt_id in theirs) for name, theirs in others.items()}
     return [
         f"warning: {count:,} of its prompts are also in {name}, and are generated once for each dataset."
@@ -169,7 +170,7 @@ def check_source(dataset: Dataset) -> Check:
 
 
 def _check_sources(datasets: Sequence[Dataset]) -> Iterator[Check]:
-    """Runs in a child. Threads let the Hub's sources wait for the network together."""
+    """Check each source. This runs in a child, where threads let the Hub's sources wait for the network together."""
     with ThreadPoolExecutor(AT_ONCE) as threads:
         local_first = sorted(datasets, key=is_on_hub)
         for checked in as_completed([threads.submit(check_source, dataset) for dataset in local_first]):
@@ -177,11 +178,11 @@ def _check_sources(datasets: Sequence[Dataset]) -> Iterator[Check]:
 
 
 def _make_plan(folder: Folder, dataset: Dataset, files: dict[str, int] | None) -> Iterator[str]:
-    """Runs in a child, and yields the lines to log."""
+    """Draw and freeze one dataset's plan, and yield the lines to log. This runs in a child."""
     folder.create()
     with planning(folder.path):
         gate = gate_for_prompts(folder.out, dataset.keep_secrets)
-        if current_plan(folder.path, dataset, gate):  # another rank was first
+        if current_plan(folder.path, dataset, gate):  # Another process has frozen the plan meanwhile.
             return
         census = Census()
         sample, earlier = start_sample(folder, dataset, census, gate)

@@ -1,7 +1,8 @@
-"""A seeded sample in one pass: the `count` prompts whose ids hash lowest.
+"""Draw a seeded sample in one pass over a source: the `count` prompts whose ids hash lowest.
 
-It depends on no row's position, so it is spread over the source, survives reordering, and only grows with `count`.
-Candidates wait in a scratch file. Memory holds 8 bytes for each row, and 8 more for each turn of a logged request.
+The sample does not depend on the order of the rows, so it is spread over the whole source, and a higher `count` only
+adds prompts. Candidates wait in a scratch file. Memory holds 8 bytes for each row, and 8 more for each turn of a logged
+request.
 """
 
 import tempfile
@@ -16,13 +17,14 @@ import numpy as np
 from pipeline.core.config import Dataset
 from pipeline.core.records import Prompt
 from pipeline.planning.plan import encode
-from pipeline.sources.census import EXAMPLES, Census
+from pipeline.sources.census import Census
 from pipeline.sources.loading import read_source
 from pipeline.sources.parsing import Reading
 from pipeline.sources.prompt_ids import prompt_id, sampling_key
 from pipeline.store.gate import Bar, Barred, Gate
 
-_UNTOUCHED = 1 << 63  # added to a key, it sorts after every touched prompt's
+EXAMPLES = 3  # matches that are kept for each file of `exclude`
+_UNTOUCHED = 1 << 63  # This is added to the key of a prompt that was never sent, so that it sorts after the others.
 _NOT_A_REQUEST = 0
 _SKIPPED = {
     Barred.ERASED: "it was erased with `remove`",
@@ -31,22 +33,25 @@ _SKIPPED = {
 
 
 def read_prompts(dataset: Dataset, census: Census, files: dict[str, int] | None) -> Iterator[tuple[str, Reading]]:
-    """The source's usable rows with their places, and with the dataset's `system` in place of their own."""
+    """Yield the source's usable rows with their places. The dataset's `system`, if set, replaces each row's own."""
     if dataset.system is None:
         return read_source(dataset, census, files)
     readings = read_source(dataset.model_copy(update={"drop_system": True}), census, files)
-    return ((place, replace(one, prompt=_with_system(one.prompt, dataset.system))) for place, one in readings)
+    return ((place, one._replace(prompt=_with_system(one.prompt, dataset.system))) for place, one in readings)
 
 
 def _with_system(prompt: Prompt, text: str) -> Prompt:
-    """It gets the id that it would have if the source held this system message."""
+    """Return the prompt with this system message, and with the id that it would have if the source held that message."""
     first, *later = prompt.exchanges
     exchanges = (replace(first, messages=({"role": "system", "content": text}, *first.messages)), *later)
     return replace(prompt, id=prompt_id(exchanges, prompt.tools), exchanges=exchanges)
 
 
 class Sample:
-    """The prompts in `touched` have cost GPU time, so they come first, and they stay even beyond `count`."""
+    """Chooses the prompts of one plan.
+
+    The prompts in `touched` have cost GPU time already, so they come first, and they stay even beyond `count`.
+    """
 
     def __init__(self, dataset: Dataset, census: Census, touched: Collection[str], gate: Gate) -> None:
         self._dataset = dataset
@@ -55,29 +60,32 @@ class Sample:
         self._gate = gate
         self.barred: set[str] = set()  # the prompts that are excluded or hold a secret
         self._every = array("Q")  # the key of each prompt
-        self._prefixes = array("q")  # a hash of each start of each request, short of the whole
-        # Of each candidate: its key, its place in the scratch file, and the hash of the whole request.
+        self._prefixes = array("q")  # for each logged request, a hash of every start that is shorter than the request
+        # For each candidate, these hold its key, its offset in the scratch file, and the hash of its whole request.
         self._keys, self._offsets, self._requests = array("Q"), array("Q"), array("q")
-        self._lowest: set[int] = set()  # among the keys that cannot collapse
-        self._ceiling = 1 << 64  # no higher key can be in the sample
+        self._lowest: set[int] = set()  # the lowest keys of the prompts that no longer request can replace
+        self._cut_off = 1 << 64  # No higher key can be in the sample.
         census.excluded = {exclusion.source: 0 for exclusion in gate.exclusions}
 
     def lines(self, readings: Iterable[tuple[str, Reading]], scratch: Path | None) -> Iterator[bytes]:
         """Yield the plan's lines."""
-        with tempfile.TemporaryFile(dir=scratch) as spill:
+        with tempfile.TemporaryFile(dir=scratch) as candidates:
             for place, reading in readings:
                 prompt = reading.prompt
                 request = self._note_prefixes(reading) if reading.may_be_request else _NOT_A_REQUEST
                 if bar := self._gate.bars_prompt(self._dataset.name, prompt, prompt.id in self._touched):
                     self._count_barred(place, prompt, bar)
                 else:
-                    self._consider(reading, request, spill)
+                    self._consider(reading, request, candidates)
             for offset in self._chosen():
-                spill.seek(offset)
-                yield spill.readline()
+                candidates.seek(offset)
+                yield candidates.readline()
 
     def _note_prefixes(self, reading: Reading) -> int:
-        """Returns the hash of the whole request. The source's answers count, so two chats that open alike stay two."""
+        """Record a hash of each start of a logged request, and return the hash of the whole request.
+
+        The source's answers are part of the hashes, so two chats that only open alike are both kept.
+        """
         digest = hash(reading.prompt.tools)
         for turn in reading.transcript.turns:
             self._prefixes.append(digest)
@@ -95,27 +103,28 @@ class Sample:
                 examples.append(f'{both} share "{bar.overlap.words}"')
         self.barred.add(prompt.id)
 
-    def _consider(self, reading: Reading, request: int, spill: BinaryIO) -> None:
+    def _consider(self, reading: Reading, request: int, candidates: BinaryIO) -> None:
+        """Write the prompt to the scratch file, unless its key is already too high for the sample."""
         key = sampling_key(self._dataset.seed, reading.prompt.id)
         if reading.prompt.id not in self._touched:
             key += _UNTOUCHED
         self._every.append(key)
-        if key > self._ceiling and key >= _UNTOUCHED:
+        if key > self._cut_off and key >= _UNTOUCHED:
             return
         self._keys.append(key)
-        self._offsets.append(spill.tell())
+        self._offsets.append(candidates.tell())
         self._requests.append(request)
-        spill.write(encode(reading.prompt))
+        candidates.write(encode(reading.prompt))
         # A logged request may turn out to be the start of a later request and be dropped, so it must not lower the
         # sampling cut-off.
         if (count := self._dataset.count) and request == _NOT_A_REQUEST:
             self._lowest.add(key)
             if len(self._lowest) > 2 * count:
                 self._lowest = set(sorted(self._lowest)[:count])
-                self._ceiling = max(self._lowest)
+                self._cut_off = max(self._lowest)
 
     def _chosen(self) -> list[int]:
-        """The offsets of the sample's prompts, in the plan's order."""
+        """Return the offsets of the sample's prompts in the scratch file, in the plan's order."""
         keys, offsets = np.asarray(self._keys), np.asarray(self._offsets)
         stands = ~np.isin(self._requests, self._prefixes)
         distinct, first = np.unique(keys[stands], return_index=True)

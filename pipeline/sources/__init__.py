@@ -1,1 +1,1 @@
-"""From the rows of a source to prompts. docs/sources.md describes the formats."""
+"""Read the rows of files and of Hub data sets, and turn them into prompts."""

@@ -1,29 +1,28 @@
-"""What reading a source found: the rows that gave no prompt and why, and what the user should be warned of."""
+"""Counts what reading a source found: the rows that were skipped or changed and why, and the columns."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from pipeline.core.text import one_line
 
-PLACES = 10  # kept for each reason
-MOST_COLUMNS = 30  # kept in each list
-EXAMPLES = 3  # kept for each file of `exclude`
+PLACES = 10  # line numbers that are kept for each reason
+MOST_COLUMNS = 30  # names that are kept in each list of columns
 
 
 @dataclass
 class Census:
-    """It is stored in plan.json, so a new field needs a default."""
+    """The counts for one source. They are stored in plan.json, so a new field needs a default."""
 
     rows: int = 0
     duplicates: int = 0
     skipped: dict[str, int] = field(default_factory=dict)
     notes: dict[str, int] = field(default_factory=dict)
     places: dict[str, list[str]] = field(default_factory=dict)
-    collapsed: int = 0
-    read: list[str] = field(default_factory=list)  # this and the next are column names
+    collapsed: int = 0  # requests that were dropped because a longer request starts with them
+    read: list[str] = field(default_factory=list)  # the names of the columns that were read
     ignored: list[str] = field(default_factory=list)
-    excluded: dict[str, int] = field(default_factory=dict)  # this and the next are by the file of `exclude`
-    examples: dict[str, list[str]] = field(default_factory=dict)
+    excluded: dict[str, int] = field(default_factory=dict)  # how many prompts each file of `exclude` removed
+    examples: dict[str, list[str]] = field(default_factory=dict)  # a few matches for each file of `exclude`
     readers: dict[str, int] = field(default_factory=dict)  # the version of each reader that was used
 
     @classmethod
@@ -43,7 +42,7 @@ class Census:
                 listing.append(shown)
 
     def summary(self, size: int, count: int | None) -> list[str]:
-        """A headline, then the details."""
+        """Return the lines to log for a plan of `size` prompts: a headline, and then the details."""
         dropped = [f"{self.duplicates:,} duplicates dropped", f"{sum(self.skipped.values()):,} skipped"]
         if self.collapsed:
             dropped.append(f"{self.collapsed:,} collapsed into a longer request")
@@ -54,7 +53,7 @@ class Census:
 
     def lines(self) -> list[str]:
         lines = [
-            f"{kind} {count:,}: {reason} ({self._places(reason, count)})"
+            f"{kind} {count:,}: {reason} ({', '.join(self.places[reason])}{', ...' if count > PLACES else ''})"
             for kind, counts in (("skipped", self.skipped), ("changed", self.notes))
             for reason, count in counts.items()
         ]
@@ -64,10 +63,7 @@ class Census:
         ignored = [name for name in self.ignored if name not in self.read]
         return f"columns read: {', '.join(self.read)}; ignored: {', '.join(ignored) or 'none'}"
 
-    def _places(self, reason: str, count: int) -> str:
-        return ", ".join([*self.places[reason], *(["..."] if count > PLACES else [])])
-
 
 def storable(text: str) -> str:
-    """Outside text, on one line and as valid Unicode."""
+    """Return text from outside the program on one line, and as valid Unicode."""
     return one_line(text.encode(errors="replace").decode())

@@ -1,7 +1,6 @@
-"""Rows from Parquet and Arrow files.
+"""Read the rows of Parquet and Arrow files.
 
-A tiny file can hold gigabytes, so the size of the data is checked before it is decompressed and again before it
-becomes Python objects.
+A tiny file can hold gigabytes, so the data is measured before it is decompressed and before it becomes Python objects.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +20,7 @@ BATCH_ROWS = 256
 _BUFFER = 4 << 20
 _FRAME_MAGICS = (0xFD2FB528, 0x184D2204)  # the first four bytes of Zstandard's and of LZ4's data
 
-Wanted = Callable[[list[str]], list[str]]  # given a file's columns, those to fetch
+Wanted = Callable[[list[str]], list[str]]  # takes the names of a file's columns, and returns the names to fetch
 
 
 def parquet_rows(file: Any, wanted: Wanted, allowance: Allowance) -> Iterator[Any]:
@@ -33,7 +32,7 @@ def parquet_rows(file: Any, wanted: Wanted, allowance: Allowance) -> Iterator[An
         chunks = [group.column(index) for index in range(group.num_columns)]
         chunks = [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
         allowance.check(sum(chunk.total_uncompressed_size + chunk.num_values * VALUE_BYTES for chunk in chunks))
-        # A dictionary's entries stay shared until they have been measured. Delta-encoded texts cannot stay shared.
+        # Repeated texts are not copied out of their dictionary until measured. Delta-encoded texts come one by one.
         shared = [chunk.path_in_schema for chunk in chunks if chunk.has_dictionary_page]
         rows = 1 if any("DELTA_BYTE_ARRAY" in chunk.encodings for chunk in chunks) else BATCH_ROWS
         parquet = pq.ParquetFile(file, metadata=metadata, read_dictionary=shared, buffer_size=_BUFFER, pre_buffer=False)
@@ -43,12 +42,12 @@ def parquet_rows(file: Any, wanted: Wanted, allowance: Allowance) -> Iterator[An
 
 def arrow_rows(file: Any, wanted: Wanted, allowance: Allowance) -> Iterator[Any]:
     def read(size: int) -> bytes:
-        """Read for pyarrow, which has no limit of its own. Each compressed buffer follows its uncompressed length."""
+        """Read bytes for pyarrow, and check the uncompressed length that stands before each compressed buffer."""
         allowance.check(size)
         data = file.read(size)
         starts = np.flatnonzero(np.isin(np.frombuffer(data, "<u4", count=len(data) // 4)[2::2], _FRAME_MAGICS))
         lengths = np.frombuffer(data, "<u8", count=len(data) // 8)[starts]
-        allowance.check(int(lengths[lengths < 1 << 48].sum()))  # a larger number is data that looks like a start
+        allowance.check(int(lengths[lengths < 1 << 48].sum()))  # Larger numbers are data, and not lengths.
         return data
 
     is_stream = file.read(6) != b"ARROW1"
@@ -96,7 +95,7 @@ def _size(array: pa.Array, allowance: Allowance) -> int:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each struct every field that any row has, so a tool would gain other tools' parameters as nulls."""
+    """Return the value without null fields, because Arrow gives each tool the other tools' parameters as nulls."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""The columns that the user names: a dotted path to a nested column, or a template of several columns."""
+"""Read the columns that the user names: a dotted path to a nested column, or a template of several columns."""
 
 import json
 import re
@@ -31,9 +31,8 @@ class Template:
         """Return the message for a row. A null counts as empty text, and so does a missing column in {name?}."""
         texts = {}
         for name in filter(None, (name for _, name in self._pieces)):
-            if (value := look_up(row, name)) is MISSING and name.endswith("?"):
-                value = look_up(row, name[:-1], None)
-            if value is MISSING:
+            if_missing = look_up(row, name[:-1], None) if name.endswith("?") else MISSING
+            if (value := look_up(row, name, if_missing)) is MISSING:
                 raise Unusable(f"the template's column {name!r} is missing (write {{{name}?}} if it may be)")
             texts[name] = _as_text(value)
         if not any(text.strip() for text in texts.values()):
@@ -42,7 +41,7 @@ class Template:
 
 
 def _as_text(value: Any) -> str:
-    """A list gives a line for each item, and an object gives its JSON."""
+    """Return a column's value as text: a line for each item of a list, and JSON for an object."""
     if value is None or isinstance(value, str):
         return value or ""
     check_depth(value)

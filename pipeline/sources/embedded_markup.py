@@ -1,7 +1,6 @@
-"""Another model's markup in a source's text: a chat template, a think block, or tools in tags.
+"""Take another model's markup out of a source's text: a chat template, a think block, or tools in tags.
 
-Sent as text, a template would be wrapped in a second one. Tools would be declared twice, and the model would be ordered
-to write calls that its parser does not read.
+Otherwise the server would wrap one chat template in another, or ask the model for calls that its parser cannot read.
 """
 
 import ast
@@ -9,64 +8,59 @@ import json
 import re
 import warnings
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import astuple
 from typing import Any
 
+from pipeline.core.families import TAGGED_CALLS, THINK, any_of, family_of
 from pipeline.sources.transcript import SourceTurn, Transcript, Unusable, calls_of, result_text, structured, turn_of
 
 _KIMI = ("<|im_system|>tool_declare<|im_middle|>", "<|im_end|>")
 _TOOLS = ("<tools>", "</tools>")
-_CALL = ("<tool_call>", "</tool_call>")
+_CALL = (str(TAGGED_CALLS.call_start), str(TAGGED_CALLS.call_end))
 _RESPONSE = ("<tool_response>", "</tool_response>")
 _LONGEST_LITERAL = 1 << 20  # characters; Python's parser needs several hundred bytes for each
 
-# What opens a turn in each family of templates. The group names the role.
-_HEADERS = [
-    re.compile(header)
-    for header in (
-        r"<\|im_start\|>(\w+)(?:<\|im_sep\|>)?",  # ChatML
-        r"<\|im_[a-z]+\|>(\w+)<\|im_middle\|>",  # Kimi
-        r"<\|start_header_id\|>(\w+)<\|end_header_id\|>",  # Llama 3
-        r"<start_of_turn>(\w+)",  # Gemma
-        r"<｜(begin▁of▁sentence|User|Assistant)｜>",  # DeepSeek
-        r"<\|(system|user|assistant)\|>",  # GLM, Phi and Zephyr
-        r"<\|start\|>(\w+)(?:<\|message\|>)?",  # gpt-oss
-        r"(\[/?INST\]|<</?SYS>>)",  # Llama 2 and Mistral
-    )
-]
-_HEADER_ROLES = {
-    **dict.fromkeys(("begin▁of▁sentence", "<<SYS>>"), "system"),
-    **dict.fromkeys(("[INST]", "<</SYS>>"), "user"),
-    "[/INST]": "assistant",
-}
-_TEXT_START = re.compile(r"\s*(?:<s>|<bos>|<\|begin_of_text\|>|\[gMASK\]<sop>)?\s*")
-_TURN_END = re.compile(
-    r"(?:<\|(?:im_end|eot_id|end|endoftext)\|>|<end_of_turn>|<｜end▁of▁sentence｜>|</s>(?:<s>)?)\s*\Z"
+# The text that opens a turn in each kind of chat template. The pattern's group names the role.
+_HEADERS = (
+    r"<\|im_start\|>(\w+)(?:<\|im_sep\|>)?",  # ChatML
+    r"<\|im_[a-z]+\|>(\w+)<\|im_middle\|>",  # Kimi
+    r"<\|start_header_id\|>(\w+)<\|end_header_id\|>",  # Llama 3
+    r"<start_of_turn>(\w+)",  # Gemma
+    r"<｜(begin▁of▁sentence|User|Assistant)｜>",  # DeepSeek
+    r"<\|(system|user|assistant)\|>",  # GLM, Phi and Zephyr
+    r"<\|start\|>(\w+)(?:<\|message\|>)?",  # gpt-oss
+    r"(\[/?INST\]|<</?SYS>>)",  # Llama 2 and Mistral
 )
+_ROLES = {"begin▁of▁sentence": "system", "<<SYS>>": "system", "<</SYS>>": "user", "[INST]": "user", "[/INST]": "model"}
+_TEXT_START = re.compile(r"\s*(?:<s>|<bos>|<\|begin_of_text\|>|\[gMASK\]<sop>)?\s*")
+_TURN_END = re.compile(r"(<\|(im_end|eot_id|end|endoftext)\|>|<end_of_turn>|<｜end▁of▁sentence｜>|</s>(<s>)?)\s*\Z")
 _CONTROL_TOKEN = re.compile(r"<[|｜][\w▁]+[|｜]>")
-_THINK_BLOCK = re.compile(r"\s*(?:<think>|◁think▷)(.*?)(?:</think>|◁/think▷|\Z)", re.S)
+# Prompt ids depend on the headers above and on these tags, so a family that joins the table is not added by itself.
+_THINK_TAGS = [family.think_tags for family in map(family_of, ("Qwen3", "Kimi-VL")) if family]
+_THINK_START, _THINK_END = any_of(tags.start for tags in _THINK_TAGS), any_of(tags.end for tags in _THINK_TAGS)
+_THINK_BLOCK = re.compile(rf"\s*(?:{_THINK_START})(.*?)(?:{_THINK_END}|\Z)", re.S)
 
 
 def without_template(transcript: Transcript, notes: set[str]) -> Transcript:
-    """If the only user message is a whole rendered chat, that chat takes its place."""
+    """Return the transcript with its only user message split into turns, if that message is a whole rendered chat."""
     asked = [index for index, turn in enumerate(transcript.turns) if turn.role == "user"]
     if len(asked) != 1 or not (chat := _rendered_chat(transcript.turns[asked[0]].text)):
         return transcript
     notes.add("text that already holds a chat template is read as its messages")
     earlier = [turn for turn in transcript.turns[: asked[0]] if turn not in chat]  # a `system` column may be a copy
-    return replace(transcript, turns=[*earlier, *chat, *transcript.turns[asked[0] + 1 :]])
+    return transcript._replace(turns=[*earlier, *chat, *transcript.turns[asked[0] + 1 :]])
 
 
 def _rendered_chat(text: str) -> list[SourceTurn]:
-    """The turns of a text that opens a turn, and ends one or leaves the last to be written. Others mention a tag."""
+    """Return the turns of a rendered chat. A text that only mentions a template's tags has none."""
     if not text.lstrip().startswith(("<", "[")):
         return []
     text = _TEXT_START.split(text, maxsplit=1)[1]
-    if not (header := next((header for header in _HEADERS if header.match(text)), None)):
+    if not (header := next((header for header in _HEADERS if re.match(header, text)), None)):
         return []
-    _, *pieces = header.split(text)
-    roles, written = [_HEADER_ROLES.get(name, name).lower() for name in pieces[::2]], pieces[1::2]
-    is_rendered = written[-1].strip() in ("", "<think>") or any(_TURN_END.search(each) for each in written)
+    _, *pieces = re.split(header, text)
+    roles, written = [_ROLES.get(name, name).lower() for name in pieces[::2]], pieces[1::2]
+    is_rendered = written[-1].strip() in ("", THINK.start) or any(_TURN_END.search(each) for each in written)
     if not is_rendered or "user" not in roles:
         return []
     said = [_TURN_END.sub("", each).strip() for each in written]
@@ -77,23 +71,22 @@ def _rendered_chat(text: str) -> list[SourceTurn]:
 
 
 def split_think_block(text: str) -> tuple[str, str]:
-    """The reasoning and the answer of a text that opens with a think block. Any other text is all answer."""
+    """Return the reasoning and the answer of a text. Without a think block at its start, the text is all answer."""
     block = _THINK_BLOCK.match(text)
     return (block[1], text[block.end() :]) if block else ("", text)
 
 
 def without_think_block(text: str) -> str:
-    """Where the template opened the block, only its end is in the text. A quoted tag follows a space or a quote."""
-    _, answer = split_think_block(text)
-    if answer != text:
+    """Return an answer without its reasoning, also if the chat template wrote the opening tag and the text lacks it."""
+    if (answer := split_think_block(text)[1]) != text:
         return answer.lstrip()
-    before, tag, after = text.partition("</think>")
-    is_quoted = before.endswith((" ", "`", "'", '"')) or "<think>" in before or before.count("```") % 2
+    before, tag, after = text.partition(THINK.end)
+    is_quoted = before.endswith((" ", "`", "'", '"')) or THINK.start in before or before.count("```") % 2
     return after.lstrip() if tag and not is_quoted else text
 
 
 def without_tool_markup(transcript: Transcript, notes: set[str]) -> Transcript:
-    """The same conversation, with Hermes', Qwen's or Kimi's tools, calls and results taken out of the text."""
+    """Return the transcript with Hermes', Qwen's or Kimi's tools, calls and results taken out of the text."""
     if not transcript.turns or transcript.turns[0].role != "system":
         return transcript
     system, *rest = transcript.turns
@@ -108,18 +101,18 @@ def without_tool_markup(transcript: Transcript, notes: set[str]) -> Transcript:
         return transcript
     notes.add("tool markup in the system message is left out, and the tools are sent as `tools`")
     turns = [SourceTurn("system", kept.strip()), *(new for turn in rest for new in _untagged(turn))]
-    return replace(transcript, turns=turns, tools=transcript.tools or declared)
+    return transcript._replace(turns=turns, tools=transcript.tools or declared)
 
 
 def _split(text: str, opening: str, closing: str) -> tuple[str, list[str]]:
-    """The text outside the tags, and each block inside them."""
+    """Return the text that is outside the tags, and each block that is inside them."""
     outside, *pieces = text.split(opening)
     parts = [piece.partition(closing) for piece in pieces]
     return "".join([outside, *(after for _, _, after in parts)]), [block for block, _, _ in parts]
 
 
 def _without_tagged_lines(text: str) -> str:
-    """Drop everything from the first line that names a tag to the last. Those lines teach the markup."""
+    """Return a system message without the lines that teach the markup, from the first tag to the last."""
     lines = text.split("\n")
     tagged = [number for number, line in enumerate(lines) if any(tag in line for tag in (*_TOOLS, *_CALL, *_RESPONSE))]
     before = "\n".join(lines[: tagged[0]]).partition("# Tools\n")[0]  # Qwen's heading
@@ -127,7 +120,7 @@ def _without_tagged_lines(text: str) -> str:
 
 
 def _values(block: str) -> list[Any]:
-    """A block holds one value, a list of values, or a value on each line."""
+    """Return the values in a block, which holds one value, a list of values, or a value on each line."""
     value = json_or_literal(block)
     if isinstance(value, str):
         return [json_or_literal(line) for line in block.split("\n") if line.strip()]
@@ -154,7 +147,7 @@ def _untagged(turn: SourceTurn) -> list[SourceTurn]:
     if turn.role in ("tool", "user") and turn.text.lstrip().startswith(_RESPONSE[0]):
         prose, blocks = _split(turn.text, *_RESPONSE)
         results = [_result(block, turn.answers) for block in blocks]
-        return [*results, replace(turn, text=prose.strip())] if prose.strip() else results
+        return [*results, turn._replace(text=prose.strip())] if prose.strip() else results
     return [turn]
 
 

@@ -1,4 +1,4 @@
-"""Read an evaluation set, as `exclude` names it. Every question counts, even one that could not be sent as a prompt."""
+"""Read an evaluation set, as `exclude` names it. Every question counts, even if `run` would skip its row."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from pipeline.sources.census import Census
 from pipeline.sources.embedded_markup import without_template
 from pipeline.sources.formats import AFTER_QUESTION, BEFORE_QUESTION
 from pipeline.sources.loading import source_rows
-from pipeline.sources.locating import excluded_source, source_files
+from pipeline.sources.locating import ALL_FILES, source_files
 from pipeline.sources.logs import HISTORY_ELSEWHERE, NOT_A_CHAT
 from pipeline.sources.parsing import RowParser
 from pipeline.sources.transcript import TOOL_COLUMNS, Unusable, are_messages, is_media, structured, text_of
@@ -22,8 +22,7 @@ _MEDIA_PART = re.compile(r"(input_)?(image|audio|video|file|document|inline_?dat
 
 def evaluation_texts(source: str) -> Iterator[tuple[str, list[str]]]:
     """Yield each row's place and its user messages. `source` is the absolute path of a file or a folder, or a glob."""
-    named = Dataset(name="--exclude", base=Path.cwd(), source=source, generation=Generation())
-    dataset = excluded_source(named, source)
+    dataset = Dataset(name="--exclude", base=Path.cwd(), source=source, data_files=ALL_FILES, generation=Generation())
     parser, census = RowParser(dataset), Census()
     for place, raw in parser.with_trees_joined(source_rows(dataset, parser, census, source_files(dataset))):
         try:
@@ -48,10 +47,11 @@ def _text_only(value: Any) -> Any:
     if isinstance(value, dict):
         kept = (key for key in value if not is_media(name := key.strip().lower()) and name not in _NOT_OF_THE_QUESTION)
         return {key: _text_only(value[key]) for key in kept}
-    if isinstance(value, list) or are_messages(structured(value)):
-        return [_text_only(item) for item in structured(value) if not _is_media_part(item)]
-    return value
+    if not isinstance(value, list) and not are_messages(structured(value)):
+        return value
+    parts = structured(value)  # A part's kind is its `type`, or for Gemini its first key.
+    kinds = (part.get("type", next(iter(part), "")) if isinstance(part, dict) else "" for part in parts)
+    return [_text_only(part) for part, kind in zip(parts, kinds, strict=True) if not _MEDIA_PART.match(str(kind))]
 
 
-def _is_media_part(part: Any) -> bool:
-    return isinstance(part, dict) and bool(_MEDIA_PART.match(str(part.get("type", next(iter(part), "")))))
+

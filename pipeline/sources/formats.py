@@ -1,11 +1,10 @@
-"""The formats that `format:` names. Each reads a row into a transcript, given the column that identified it."""
+"""The formats that `format:` names. A format's function reads a row into a transcript, given the prompt's column."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import chain, repeat
 from string import ascii_uppercase
-from typing import Any
+from typing import NamedTuple
 
 from pipeline.core.errors import UsageError, suggest
 from pipeline.sources import glaive
@@ -17,32 +16,28 @@ from pipeline.sources.transcript import (
     Unusable,
     are_messages,
     listed,
-    lower_keys,
     question_of,
     structured,
     text_of,
     transcript_of,
-    turn_of,
     turns_of,
 )
 
-# These names have other uses too. They count only in a row that has no other known column, and if they hold messages.
+# These column names have other uses too, so they count only if they hold messages and no other column is known.
 WEAK_KEYS = ("contents", "history")
 _ALPACA_INPUTS = ("input", "context")
 BEFORE_QUESTION, AFTER_QUESTION = ("context", "passage"), ("options", "choices")
-# Messages or a request that were written out as text, as JSON or by Python.
+# Matches the start of messages, or of a request, that were saved as text, either as JSON or as a Python literal.
 _WRITTEN_MESSAGES = re.compile(
     r"""\s*(\{.{,200}?['"]messages['"]: ?)?\[\s*\{.*?['"](role|from)['"]: ?['"](system|user|human)['"]""", re.S
 )
-_WORDS_AFTER_JSON = re.compile(r"[\]}]\s+\w[^{}\[\]\"]*\Z")  # then a user is asking about those messages
+_WORDS_AFTER_JSON = re.compile(r"[\]}]\s+\w[^{}\[\]\"]*\Z")  # Such words are a question about the JSON.
 
 
-@dataclass(frozen=True)
-class Format:
-    name: str
-    keys: tuple[str, ...]  # any one of these columns identifies it
+class Format(NamedTuple):
+    keys: tuple[str, ...]  # A row has this format if it has one of these columns.
     parse: Callable[[SourceRow, str], Transcript]
-    turns: str = "all"  # its default for `turns:`
+    turns: str = "all"  # the format's default for `turns:`
 
 
 def _messages(row: SourceRow, key: str) -> Transcript:
@@ -50,26 +45,10 @@ def _messages(row: SourceRow, key: str) -> Transcript:
     return transcript_of(row, turns_of(listed(value, key)))
 
 
-def _swe_agent(row: SourceRow, key: str) -> Transcript:
-    return transcript_of(row, [turn_of(_with_text(step)) for step in listed(row[key], key)])
-
-
-def _with_text(step: Any) -> Any:
-    if isinstance(step, dict) and not (step := lower_keys(step)).get("text"):
-        step["text"] = step.get("system_prompt")
-    return step
-
-
 def _turns(row: SourceRow, key: str) -> Transcript:
-    """A list of user messages, as in MT-Bench."""
-    turns = []
-    for item in listed(row[key], key):
-        turns += (
-            turns_of([item])
-            if isinstance(item, dict)
-            else [SourceTurn("user", text_of(item)), SourceTurn("assistant", "")]
-        )
-    return transcript_of(row, turns)
+    """Read a list of user messages, as in MT-Bench."""
+    items = (item if isinstance(item, dict) else {"user": text_of(item)} for item in listed(row[key], key))
+    return transcript_of(row, turns_of(items))
 
 
 def _alpaca(row: SourceRow, key: str) -> Transcript:
@@ -78,7 +57,7 @@ def _alpaca(row: SourceRow, key: str) -> Transcript:
 
 
 def _prompt(row: SourceRow, key: str) -> Transcript:
-    """Plain text, a list of messages, or BFCL's list of such lists. `column:` reads any column this way."""
+    """Read plain text, a list of messages, or BFCL's list of such lists. `column:` reads any column this way."""
     value = structured(row[key])
     is_written = isinstance(value, str) and _WRITTEN_MESSAGES.match(value) and not _WORDS_AFTER_JSON.search(value)
     if is_written and not are_messages(value := json_or_literal(value)):
@@ -87,9 +66,7 @@ def _prompt(row: SourceRow, key: str) -> Transcript:
         return transcript_of(row, turns_of(value))
     if isinstance(value, list) and all(isinstance(group, list) for group in value) and any(map(are_messages, value)):
         return transcript_of(row, [turn for group in value for turn in (*turns_of(group), SourceTurn("assistant", ""))])
-    if key == "question":
-        return _exam_question(row, text_of(row[key]))
-    return question_of(row, text_of(row[key]))
+    return (_exam_question if key == "question" else question_of)(row, text_of(row[key]))
 
 
 def _exam_question(row: SourceRow, question: str) -> Transcript:
@@ -104,7 +81,7 @@ def _exam_question(row: SourceRow, question: str) -> Transcript:
         # Answers refer to `choices` by letter. A list of `options` usually has letters of its own.
         labels = [f"{letter}. " * (column == "choices") for letter in ascii_uppercase]
         if isinstance(options, dict):  # {"A": ...}, or ARC's {"label": [...], "text": [...]}
-            is_arc = options.keys() == {"label", "text"} and all(isinstance(it, list) for it in options.values())
+            is_arc = options.keys() == {"label", "text"} and all(isinstance(one, list) for one in options.values())
             labels = [f"{label}. " for label in (options["label"] if is_arc else options)]
             options = options["text"] if is_arc else list(options.values())
         if isinstance(options, list) and all(isinstance(option, str | int | float) for option in options):
@@ -114,23 +91,22 @@ def _exam_question(row: SourceRow, question: str) -> Transcript:
     return question_of(row, "\n\n".join([*before, question, *after]) if question.strip() else "", read)
 
 
-# A row that fits several formats is read by the first.
-_IN_ORDER = (
-    Format("messages", ("messages", "contents"), _messages),
-    Format("sharegpt", ("conversations", "conversation", "history"), _messages),
-    # Its observations answer the original actions, so one turn is generated, on that history.
-    Format("swe_agent", ("trajectory",), _swe_agent, turns="random"),
-    Format("glaive", ("chat",), glaive.parse),
-    Format("turns", ("turns",), _turns),
-    Format("alpaca", ("instruction",), _alpaca),
-    Format("prompt", ("prompt", "question", "problem", "query", "input"), _prompt),
-)
-FORMATS = {found.name: found for found in _IN_ORDER}
+# A row that fits several formats is read with the first of them.
+FORMATS = {
+    "messages": Format(("messages", "contents"), _messages),
+    "sharegpt": Format(("conversations", "conversation", "history"), _messages),
+    # An agent's observations fit only its original actions, so one turn is generated after the source's own history.
+    "swe_agent": Format(("trajectory",), _messages, turns="random"),
+    "glaive": Format(("chat",), glaive.parse),
+    "turns": Format(("turns",), _turns),
+    "alpaca": Format(("instruction",), _alpaca),
+    "prompt": Format(("prompt", "question", "problem", "query", "input"), _prompt),
+}
 
 
-def candidates(name: str | None) -> dict[str, Format]:
-    """Return the formats that a dataset's rows may have, by their column and in order of preference."""
-    if name is not None and name.lower() not in FORMATS:
-        raise UsageError(f"There is no format named {name}. {suggest(name, FORMATS)}")
-    by_key = {key: found for found in ([FORMATS[name.lower()]] if name else _IN_ORDER) for key in found.keys}
+def candidates(chosen: str | None) -> dict[str, str]:
+    """Return the name of the format that each known column stands for, in order of preference."""
+    if chosen is not None and chosen.lower() not in FORMATS:
+        raise UsageError(f"There is no format named {chosen}. {suggest(chosen, FORMATS)}")
+    by_key = {key: name for name in ([chosen.lower()] if chosen else FORMATS) for key in FORMATS[name].keys}
     return {key: by_key[key] for key in sorted(by_key, key=WEAK_KEYS.__contains__)}

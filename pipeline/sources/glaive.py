@@ -1,4 +1,4 @@
-"""glaive-function-calling-v2: a `system` text that holds the tools, and a `chat` text that holds the turns."""
+"""Read glaive-function-calling-v2, whose `system` text holds the tools and whose `chat` text holds the turns."""
 
 import json
 import re
@@ -11,7 +11,7 @@ _ROLES = {"USER": "user", "ASSISTANT": "assistant", "FUNCTION RESPONSE": "tool"}
 _NAME = re.compile(r'"name"\s*:\s*"([^"]*)"')
 _ARGUMENTS = re.compile(r""""arguments"\s*:\s*'?\s*""")
 _TOOL = re.compile(r'\{\s*"')
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -29,13 +29,12 @@ def _system(text: str) -> tuple[str, list[Any]]:
     if not (first := _TOOL.search(text)):
         return text, []
     tools, position = [], first.start()
-    while position < len(text):
+    while start := _NOT_SPACE.search(text, position):
         try:
-            tool, position = _DECODER.raw_decode(text, position)
+            tool, position = _DECODER.raw_decode(text, start.start())
         except (ValueError, RecursionError):
             raise Unusable("a tool in system is not valid JSON") from None
         tools.append(tool)
-        position = space.end() if (space := _SPACE.match(text, position)) else position
     return text[: first.start()].rstrip().removesuffix(" -"), tools
 
 
@@ -48,12 +47,11 @@ def _turn(role: str, text: str) -> SourceTurn:
 
 
 def _call(text: str) -> Call:
-    """The call as a whole is not valid JSON, so its name and its arguments are searched for separately."""
+    """Read a call. Its text is not valid JSON, so the name and the arguments are searched for separately."""
     name = found[1] if (found := _NAME.search(text)) else ""
-    if not (start := _ARGUMENTS.search(text)):
-        return call_of({"name": name})
+    start = _ARGUMENTS.search(text)
     try:
-        arguments, _ = _DECODER.raw_decode(text[start.end() :].replace("\\'", "'"))
+        arguments = _DECODER.raw_decode(text[start.end() :].replace("\\'", "'"))[0] if start else None
     except (ValueError, RecursionError):
         return Call(name, None)
     return call_of({"name": name, "arguments": arguments})

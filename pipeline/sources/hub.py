@@ -1,7 +1,8 @@
-"""Data sets on the Hub: list their files, and read those through outages."""
+"""List the files of a data set on the Hub, and read them in a way that outlasts an outage."""
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -13,26 +14,22 @@ from pipeline.core.errors import UsageError, suggest
 
 T = TypeVar("T")
 PROTOCOL = "hf://"
-TIMEOUT = 10  # seconds for one request
-PATIENCE = 600  # seconds for one outage
-FIRST_CONTACT_TRIES = 3  # a Hub that has never answered more likely means no network than an outage
+TIMEOUT = 10  # seconds to wait for one request
+PATIENCE = 600  # seconds to wait for an outage to end
+FIRST_CONTACT_TRIES = 3  # If the Hub has never answered, the cause is more likely no network than an outage.
 BLOCK = 4 << 20
 log = logging.getLogger(__name__)
 _has_answered = threading.Event()
 _importing = threading.Lock()
 
 
-class HubError(UsageError):
-    """A request to the Hub failed. `explained` adds the source and the cure."""
-
-
-class HubUnreachable(HubError):
+class HubUnreachable(UsageError):
     """The source may be right, but the Hub does not answer."""
 
 
 def list_files(dataset: Dataset) -> dict[str, int]:
-    """The size of each file of the split, by name."""
-    with _importing:  # sources are listed by several threads at once
+    """Return the size of each file of the dataset's split, by name."""
+    with _importing:  # Several threads list sources at once.
         import datasets
 
         datasets.disable_progress_bars()
@@ -43,84 +40,59 @@ def list_files(dataset: Dataset) -> dict[str, int]:
         library.HfApi().dataset_info(dataset.source, revision=dataset.revision, timeout=TIMEOUT)
         _has_answered.set()
 
-    def resolve() -> Any:
-        # `datasets` reports an outage as a wrong name or a missing file. The requests before and after tell which.
+    def sizes() -> dict[str, int]:
+        # `datasets` reports an outage as a wrong name or a missing file. The pings raise the real error in that case.
         ping()
         try:
-            data_files = list(dataset.data_files) or None
-            return datasets.load_dataset_builder(
-                dataset.source, dataset.subset, revision=dataset.revision, data_files=data_files
-            )
+            options = {"revision": dataset.revision, "data_files": list(dataset.data_files) or None}
+            splits = datasets.load_dataset_builder(dataset.source, dataset.subset, **options).config.data_files
         finally:
             ping()
+        split = "train" if dataset.data_files else dataset.split  # `datasets` puts every named file into "train".
+        if split not in splits:
+            raise UsageError(f"has no split named {split}. {suggest(split, map(str, splits))} Set `split:`.")
+        return {str(name): library.HfFileSystem().size(str(name)) for name in splits[split]}
 
-    splits = {str(name): files for name, files in _retried(resolve, dataset.source).config.data_files.items()}
-    split = "train" if dataset.data_files else dataset.split  # `datasets` puts every named file there
-    if split not in splits:
-        raise HubError(f"has no split named {split}. {suggest(split, splits)} Set `split:` in the config.")
-    system = library.HfFileSystem()
-    return _retried(lambda: {str(name): system.size(str(name)) for name in splits[split]}, dataset.source)
-
-
-def explained(error: HubError, dataset: Dataset) -> HubError:
-    return type(error)(
-        f"{dataset.name}: {dataset.source} {error} To use a local copy, fetch it with "
-        f"`hf download {dataset.source} --repo-type dataset --local-dir DIR` and set `source: DIR`."
-    )
+    return _retried(sizes, dataset.source, f"{dataset.name}: ")
 
 
 class HubFile(AbstractBufferedFile):  # type: ignore[misc]
-    """A file on the Hub. A read that fails is tried again, so an outage loses nothing that was read before it.
+    """A file on the Hub. A read that fails is tried again, so an outage loses nothing that was read before it."""
 
-    Parquet is read without `read_ahead`, which would fetch the columns that lie between the wanted ones.
-    """
-
-    def __init__(self, name: str, read_ahead: bool) -> None:
-        _has_answered.set()  # it has listed this file
+    def __init__(self, name: str) -> None:
+        _has_answered.set()  # The Hub has listed this file.
         system = _library().HfFileSystem()
         self._source = "/".join(name.removeprefix(PROTOCOL).split("/")[1:3]).partition("@")[0]
-        self._file = _retried(lambda: system.open(name, "rb", cache_type="none"), self._source)
-        cache_type = "readahead" if read_ahead else "none"
-        super().__init__(system, name, block_size=BLOCK, cache_type=cache_type, size=self._file.size)
+        size = _retried(lambda: system.size(name), self._source)
+        cache_type = "none" if name.endswith(".parquet") else "readahead"  # Reading ahead would fetch unused columns.
+        super().__init__(system, name, block_size=BLOCK, cache_type=cache_type, size=size)
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        def fetch() -> bytes:
-            self._file.seek(start)
-            return self._file.read(end - start)
-
-        return _retried(fetch, self._source)
+        return _retried(lambda: self.fs.cat_file(self.path, start, end, cache_type="none"), self._source)
 
 
 @cache
 def _library() -> Any:
     import huggingface_hub
 
-    huggingface_hub.logging.set_verbosity(logging.ERROR)  # it would log each of its own retries
+    huggingface_hub.logging.set_verbosity(logging.ERROR)  # The library would log each of its own retries.
     return huggingface_hub
 
 
-def _retried(request: Callable[[], T], source: str) -> T:
-    """Raises only HubError, whichever of the libraries' many errors was the cause."""
-    from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_delay, wait_exponential
-
-    def never_answered(state: RetryCallState) -> bool:
-        return not _has_answered.is_set() and state.attempt_number >= FIRST_CONTACT_TRIES
-
-    def announce(state: RetryCallState) -> None:
-        if state.attempt_number == 1 and _has_answered.is_set():
+def _retried(request: Callable[[], T], source: str, prefix: str = "") -> T:
+    """Return the result of a request, and try it again during an outage. Every failure becomes a UsageError."""
+    deadline, tries = time.monotonic() + PATIENCE, 0
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            tries += 1
+            has_patience = time.monotonic() < deadline and (_has_answered.is_set() or tries < FIRST_CONTACT_TRIES)
+            if not (has_patience and _is_outage(error)):
+                raise _explained(error, source, prefix) from None
+        if tries == 1 and _has_answered.is_set():
             log.warning("%s: the Hub does not answer. Trying again for up to %d minutes.", source, PATIENCE // 60)
-
-    retrying = Retrying(
-        retry=retry_if_exception(_is_outage),
-        wait=wait_exponential(max=15),
-        stop=stop_after_delay(PATIENCE) | never_answered,  # type: ignore[operator]
-        before_sleep=announce,
-        reraise=True,
-    )
-    try:
-        return retrying(request)
-    except Exception as error:
-        raise _as_hub_error(error) from None
+        time.sleep(min(2 ** (tries - 1), 15))
 
 
 def _is_outage(error: BaseException | None) -> bool:
@@ -128,21 +100,22 @@ def _is_outage(error: BaseException | None) -> bool:
         return False
     if status := getattr(getattr(error, "response", None), "status_code", None):
         return status >= 500 or status in (408, 429)
-    # The HTTP client differs between releases of huggingface_hub, so its error is known by name.
+    # The HTTP client differs between releases of huggingface_hub, so its error is recognised by name.
     is_transport = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
     return is_transport or isinstance(error, ConnectionError | TimeoutError) or _is_outage(error.__cause__)
 
 
-def _as_hub_error(error: Exception) -> HubError:
-    kind = type(error).__name__
-    said = (str(error).strip() or kind).splitlines()[0][:200]
-    if not _is_outage(error):
-        if "Gated" in kind or "is a gated dataset" in str(error):
-            return HubError("is gated. Accept its terms on the Hub, and set HF_TOKEN.")
-        if kind == "FileNotFoundError":
-            return HubError(f"lacks a file ({said}). Check `data_files:` and `revision:`.")
-        if "NotFound" in kind:
-            return HubError(f"is neither a path here nor found on the Hub ({said}). Check `source:` and `revision:`.")
-        if isinstance(error, ValueError):
-            return HubError(f"cannot be loaded ({said}). Check `subset:`.")
-    return HubUnreachable(f"cannot be fetched from the Hub ({said}). Check the network, and run the command again.")
+def _explained(error: Exception, source: str, prefix: str) -> UsageError:
+    """Return an error that gives the cause and the cure for one of the libraries' many errors."""
+    name, said = type(error).__name__, (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+    causes = {
+        str(error): isinstance(error, UsageError),
+        "is gated. Accept its terms on the Hub, and set HF_TOKEN.": "Gated" in name or "gated dataset" in str(error),
+        f"lacks a file ({said}). Check `data_files:` and `revision:`.": name == "FileNotFoundError",
+        f"is neither a path here nor found on the Hub ({said}). Check `source:` and `revision:`.": "NotFound" in name,
+        f"cannot be loaded ({said}). Check `subset:`.": isinstance(error, ValueError),
+    }
+    cause = next((text for text, applies in causes.items() if applies and not _is_outage(error)), None)
+    problem = cause or f"cannot be fetched from the Hub ({said}). Check the network, and run the command again."
+    copy = f"fetch it with `hf download {source} --repo-type dataset --local-dir DIR` and set `source: DIR`"
+    return (UsageError if cause else HubUnreachable)(f"{prefix}{source} {problem} To use a local copy, {copy}.")

@@ -1,4 +1,4 @@
-"""Every usable prompt of a source, in the source's order."""
+"""Read a source from start to end, and yield every usable prompt in the source's order."""
 
 import logging
 import re
@@ -12,7 +12,6 @@ from pathlib import PurePosixPath
 from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError
 from pipeline.core.records import Prompt
-from pipeline.sources import hub
 from pipeline.sources.census import MOST_COLUMNS, Census, storable
 from pipeline.sources.locating import is_on_hub, local_files, source_files
 from pipeline.sources.logs import OneMessage
@@ -23,31 +22,31 @@ from pipeline.sources.versions import VERSIONS
 
 __all__ = ["Census", "describe_cost", "load_prompts", "may_declare_tools", "read_source", "refusing_unread_columns"]
 PROGRESS_SECONDS = 20
-HOPELESS_ROWS = 1000  # a Hub source is not streamed further if none of these has a known column
+HOPELESS_ROWS = 1000  # A Hub source is given up if none of its first rows has a known column.
 LOOK_AHEAD = 1000  # rows that are read after the first unread column, so that one message names all such columns
 log = logging.getLogger(__name__)
 
 
 def load_prompts(dataset: Dataset, census: Census) -> Iterator[Prompt]:
-    """Duplicates, prefixes of longer requests and prompts that `exclude` matches are still among them."""
+    """Yield a source's prompts. Duplicates, starts of longer requests and excluded prompts are still among them."""
     return (reading.prompt for _, reading in read_source(dataset, census))
 
 
 def may_declare_tools(dataset: Dataset) -> bool:
-    """Judged without the network: a local source by its first prompts, and any other by its format."""
+    """Return whether a source has tools, judged without the network: by its first prompts, or else by its format."""
     if is_on_hub(dataset) or not local_files(dataset):
         return dataset.format == "glaive"
     return any(prompt.tools for prompt in islice(load_prompts(dataset, Census()), 1000))
 
 
 def read_source(dataset: Dataset, census: Census, files: dict[str, int] | None = None) -> Iterator[tuple[str, Reading]]:
-    """Yield each usable row with its place. `files` spares listing the source again."""
+    """Yield each usable row with its place in the file. Pass `files` to avoid listing the source again."""
     return refusing_unread_columns(dataset.source, _readings(dataset, census, files))
 
 
 def _readings(dataset: Dataset, census: Census, files: dict[str, int] | None) -> Iterator[tuple[str, Reading]]:
     parser, on_hub = RowParser(dataset), is_on_hub(dataset)
-    seen: dict[str, None] = {}  # the columns of skipped rows
+    seen: list[str] = []  # the columns of skipped rows
     for place, row in parser.with_trees_joined(source_rows(dataset, parser, census, files or source_files(dataset))):
         try:
             reading = parser.read(row)
@@ -55,8 +54,7 @@ def _readings(dataset: Dataset, census: Census, files: dict[str, int] | None) ->
             raise UsageError(f"{dataset.source}, {place}: {error}") from None
         except Unusable as error:
             census.mark(census.skipped, str(error), place)
-            if isinstance(row, dict) and len(seen) < MOST_COLUMNS:
-                seen.update(dict.fromkeys(row))
+            census.add_columns(seen, list(row) if isinstance(row, dict) else [])
             if on_hub and census.skipped.get(NO_KNOWN_COLUMN) == census.rows == HOPELESS_ROWS:
                 break
             continue
@@ -67,17 +65,15 @@ def _readings(dataset: Dataset, census: Census, files: dict[str, int] | None) ->
         census.readers[reading.format] = VERSIONS[reading.format]
         yield place, reading
     if not census.read:
-        raise UsageError(_nothing_usable(dataset, census, [*seen, *census.ignored], parser))
+        raise UsageError(_why_nothing_is_usable(dataset, census, [*seen, *census.ignored], parser))
 
 
 def describe_cost(files: dict[str, int]) -> str:
-    """What planning a source on the Hub downloads."""
-    size = sum(files.values())
+    """Return a sentence that says how much is downloaded to plan a source on the Hub."""
+    size, plural = sum(files.values()), "" if len(files) == 1 else "s"
     amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-    where = f"in {len(files):,} file{'s' * (len(files) != 1)} from the Hub"
-    if any(name.endswith(".parquet") for name in files):
-        return f"planning streams the needed columns of {amount} {where}, once, whatever --limit is"
-    return f"planning streams {amount} {where}, once, whatever --limit is"
+    part = "the needed columns of " if any(name.endswith(".parquet") for name in files) else ""
+    return f"planning streams {part}{amount} in {len(files):,} file{plural} from the Hub, once, whatever --limit is"
 
 
 def source_rows(dataset: Dataset, parser: RowParser, census: Census, files: dict[str, int]) -> Rows:
@@ -93,20 +89,15 @@ def source_rows(dataset: Dataset, parser: RowParser, census: Census, files: dict
         prefix = f"{PurePosixPath(name).name!a:.80} " if len(files) > 1 else ""
         if reader := READERS.get(suffix_of(name)):
             census.readers[reader] = VERSIONS[reader]
-        try:
-            for place, row in parser.of_file(read_rows(name, parser.keys, wanted)):
-                census.rows += 1
-                if census.rows % 64 == 0 and time.monotonic() > next_report:
-                    next_report = time.monotonic() + PROGRESS_SECONDS
-                    log.info(
-                        "%s: %s rows read, in file %d of %d.", dataset.name, f"{census.rows:,}", number, len(files)
-                    )
-                yield prefix + place, row
-        except hub.HubError as error:
-            raise hub.explained(error, dataset) from None
+        for place, row in parser.of_file(read_rows(name, parser.keys, wanted)):
+            census.rows += 1
+            if time.monotonic() > next_report:
+                next_report = time.monotonic() + PROGRESS_SECONDS
+                log.info("%s: %s rows read, in file %d of %d.", dataset.name, f"{census.rows:,}", number, len(files))
+            yield prefix + place, row
 
 
-def _nothing_usable(dataset: Dataset, census: Census, columns: list[str], parser: RowParser) -> str:
+def _why_nothing_is_usable(dataset: Dataset, census: Census, columns: list[str], parser: RowParser) -> str:
     if not census.rows:
         return f"{dataset.source} has no rows. Check the path; a CSV needs a header line, such as `prompt`."
     lines = [f"{dataset.source} has no usable row.", *census.lines()]
@@ -123,16 +114,16 @@ def _nothing_usable(dataset: Dataset, census: Census, columns: list[str], parser
 
 
 def refusing_unread_columns(source: str, readings: Iterator[tuple[str, Reading]]) -> Iterator[tuple[str, Reading]]:
-    """Pass the readings on, but raise UsageError at the first that leaves a possible part of its prompt unread."""
+    """Yield the readings, but raise UsageError at the first row with an unread column that may be in its prompt."""
     for earlier, (place, reading) in enumerate(readings):
         if reading.overlooked:
             later = (other for _, other in islice(readings, LOOK_AHEAD))
-            raise UsageError(storable(f"{source}, {place}: {_both_cures(reading, later, earlier)}"))
+            raise UsageError(storable(f"{source}, {place}: {_advice_on_columns(reading, later, earlier)}"))
         yield place, reading
 
 
-def _both_cures(first: Reading, later: Iterator[Reading], rows: int) -> str:
-    """Name the unread columns, and the flags that settle them. A template is offered only where it would be right."""
+def _advice_on_columns(first: Reading, later: Iterator[Reading], rows: int) -> str:
+    """Return a message that names the unread columns and both flags. A template is offered only if it is right."""
     unread, read, fits = Counter[str](), Counter({first.read[0]: rows}), True
     for reading in chain([first], later):
         rows, fits = rows + 1, fits and reading.fits_template

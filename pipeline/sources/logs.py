@@ -1,12 +1,12 @@
-"""The records of traffic logs: where each logger keeps the request, and which records cannot give a prompt."""
+"""Read the records of traffic logs: find where each logger keeps the request, and skip records with no prompt."""
 
 import re
-from typing import Any
+from itertools import chain
 
 from pipeline.core.records import Prompt
-from pipeline.sources.transcript import SourceRow, Unusable, are_messages, lower_keys, role_of, structured
+from pipeline.sources.transcript import SourceRow, Unusable, are_messages, fields_of, levels, role_of, structured
 
-# Logs and batch files keep a request under one of these.
+# Logs and batch files keep a request under one of these keys.
 WRAPPERS = ("body", "request", "request_body", "params", "responses_create_params", "input", "kwargs", "obj")
 HISTORY_ELSEWHERE = ("previous_response_id", "cachedcontent")
 NOT_A_CHAT = "not a chat request"
@@ -28,7 +28,7 @@ class OneMessage(Unusable):
 
 def check_not_one_message(row: SourceRow) -> None:
     is_session = {"sessionid", "uuid", "message"} <= row.keys() or row.get("type") == "session_meta"
-    if is_session or any(role_of(it) in ("assistant", "tool") for it in (row, row.get("message"), row.get("payload"))):
+    if is_session or {"assistant", "tool"} & {role_of(row), role_of(row.get("message")), role_of(row.get("payload"))}:
         raise OneMessage(
             "each row is one message, as in an agent's session file. Such a file lacks the system prompt and the "
             "tools. The server's request log has them, so use that log, or write one row of `messages` for each chat."
@@ -69,11 +69,6 @@ def _span_as_request(row: SourceRow) -> SourceRow | None:
     return row | request | {_OTEL_COLUMNS[-1]: request["messages"]} if "messages" in request else None
 
 
-def fields_of(value: Any) -> SourceRow:
-    """Return the fields of an object, which may be JSON text. Anything else has none."""
-    return lower_keys(value) if isinstance(value := structured(value), dict) else {}
-
-
 def check_is_chat(row: SourceRow, key: str, is_logged: bool) -> None:
     """Raise Unusable for a request whose history the server kept, and for the logged arguments of a function."""
     if any(map(row.get, HISTORY_ELSEWHERE)):
@@ -90,16 +85,8 @@ def check_whole(prompt: Prompt, row: SourceRow) -> None:
             texts += message["content"], str(message.get("tool_calls", ""))
         texts += [result.content for result in exchange.results]
     sent = "\n".join(texts)
-    if any(map(sent.__contains__, _LOSS_MARKS)) or (len(sent) > 2000 and "..." in sent and _is_cut_by_sglang(row)):
+    # SGLang cuts a long text to 1,024 characters, three dots and 1,024 more, wherever in the row that text is.
+    values = chain.from_iterable(levels([*map(structured, row.values())])) if len(sent) > 2000 and "..." in sent else ()
+    is_cut = any(isinstance(value, str) and len(value) == 2051 and value[1024:1027] == "..." for value in values)
+    if is_cut or any(map(sent.__contains__, _LOSS_MARKS)):
         raise Unusable("a logger has cut or redacted its text")
-
-
-def _is_cut_by_sglang(row: SourceRow) -> bool:
-    """Return whether some text of the row is 1,024 characters, three dots and 1,024 more."""
-    values = [*map(structured, row.values())]
-    while values:
-        if isinstance(value := values.pop(), dict | list):
-            values += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, str) and len(value) == 2051 and value[1024:1027] == "...":
-            return True
-    return False

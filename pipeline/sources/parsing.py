@@ -1,10 +1,8 @@
-"""From the rows of a source to prompts: find each row's format, and note which columns it leaves unread."""
+"""Turn the rows of a source into prompts: find each row's format, and note which columns it leaves unread."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError
@@ -12,7 +10,7 @@ from pipeline.core.records import Prompt
 from pipeline.sources import logs
 from pipeline.sources.columns import MISSING, Template, locate, look_up
 from pipeline.sources.embedded_markup import without_template
-from pipeline.sources.formats import FORMATS, WEAK_KEYS, Format, candidates
+from pipeline.sources.formats import FORMATS, WEAK_KEYS, candidates
 from pipeline.sources.prompt_building import build_prompt
 from pipeline.sources.readers import Rows
 from pipeline.sources.transcript import (
@@ -23,6 +21,7 @@ from pipeline.sources.transcript import (
     Unusable,
     are_messages,
     check_no_media,
+    fields_of,
     lower_keys,
     question_of,
     structured,
@@ -35,9 +34,8 @@ _CHOSEN = ""  # the key under which a format is given the value of `column`
 _EMPTY: tuple[Any, ...] = (None, "", [], {}, "{}")
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
-    """What was made of one row. Nested columns have dotted names."""
+class Reading(NamedTuple):
+    """The prompt that one row gave, and how the row was read. Nested columns have dotted names."""
 
     prompt: Prompt
     format: str
@@ -45,27 +43,24 @@ class Reading:
     transcript: Transcript
     may_be_request: bool  # whether the row could be one request of a logged chat
     fits_template: bool  # whether a template of its columns would give the same prompt
-    read: list[str]  # the first holds the prompt
+    read: list[str]  # The first of these columns holds the prompt.
     unread: list[str]
-    overlooked: list[str]  # those of `unread` that may be part of the prompt
+    overlooked: list[str]  # the unread columns that may be part of the prompt
 
 
 class RowParser:
     def __init__(self, dataset: Dataset) -> None:
         if dataset.template is not None and dataset.column is not None:
-            raise UsageError(
-                f"{dataset.name} has both a template (--template, `template:`) and a column (--column, `column:`). "
-                "Keep one."
-            )
+            raise UsageError(f"{dataset.name} has both --template (`template:`) and --column (`column:`). Keep one.")
         self._dataset = dataset
         self._template = None if dataset.template is None else Template(dataset.template)
         self._column = None if dataset.column is None else dataset.column.strip().lower()
         self._formats = candidates(dataset.format)
         self._ignored = {name.strip().lower() for name in dataset.ignore_columns}
         self.sought = self._template.columns if self._template else [self._column] if self._column else [*self._formats]
-        self.keys = {*self.sought, *(name.partition(".")[0] for name in self.sought)}  # a row has one of these
-        self._is_told = dataset.template is not None or dataset.column is not None
-        if not self._is_told:
+        self.keys = {*self.sought, *(name.partition(".")[0] for name in self.sought)}  # the columns to look for
+        self._user_named_columns = dataset.template is not None or dataset.column is not None
+        if not self._user_named_columns:
             self.keys.difference_update(WEAK_KEYS)  # "History" may be the title above a CSV's header
             self.keys.update((*logs.WRAPPERS, "message_id"))
 
@@ -75,25 +70,24 @@ class RowParser:
         return column not in self._ignored and (is_read or not is_answer_or_metadata(column))
 
     def read(self, raw: Any) -> Reading:
-        """Return what a row gives, or raise Unusable."""
+        """Return the prompt of a row and how it was read, or raise Unusable."""
         row, paths, key, is_logged = self.unwrapped(raw)
         found, transcript = self.transcript(raw, row, key)
-        dataset, turns = self._dataset, self._dataset.turns or found.turns
-        notes: set[str] = set()
+        dataset, turns, notes = self._dataset, self._dataset.turns or FORMATS[found].turns, set[str]()
         transcript = without_template(transcript, notes)
         prompt, left_out = build_prompt(transcript, turns, dataset.seed, dataset.drop_system)
         logs.check_whole(prompt, row)
         read = [*(self.sought if self._template else [key]), *(name for name in transcript.columns if name in row)]
         unread = [name for name in row if name not in read and not (self._template and name.rstrip("?") in self.keys)]
-        judged = filter(paths.__contains__, unread) if is_logged else unread  # a logger's own fields are metadata
+        judged = filter(paths.__contains__, unread) if is_logged else unread  # A logger's own fields are metadata.
         if dataset.drop_system:
             judged = [name for name in judged if name not in SYSTEM_COLUMNS]
         return Reading(
             prompt=prompt,
-            format=found.name,
+            format=found,
             notes=notes | left_out,
             transcript=transcript,
-            may_be_request=turns != "first" and found.name in ("messages", "prompt") and not transcript.is_text,
+            may_be_request=turns != "first" and found in ("messages", "prompt") and not transcript.is_text,
             fits_template=transcript.is_text and not paths and not self._template,
             read=list(map(paths.get, read, read)),
             unread=list(map(paths.get, unread, unread)),
@@ -101,9 +95,9 @@ class RowParser:
         )
 
     def unwrapped(self, raw: Any) -> tuple[SourceRow, dict[str, str], str, bool]:
-        """Return the row with the fields of its nested request in place of that request.
+        """Lift a nested request's fields into the row.
 
-        After the row come those fields' dotted names, the prompt's column, and whether a known logger wrote the row.
+        Return the row, the dotted names of those fields, the prompt's column, and whether a known logger wrote the row.
         """
         if not isinstance(raw, (dict, str)):
             raise raw if isinstance(raw, Unusable) else Unusable(NOT_OBJECT)
@@ -127,20 +121,18 @@ class RowParser:
         logs.check_is_chat(row, key, record is not None)
         return row, paths, key, record is not None
 
-    def transcript(self, raw: Any, row: SourceRow, key: str) -> tuple[Format, Transcript]:
-        """Return the format and the conversation of a row that `unwrapped` gave."""
-        others = row.copy()
-        for name in self.keys if self._template else (key,):
-            others.pop(name, None)
+    def transcript(self, raw: Any, row: SourceRow, key: str) -> tuple[str, Transcript]:
+        """Return the format's name and the conversation of a row that `unwrapped` gave."""
+        taken = self.keys if self._template else (key,)
+        others = {name: value for name, value in row.items() if name not in taken}
         check_no_media(others)
-        if key != "input":  # only the Responses API means a system message by `instructions`
+        if key != "input":  # `instructions` is a system message only in the Responses API, which has `input`.
             others.pop("instructions", None)
         if self._template:
-            return FORMATS["prompt"], question_of(others, self._template.fill(raw if isinstance(raw, dict) else row))
-        if self._column and self._column.endswith(key):
-            found = FORMATS[(self._dataset.format or "prompt").lower()]
-            return found, found.parse({**others, _CHOSEN: row[key]}, _CHOSEN)
-        return self._formats[key], self._formats[key].parse({**others, key: row[key]}, key)
+            return "prompt", question_of(others, self._template.fill(raw if isinstance(raw, dict) else row))
+        is_chosen = self._column and self._column.endswith(key)
+        name, column = ((self._dataset.format or "prompt").lower(), _CHOSEN) if is_chosen else (self._formats[key], key)
+        return name, FORMATS[name].parse({**others, column: row[key]}, column)
 
     def _key_in(self, row: SourceRow) -> str | None:
         for key in self._formats:
@@ -155,26 +147,24 @@ class RowParser:
             return key
         for outer in [self._column] if self._column else filter(row.__contains__, (*logs.WRAPPERS, key or "")):
             for path in (outer, *(f"{outer}.{inner}" for inner in logs.WRAPPERS)):
-                if inner := self._key_in(logs.fields_of(look_up(row, path))):
+                if inner := self._key_in(fields_of(look_up(row, path))):
                     return f"{path}.{inner}"
         return key
 
     def of_file(self, rows: Rows) -> Rows:
-        """A file that is one object may keep its rows in a list. Each of them also gets the object's other columns."""
+        """Return a file's rows. If the file is one object with a list of rows, each row gets the other columns too."""
         first = list(islice(rows, 2))
         whole = lower_keys(first[0][1]) if len(first) == 1 and isinstance(first[0][1], dict) else {}
-        lists = {} if self._has_prompt(whole) else {name: self._listed_rows(whole, name) for name in whole}
-        names = [name for name, listed in lists.items() if listed]
-        if not names:
-            yield from chain(first, rows)
-        elif len(names) == 1:
-            yield from ((f"row {number}", row) for number, row in enumerate(lists[names[0]], 1))
-        else:
+        names = [] if self._has_prompt(whole) else [name for name in whole if self._listed_rows(whole, name)]
+        if len(names) > 1:
             cure = f"name one with --column (`column:`), such as {names[0]}.COLUMN"
-            yield first[0][0], Unusable(f"it holds several lists of rows ({', '.join(names):.80}): {cure}")
+            first = [(first[0][0], Unusable(f"it holds several lists of rows ({', '.join(names):.80}): {cure}"))]
+        elif names:
+            first = [(f"row {number}", row) for number, row in enumerate(self._listed_rows(whole, names[0]), 1)]
+        return chain(first, rows)
 
     def _listed_rows(self, whole: SourceRow, name: str) -> list[Any]:
-        """Return the rows that `whole[name]` lists, if some have a prompt. The column `name.x` is each row's `x`."""
+        """Return the rows in the list `whole[name]`, if any has a prompt. The column `name.x` is each row's `x`."""
         if not isinstance(items := whole[name], list):
             return []
         others = {key: value for key, value in whole.items() if not isinstance(value, list) or key in COMMON_COLUMNS}
@@ -184,20 +174,32 @@ class RowParser:
         return rows if any(isinstance(row, dict) and self._has_prompt(row) for row in rows) else []
 
     def _has_prompt(self, row: SourceRow) -> bool:
-        if self._is_told:
+        if self._user_named_columns:
             return all(look_up(row, column) is not MISSING for column in self.sought)
         return self._prompt_path(row) is not None
 
     def with_trees_joined(self, rows: Rows) -> Rows:
-        """OASST has a message in each row. Those rows are held back, and then come as whole conversations."""
+        """Yield the rows. OASST has a row for each message, so its rows are joined into conversations at the end."""
         replies: dict[str | None, list[tuple[str, SourceRow]]] = defaultdict(list)  # by the parent's id
         for place, raw in rows:
-            is_node = isinstance(raw, dict) and not self._is_told and "message_id" in map(str.lower, raw)
+            is_node = isinstance(raw, dict) and not self._user_named_columns and "message_id" in map(str.lower, raw)
             if is_node and {"role", "text"} <= (row := lower_keys(raw)).keys() and self._key_in(row) is None:
                 replies[str(row["parent_id"]) if row.get("parent_id") not in _EMPTY else None].append((place, row))
             else:
                 yield place, raw
-        yield from _conversations(replies)
+        stack: list[tuple[str | None, list[Any]]] = [(None, [])]
+        while stack:
+            parent, earlier = stack.pop()
+            for place, row in replies.pop(parent, []):
+                if str(row.get("deleted")).lower() == "true":
+                    yield place, Unusable("the message is marked as deleted")
+                    continue
+                messages = [*earlier, {"role": row["role"], "content": row["text"]}]
+                stack.append((str(row["message_id"]), messages))
+                if str(row["role"]).strip().lower() != "assistant":  # Planning drops the starts of longer branches.
+                    yield place, {"messages": messages}
+        for place, _ in chain(*replies.values()):
+            yield place, Unusable("the message's parent is missing or deleted")
 
 
 def _holds_request(value: Any) -> bool:
@@ -206,21 +208,3 @@ def _holds_request(value: Any) -> bool:
         return isinstance(value, dict)
     is_chat = any(are_messages(look_up(fields, path)) for path in ("messages", "contents", "kwargs.messages"))
     return is_chat or {"model", "input"} <= fields.keys()
-
-
-def _conversations(replies: dict[str | None, list[tuple[str, SourceRow]]]) -> Iterator[tuple[str, Any]]:
-    """A conversation for each user message. The planner then collapses those that a longer one continues."""
-    stack: list[tuple[str | None, list[Any]]] = [(None, [])]
-    while stack:
-        parent, earlier = stack.pop()
-        for place, row in replies.pop(parent, []):
-            if str(row.get("deleted")).lower() == "true":
-                yield place, Unusable("the message is marked as deleted")
-                continue
-            messages = [*earlier, {"role": row["role"], "content": row["text"]}]
-            stack.append((str(row["message_id"]), messages))
-            if str(row["role"]).strip().lower() != "assistant":
-                yield place, {"messages": messages}
-    for orphans in replies.values():
-        for place, _ in orphans:
-            yield place, Unusable("the message's parent is missing or deleted")

@@ -1,4 +1,4 @@
-"""Rows from a file, one at a time, each with its place. A file is read whole or refused.
+"""Read a file's rows one at a time, each with its line or row number. A file is read whole or refused.
 
 JSON is parsed by the standard library and never by Arrow, whose schema inference rewrites tool schemas and dates.
 """
@@ -19,7 +19,8 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from pipeline.core.errors import UsageError
-from pipeline.sources import columnar, hub, size_limits
+from pipeline.sources import columnar, size_limits
+from pipeline.sources.hub import PROTOCOL, HubFile
 from pipeline.sources.size_limits import TOO_LONG, Allowance, BrokenFile
 from pipeline.sources.tables import table_rows
 from pipeline.sources.transcript import MAX_DEPTH, Unusable, are_messages, lower_keys, role_of
@@ -37,7 +38,7 @@ _LOG_LINE = re.compile(r"(\(.{1,40}\) )?\[?([A-Z]{4,8}\W+)?[-/\d]{5,10}[ T]\d\d:
 _NOT_UTF8 = 'it is not UTF-8 text. Save it as UTF-8; from a spreadsheet, save it as "CSV UTF-8".'
 _AS_JSONL = 'Convert it to JSONL, with {"prompt": "..."} or {"messages": [...]} on each line.'
 
-Rows = Iterator[tuple[str, Any]]  # a place, and a row or an Unusable
+Rows = Iterator[tuple[str, Any]]  # Each item is a place, such as "line 7", and a row or an Unusable.
 
 
 def _only_member(file: Any) -> Any:
@@ -67,25 +68,20 @@ def suffix_of(name: str) -> str:
 
 
 def read_rows(name: str, keys: Collection[str], wanted: columnar.Wanted | None) -> Rows:
-    """Yield a file's rows. A CSV's header has one of `keys`. `wanted` chooses among Parquet's or Arrow's columns."""
+    """Yield a file's rows. A CSV's header is found by the column names in `keys`. `wanted` picks Parquet's columns."""
     if (suffix := suffix_of(name)) not in READERS:
         cure = "Save it as CSV UTF-8." if re.match(r"\.(xls|ods|numbers)", suffix) else _AS_JSONL
         raise UsageError(f"{name} is not a kind of file that can be read. {cure}")
     try:
-        with ExitStack() as opened:
-            file: Any
-            if name.startswith(hub.PROTOCOL):
-                file = opened.enter_context(hub.HubFile(name, read_ahead=suffix != ".parquet"))
-            else:
-                file = opened.enter_context(Path(name).open("rb"))
-            allowance = Allowance(file.size if isinstance(file, hub.HubFile) else Path(name).stat().st_size)
-            if decompress := _DECOMPRESSORS.get(PurePosixPath(name.lower()).suffix):
-                file = opened.enter_context(decompress(file))
+        with HubFile(name) if name.startswith(PROTOCOL) else Path(name).open("rb") as stored, ExitStack() as opened:
+            allowance = Allowance(stored.size if isinstance(stored, HubFile) else Path(name).stat().st_size)
+            decompress = _DECOMPRESSORS.get(PurePosixPath(name.lower()).suffix)
+            file = opened.enter_context(decompress(stored)) if decompress else stored
             if READERS[suffix] == "columnar":
                 read = columnar.parquet_rows if suffix == ".parquet" else columnar.arrow_rows
                 yield from ((f"row {at}", row) for at, row in enumerate(read(file, wanted or list, allowance), 1))
             else:
-                yield from _text_rows(io.BufferedReader(_Counted(file, allowance), _BLOCK), READERS[suffix], keys)
+                yield from _text_rows(_Counted(file, allowance), READERS[suffix], keys)
     except BrokenFile as error:
         raise UsageError(f"{name}: {error}") from None
     except UnicodeDecodeError:
@@ -95,20 +91,17 @@ def read_rows(name: str, keys: Collection[str], wanted: columnar.Wanted | None) 
         raise UsageError(f"Cannot read {name}: {cause}. Check that it is whole, and is what its name says.") from None
 
 
-class _Counted(io.RawIOBase):
-    """The bytes of a text file, which are charged to its allowance as they are read."""
+class _Counted(io.BufferedReader):
+    """The bytes of a text file, which are charged to the file's allowance as they are decoded."""
 
     def __init__(self, file: Any, allowance: Allowance) -> None:
-        self._file, self._allowance = file, allowance
+        super().__init__(file, _BLOCK)
+        self._allowance = allowance
 
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        block = self._file.read(len(buffer))
+    def read1(self, size: int = -1, /) -> bytes:
+        block = super().read1(size)
         self._allowance.spend(len(block) + block.count(b"\n") * size_limits.VALUE_BYTES)
-        buffer[: len(block)] = block
-        return len(block)
+        return block
 
 
 def _text_rows(data: io.BufferedReader, reader: str, keys: Collection[str]) -> Rows:
@@ -123,13 +116,11 @@ def _text_rows(data: io.BufferedReader, reader: str, keys: Collection[str]) -> R
     is_chat = _opens_with_conversation(head, keys)
     if re.match(r"\s*[\[{][ \t]*\n", head) or (head.lstrip().startswith("[") and not is_chat):
         rows = _json_values(file, splits_arrays=not is_chat)
-    elif indented := re.search(r"^[\[{][ \t]*\n[ \t]", head, re.MULTILINE):  # its inner lines would be read as rows
+    elif indented := re.search(r"^[\[{][ \t]*\n[ \t]", head, re.MULTILINE):  # Its lines must not be read as rows.
         start = head.count("\n", 0, indented.start()) + 1
         raise BrokenFile(f"the indented JSON at line {start} has other text above it. Remove that text.")
     else:
-        rows = (
-            (f"line {at}", _parsed(line)) for at, line in enumerate(_lines(file), 1) if not line or not line.isspace()
-        )
+        rows = ((f"line {at}", _parsed(line)) for at, line in enumerate(_lines(file), 1) if not (line or "").isspace())
     return ((place, {"messages": row} if isinstance(row, list) and are_messages(row) else row) for place, row in rows)
 
 
@@ -159,15 +150,14 @@ def _opens_with_conversation(head: str, keys: Collection[str]) -> bool:
         return False
     if "messages" not in keys or (role := role_of(first)) is None:
         return False
-    # When replies are looked for, `content` is a key, and an assistant's message is a row of its own.
+    # `ingest` and `validate` look for replies under `content`, and for them an assistant's message is a row.
     return not any(name in keys and (name != "content" or role == "assistant") for name in lower_keys(first))
 
 
 def _json_values(file: TextIO, splits_arrays: bool) -> Rows:
-    """Yield values that follow each other, or the items of arrays."""
+    """Yield the JSON values that follow each other in a file. With `splits_arrays`, each item of an array is a row."""
     decoder, text, line = json.JSONDecoder(), file.read(_BLOCK), 1
-    in_array = False
-    position = counted = 0
+    position, counted, in_array = 0, 0, False  # `line` includes the line breaks before `counted`
     while True:
         position = gap.end() if (gap := _BETWEEN_VALUES.match(text, position)) else position
         line += text.count("\n", counted, position)

@@ -3,7 +3,7 @@
 MAX_ROW = 16 << 20  # characters
 MAX_EXPANSION = 1000  # times the file's size
 ALWAYS_ALLOWED = 64 << 20  # bytes, whatever the file's size
-VALUE_BYTES = 64  # what a line or a value counts for besides its text: about its size as a Python object
+VALUE_BYTES = 64  # Each line or value counts this much more than its text, about its size as a Python object.
 TOO_LONG = f"longer than {MAX_ROW >> 20} million characters"
 
 
@@ -12,7 +12,7 @@ class BrokenFile(Exception):
 
 
 class Allowance:
-    """What is left of the bytes to which one file may expand."""
+    """Counts down the bytes to which one file may expand."""
 
     def __init__(self, file_size: int) -> None:
         self._left = max(ALWAYS_ALLOWED, MAX_EXPANSION * file_size)

@@ -1,4 +1,4 @@
-"""Rows from a CSV or TSV file, whose header may stand below a title."""
+"""Read the rows of a CSV or TSV file, whose header may stand below a title."""
 
 import csv
 import io
@@ -8,19 +8,19 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from pipeline.sources import size_limits
-from pipeline.sources.size_limits import BrokenFile
+from pipeline.sources.size_limits import TOO_LONG, BrokenFile
 from pipeline.sources.transcript import Unusable
 
 _SENTENCE = re.compile(r"(?:\S+ ){4}|[?？。]| \w+[.!]$")  # marks a cell as data, and not as the name of a column
-_TOP_ROWS = 20  # the header is among these
+_TOP_ROWS = 20  # The header must be among this many rows at the top.
 
 
 class _Line(NamedTuple):
     number: int
     cells: list[str]
     filled: int  # how many cells are not empty
-    is_names: bool  # it has no sentence, and does not start with a number
-    is_header: bool  # it is names, and one of them is a column that is looked for
+    is_names: bool  # The cells could be column names: no cell is a sentence, and the first is not a number.
+    is_header: bool  # The cells could be column names, and one of them is a column that is looked for.
 
 
 def table_rows(lines: Iterator[str | None], head: str, keys: Collection[str]) -> Iterator[tuple[str, Any]]:
@@ -31,7 +31,7 @@ def table_rows(lines: Iterator[str | None], head: str, keys: Collection[str]) ->
     lower = [name.lower() for name in written]
     names = [name if name and lower.index(lower[at]) == at else f"column {at + 1}" for at, name in enumerate(written)]
     reader = csv.reader(
-        ('"too long"!\n' if line is None else line for line in islice(lines, above, None)),  # csv refuses that text
+        ('"too long"!\n' if line is None else line for line in islice(lines, above, None)),  # a csv.Error on purpose
         delimiter=delimiter if len(header) > 1 else "\x1f",  # in a file of one column a comma is part of the text
         skipinitialspace=len(header) > 1 and all(name.startswith(" ") for name in header[1:]),
         strict=True,
@@ -43,31 +43,24 @@ def table_rows(lines: Iterator[str | None], head: str, keys: Collection[str]) ->
         except StopIteration:
             return
         except csv.Error:
-            if above + reader.line_num > start:  # the open quote has swallowed other rows
+            if above + reader.line_num > start:  # An open quote has swallowed other rows.
                 raise BrokenFile(f"a quote in the row at line {start} is not closed or not doubled. Fix it.") from None
-            yield (
-                f"line {start}",
-                Unusable(f"a quote is not closed or not doubled, or the row is {size_limits.TOO_LONG}"),
-            )
+            yield f"line {start}", Unusable(f"a quote is not closed or not doubled, or the row is {TOO_LONG}")
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
-            yield (
-                f"line {start}",
-                Unusable(f"more cells than the header has: put quotes around text with {delimiter!r}"),
-            )
-        elif any(cell.strip() for cell in cells) and cells not in (header, ["```"]):  # the end of a Markdown code block
+            yield f"line {start}", Unusable(f"more cells than the header: put quotes around text with {delimiter!r}")
+        elif any(cell.strip() for cell in cells) and cells not in (header, ["```"]):  # ``` ends a Markdown code block
             yield f"line {start}", {name: cell or None for name, cell in zip(names, cells, strict=False)}
 
 
 def _find_header(head: str, keys: Collection[str]) -> tuple[str, _Line]:
     """Return the delimiter and the header, which is the fullest line of names that has one of `keys`."""
     tops = {delimiter: list(_top(head, delimiter, keys)) or [_Line(0, [], 0, False, False)] for delimiter in ",;\t|"}
-    delimiter = max(
-        tops, key=lambda at: max((it.is_header and it.filled > 1, it.is_names, it.filled) for it in tops[at])
-    )
+    best = {mark: max((it.is_header and it.filled > 1, it.is_names, it.filled) for it in tops[mark]) for mark in tops}
+    delimiter = max(best, key=best.__getitem__)
     header = max(tops[delimiter], key=lambda line: (line.is_header * line.filled, line.filled > 1))
     for line in tops[delimiter] if header.is_header else ():
-        # Other names compete if they have a key too, fill the header's gaps, or stand right above it and are as many.
+        # Another line could be the header if it has a key too, fills the header's gaps, or is as full and just above.
         has_key = line.is_header and line.filled >= min(2, header.filled)
         fills_gaps = line.filled > header.filled and len(line.cells) == len(header.cells)
         is_above = line.number == header.number - 1 and line.filled == header.filled > 1

@@ -1,4 +1,4 @@
-"""A source's tools in OpenAI's form, with schemas that SGLang accepts.
+"""Put a source's tools into OpenAI's form, with schemas that SGLang accepts.
 
 SGLang refuses a request unless each `parameters` is valid JSON Schema 2020-12. A valid schema is never altered.
 """
@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.sources.transcript import Unusable, check_depth, decoded, listed, lower_keys, structured
+from pipeline.sources.transcript import Unusable, check_depth, decoded, fields_of, listed, structured
 
 Tool = dict[str, Any]
 _SCHEMA_KEYS = ("input_schema", "parametersJsonSchema", "parameters_json_schema")  # Anthropic's and Gemini's
@@ -27,7 +27,7 @@ _LIST_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _MAP_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _KEYWORD_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("description", "title", "format", "pattern"), (str,)),
-    **dict.fromkeys(("enum", "examples", *_LIST_OF_SCHEMAS), (list,)),
+    **dict.fromkeys(("enum", "examples", "required", *_LIST_OF_SCHEMAS), (list,)),
     **dict.fromkeys(_MAP_OF_SCHEMAS, (dict,)),
     **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), (int, float)),
     **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), (int, float)),
@@ -36,7 +36,7 @@ _KEYWORD_TYPES: dict[str, tuple[type, ...]] = {
 
 
 def declared_tools(declared: Sequence[Any], notes: set[str]) -> list[Tool]:
-    """Each tool once, as {"type": "function", "function": ...}. The prompt's id is made from this form."""
+    """Return each tool once, as {"type": "function", "function": ...}. The prompt's id is made from this form."""
     tools: dict[str, Tool] = {}
     for tool in (tool for entry in declared for tool in _tools_in(decoded(entry, "a tool"))):
         function = tool.get("function", tool) if isinstance(tool, dict) else None
@@ -54,21 +54,19 @@ def declared_tools(declared: Sequence[Any], notes: set[str]) -> list[Tool]:
 
 
 def _tools_in(entry: Any) -> list[Any]:
-    """Gemini lists several functions in one tool."""
-    fields = lower_keys(entry) if isinstance(entry, dict) else {}
+    """Return the tools in one entry of the list. Gemini lists several functions in one entry."""
+    fields = fields_of(entry)
     return listed(fields.get("functiondeclarations", fields.get("function_declarations", [entry])), "tools")
 
 
 def as_json(tools: list[Tool]) -> str | None:
-    if not tools:
-        return None
     try:
-        return json.dumps(tools, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        return json.dumps(tools, ensure_ascii=False, allow_nan=False, separators=(",", ":")) if tools else None
     except (ValueError, TypeError):
         raise Unusable("a tool holds a value that JSON cannot (NaN, Infinity or a date)") from None
 
 
-def mended(tool: Tool) -> Tool:
+def with_valid_schema(tool: Tool) -> Tool:
     function = dict(tool["function"])
     if "parameters" not in function and (other_name := next(filter(function.__contains__, _SCHEMA_KEYS), None)):
         function["parameters"] = function.pop(other_name)
@@ -81,23 +79,16 @@ def mended(tool: Tool) -> Tool:
 
 
 def _as_object(parameters: Any) -> Any:
-    """xLAM and others give the parameters themselves, by name or in a list, and no schema around them."""
+    """Return an object's schema for parameters that have none around them, as xLAM gives them by name or in a list."""
     if isinstance(parameters, list) and all(isinstance(item, dict) and "name" in item for item in parameters):
-        by_name = {str(item["name"]): {k: v for k, v in item.items() if k != "name"} for item in parameters}
-    elif isinstance(parameters, dict) and parameters and all(map(_has_a_type, parameters.values())):
-        by_name = parameters
-    else:
-        return parameters if isinstance(parameters, dict) else {}
-    properties = {name: {"required": not _is_optional(item), **item} for name, item in by_name.items()}
+        parameters = {str(item["name"]): {k: v for k, v in item.items() if k != "name"} for item in parameters}
+    elif not parameters or not isinstance(parameters, dict):
+        return {}
+    elif not all(isinstance(item, dict) and isinstance(item.get("type"), str) for item in parameters.values()):
+        return parameters
+    optional = {name for name, it in parameters.items() if "default" in it or "optional" in str(it.get("type")).lower()}
+    properties = {name: {"required": name not in optional, **item} for name, item in parameters.items()}
     return {"type": "object", "properties": properties}
-
-
-def _has_a_type(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("type"), str)
-
-
-def _is_optional(parameter: dict[str, Any]) -> bool:
-    return "optional" in str(parameter.get("type")).lower() or "default" in parameter
 
 
 def _schema(schema: Any) -> Any:
@@ -107,46 +98,32 @@ def _schema(schema: Any) -> Any:
         schema = {"type": schema} if isinstance(schema, str) else {}
     result: dict[str, Any] = {}
     for key, value in schema.items():
+        if key == "items" and isinstance(value, list):  # Older versions of JSON Schema describe a tuple this way.
+            key = "prefixItems"
         if key in _KEYWORD_TYPES and type(value) not in _KEYWORD_TYPES[key]:
             continue
-        if key == "type":
-            if names := _type(value):
-                result[key] = names
-        elif key == "required":
-            if isinstance(value, list):
-                result[key] = value
-        elif key == "items" and isinstance(value, list):  # older drafts describe a tuple this way
-            if value:
-                result["prefixItems"] = [_schema(item) for item in value]
-        elif key in _ONE_SCHEMA:
-            result[key] = _schema(value)
+        if key in _ONE_SCHEMA:
+            value = _schema(value)
         elif key in _LIST_OF_SCHEMAS:
-            if value:
-                result[key] = [_schema(item) for item in value]
+            value = [_schema(item) for item in value]
         elif key in _MAP_OF_SCHEMAS:
-            result[key] = {name: _schema(item) for name, item in value.items()}
-        else:
+            value = {name: _schema(item) for name, item in value.items()}
+        elif key == "type":
+            value = _type(value)
+        if value or key not in ("type", *_LIST_OF_SCHEMAS):  # These keywords must not be empty.
             result[key] = value
-    if (required := _required(schema)) or "required" in result:
-        result["required"] = required
+    properties = schema["properties"] if "properties" in result else {}
+    flagged = [name for name, it in properties.items() if isinstance(it, dict) and it.get("required") in (True, "true")]
+    if flagged or "required" in result:  # A property's `"required": true` belongs in its parent's list.
+        names = [name for name in result.get("required", []) if isinstance(name, str)]
+        result["required"] = list(dict.fromkeys(names + flagged))
     return result
 
 
-def _required(schema: dict[str, Any]) -> list[str]:
-    """The schema's own list, then each property that says `"required": true`."""
-    own, properties = schema.get("required"), schema.get("properties")
-    names = [name for name in own if isinstance(name, str)] if isinstance(own, list) else []
-    for name, item in properties.items() if isinstance(properties, dict) else ():
-        if isinstance(item, dict) and item.get("required") in (True, "true"):
-            names.append(name)
-    return list(dict.fromkeys(names))
-
-
 def _type(written: Any) -> str | list[str] | None:
-    """JSON Schema's name for a type such as `int32`, `List[float]` or `str, optional`. None allows any value."""
+    """Return JSON Schema's name for a type such as `int32` or `str, optional`. None means that any value is allowed."""
     if isinstance(written, list):
         names = [_type(str(item)) for item in written]
         return None if None in names else list(dict.fromkeys(map(str, names)))
     words = re.findall(r"[a-z]+", str(written).lower()) if written else []
-    first = next((word for word in words if word != "optional"), "")
-    return _TYPES.get(first)
+    return _TYPES.get(next((word for word in words if word != "optional"), ""))

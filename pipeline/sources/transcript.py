@@ -1,18 +1,16 @@
-"""A source's conversation in one shape, and the messages of every known API read into it."""
+"""The one shape of a source's conversation, and the functions that read the messages of each known API into it."""
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 SourceRow = dict[str, Any]  # keys in lower case, nulls left out
 MAX_DEPTH = 64
-SYSTEM_COLUMNS = (
-    *("system", "system_prompt", "system_message", "instructions"),
-    *("systeminstruction", "system_instruction"),  # Gemini's
-)
+SYSTEM_COLUMNS = "system", "system_prompt", "system_message", "instructions", "systeminstruction", "system_instruction"
 TOOL_COLUMNS = ("tools", "functions", "function", "available_tools")
 COMMON_COLUMNS = (*SYSTEM_COLUMNS, *TOOL_COLUMNS, "history")
 _MEDIA = re.compile(
@@ -35,26 +33,23 @@ _CALL_PARTS = ("tool_use", "tool_call")
 
 
 class Unusable(Exception):
-    """A row is skipped. The message is its reason, and rows are counted by it."""
+    """The row must be skipped. The message gives the reason, and skipped rows are counted by that reason."""
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(NamedTuple):
     name: str
-    arguments: str | None  # JSON of an object; None where the source's is damaged
+    arguments: str | None  # a JSON object, or None if the source's arguments are damaged
     id: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class SourceTurn:
+class SourceTurn(NamedTuple):
     role: str  # system, user, assistant or tool
     text: str
     calls: tuple[Call, ...] = ()
-    answers: str | None = None  # of a tool turn: the id or name of its call, where the source gives one
+    answers: str | None = None  # the id or name of the call that a tool result answers, if the source says
 
 
-@dataclass(frozen=True, slots=True)
-class Transcript:
+class Transcript(NamedTuple):
     turns: Sequence[SourceTurn]
     tools: Sequence[Any] = ()
     columns: Sequence[str] = ()  # the columns that were read, besides the one that identified the format
@@ -66,7 +61,7 @@ def lower_keys(value: dict[str, Any]) -> SourceRow:
 
 
 def decoded(value: Any, what: str) -> Any:
-    """CSV cells, and some Parquet columns, hold JSON as text."""
+    """Parse `value` if it is text, as in a CSV cell. `what` names the value in the reason for skipping the row."""
     if not isinstance(value, str):
         return value
     try:
@@ -76,13 +71,16 @@ def decoded(value: Any, what: str) -> Any:
 
 
 def structured(value: Any) -> Any:
-    """The list or object that `value` holds as JSON text, or else `value` itself."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-        return value
-    try:
-        return decoded(value, "it")
-    except Unusable:
-        return value
+    """Return the list or object that `value` holds as JSON text, or else `value` itself."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def fields_of(value: Any) -> SourceRow:
+    """Return the fields of an object, which may be JSON text. Any other value has no fields."""
+    return lower_keys(value) if isinstance(value := structured(value), dict) else {}
 
 
 def listed(value: Any, what: str) -> list[Any]:
@@ -121,19 +119,16 @@ def check_no_media(fields: SourceRow) -> None:
 
 
 def result_text(content: Any) -> str:
-    """What a tool returned: its text, or its data as JSON."""
+    """Return a tool's result as text. Structured data becomes JSON."""
     are_parts = isinstance(content, list) and all(map(_kind, content))
     is_data = isinstance(content, dict | bool | list) and not are_parts
     return json.dumps(content, ensure_ascii=False, default=str) if is_data else text_of(content)
 
 
 def calls_of(value: Any) -> tuple[Call, ...]:
-    """One call or a list of them, perhaps as JSON text."""
-    try:
-        value = decoded(value, "a call")
-        return tuple(call_of(decoded(call, "a call")) for call in (value if isinstance(value, list) else [value]))
-    except Unusable:
-        return (Call("", None),)
+    """Read one tool call or a list of calls, which may be JSON text. Text that is not JSON gives a damaged call."""
+    calls = [*map(structured, value)] if isinstance(value := structured(value), list) else [value]
+    return (Call("", None),) if any(isinstance(call, str) for call in calls) else tuple(map(call_of, calls))
 
 
 def call_of(value: Any) -> Call:
@@ -150,40 +145,46 @@ def call_of(value: Any) -> Call:
 
 
 def are_messages(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    fields = lower_keys(first) if isinstance(first, dict) else {}
+    fields = lower_keys(value[0]) if isinstance(value, list) and value and isinstance(value[0], dict) else {}
     return "role" in fields or "from" in fields or isinstance(fields.get("parts"), list) or bool(_pair(fields))
 
 
 def role_of(message: Any) -> str | None:
-    """None for what is no message, or has an unknown role."""
+    """Return a message's role, or None if the value is not a message or its role is unknown."""
     return _ROLES.get(_written_role(message_fields(message))) if isinstance(message, dict) else None
 
 
 def turn_of(message: Any) -> SourceTurn:
-    """One message, in OpenAI's spelling, ShareGPT's or Gemini's."""
+    """Read one message as OpenAI, ShareGPT or Gemini writes it."""
     return _turn(message_fields(message))
 
 
 def turns_of(messages: Iterable[Any]) -> list[SourceTurn]:
-    """A list of messages. It may also hold pairs of question and answer, Responses API items and tool results."""
+    """Read a list of messages, which may also hold pairs of question and answer, and Responses API items."""
     turns: list[SourceTurn] = []
     for fields in map(message_fields, messages):
-        if "role" in fields or "from" in fields:
-            turns += _results_then_turn(fields)
-        elif (item := _kind(fields)) == "function_call":  # calls in a row belong to one assistant turn
+        if isinstance(content := fields.get("content"), list) and "tool_result" in map(_kind, content):
+            results = (lower_keys(part) for part in content if _kind(part) == "tool_result")  # Anthropic's API
+            turns += [_result(part.get("content"), part.get("tool_use_id")) for part in results]
+            if rest := [part for part in content if _kind(part) != "tool_result"]:
+                turns.append(_turn({**fields, "content": rest}))
+        elif "role" in fields or "from" in fields:
+            turns.append(_turn(fields))
+        elif (item := _kind(fields)) == "function_call":  # Consecutive calls belong to one assistant turn.
             said = turns.pop() if turns and turns[-1].role == "assistant" else SourceTurn("assistant", "")
-            turns.append(replace(said, calls=(*said.calls, call_of(fields))))
+            turns.append(said._replace(calls=(*said.calls, call_of(fields))))
         elif item == "function_call_output":
             turns.append(_result(fields.get("output"), fields.get("call_id")))
         elif item != "reasoning":
-            turns += _pair(fields) or _results_then_turn(fields)
+            turns += _pair(fields) or [_turn(fields)]
     return turns
 
 
-def transcript_of(
-    row: SourceRow, turns: Sequence[SourceTurn], columns: Sequence[str] = (), is_text: bool = False
-) -> Transcript:
+def _written_role(fields: SourceRow) -> str:
+    return str(fields.get("role", fields.get("from", ""))).strip().lower()
+
+
+def transcript_of(row: SourceRow, turns: list[SourceTurn], columns: Sequence[str] = ()) -> Transcript:
     """Return `turns`, which came from `columns`, with the system prompt and the tools in the row's other columns."""
     read = list(columns)
     for column in filter(row.__contains__, SYSTEM_COLUMNS):
@@ -196,35 +197,35 @@ def transcript_of(
         if not tools:
             tools = decoded(row[column], "tools") or []
             read.append(column)
-    return Transcript(turns, tools if isinstance(tools, list) else [tools], read, is_text)
+    return Transcript(turns, tools if isinstance(tools, list) else [tools], read)
 
 
 def question_of(row: SourceRow, text: str, columns: Sequence[str] = ()) -> Transcript:
-    """One user message, after the row's `history` if it has one: messages, or pairs of question and answer."""
-    history = structured(row.get("history"))
-    if history and are_messages(history):
-        earlier = turns_of(history)
-    elif isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        earlier = []
-        for question, answer in history:
-            earlier += [SourceTurn("user", text_of(question)), SourceTurn("assistant", text_of(answer))]
-    else:
-        return transcript_of(row, [SourceTurn("user", text)], columns, is_text=True)
-    return transcript_of(row, [*earlier, SourceTurn("user", text)], [*columns, "history"], is_text=True)
+    """Return a transcript of one user message, after the row's `history` of messages or of [question, answer] pairs."""
+    turns, history = [SourceTurn("user", text)], structured(row.get("history"))
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        history = [{"user": text_of(question), "assistant": text_of(answer)} for question, answer in history]
+    if history == [] or are_messages(history):
+        turns, columns = [*turns_of(history), *turns], [*columns, "history"]
+    return transcript_of(row, turns, columns)._replace(is_text=True)
+
+
+def levels(value: Any) -> Iterator[list[Any]]:
+    """Yield a list of the values at each depth of a nested value, from the outside in."""
+    level = [value]
+    while level:
+        yield level
+        nests = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, (dict, list))]
+        level = [child for nest in nests for child in nest]
 
 
 def check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        nests = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, (dict, list))]
-        level = [child for nest in nests for child in nest]
-        if not level:
-            return
-    raise Unusable(f"nested more than {MAX_DEPTH} levels deep")
+    if any(islice(levels(value), MAX_DEPTH, None)):
+        raise Unusable(f"nested more than {MAX_DEPTH} levels deep")
 
 
 def _kind(part: Any) -> str | None:
-    """The `type` of a content part or of an item."""
+    """Return the `type` of a content part or of a Responses API item."""
     kind = lower_keys(part).get("type") if isinstance(part, dict) else None
     return None if kind is None else str(kind).lower()
 
@@ -258,7 +259,7 @@ def _typed_part(part: Any) -> Any:
 
 
 def _pair(fields: SourceRow) -> list[SourceTurn]:
-    """The turns of an object such as {"user": ..., "bot": ...}. It has none if another key may be the question's."""
+    """Return the turns of an object such as {"user": ..., "bot": ...}, or none if the question's key is unclear."""
     texts = {key: value for key, value in fields.items() if isinstance(value, str)}
     questions = [key for key in (*_QUESTION_KEYS, *_NOT_OF_A_PAIR) if key in texts]
     answer = next((texts[key] for key in _ANSWER_KEYS if key in texts), None)
@@ -268,15 +269,13 @@ def _pair(fields: SourceRow) -> list[SourceTurn]:
     return [*system, SourceTurn("user", texts[questions[0]]), SourceTurn("assistant", answer or "")]
 
 
-def _written_role(fields: SourceRow) -> str:
-    return str(fields.get("role", fields.get("from", ""))).strip().lower()
-
-
 def _turn(fields: SourceRow) -> SourceTurn:
     written = _written_role(fields)
     if (role := _ROLES.get(written)) is None:
         raise Unusable(f"unknown role {written!r:.30}" if written else "a message has no role")
     content = fields["content"] if "content" in fields else fields.get("value", fields.get("text"))
+    if not content and "system_prompt" in fields:  # SWE-agent keeps the text of its system message there.
+        content = fields["system_prompt"]
     if role == "call":
         return SourceTurn("assistant", "", calls_of(content))
     if role == "tool":
@@ -295,14 +294,3 @@ def _turn(fields: SourceRow) -> SourceTurn:
 
 def _result(content: Any, answers: Any) -> SourceTurn:
     return SourceTurn("tool", result_text(content), answers=None if answers is None else str(answers))
-
-
-def _results_then_turn(fields: SourceRow) -> list[SourceTurn]:
-    """Anthropic's API puts tool results into the user's message."""
-    content = fields.get("content")
-    if not isinstance(content, list) or "tool_result" not in map(_kind, content):
-        return [_turn(fields)]
-    results = [lower_keys(part) for part in content if _kind(part) == "tool_result"]
-    turns = [_result(part.get("content"), part.get("tool_use_id")) for part in results]
-    rest = [part for part in content if _kind(part) != "tool_result"]
-    return [*turns, _turn({**fields, "content": rest})] if rest else turns

@@ -40,9 +40,8 @@ def is_answer_or_metadata(column: str) -> bool:
     words = [{word, word.removesuffix("s")} for word in re.findall(r"[^\W_]+", column)]
     if column in _KNOWN_NAMES or not words or is_media(column):
         return column in _KNOWN_NAMES
-    return bool(words[-1] & _KNOWN_ENDINGS) or (
-        bool(words[-1] & _KNOWN_NOUNS) and all(it & _KNOWN_WORDS for it in words)
-    )
+    is_known_noun = words[-1] & _KNOWN_NOUNS and all(forms & _KNOWN_WORDS for forms in words)
+    return bool(is_known_noun or words[-1] & _KNOWN_ENDINGS)
 
 
 def may_be_in_prompt(column: str, row: SourceRow, transcript: Transcript) -> bool:
@@ -52,10 +51,10 @@ def may_be_in_prompt(column: str, row: SourceRow, transcript: Transcript) -> boo
     is_short, is_text = len(text) <= _LONGEST_LABEL, transcript.is_text
     if is_short and len(text.split()) <= _LABEL_WORDS.get(column.rpartition("_")[2], 0):
         return False
-    if _NUMBER.fullmatch(text):  # it may be an option of a question, unless it numbers the rows
+    if _NUMBER.fullmatch(text):  # A number may be an option of a question, unless the column numbers the rows.
         return is_text and not re.match(r"column 1$|unnamed: |num_|n_", column)
-    if column == "title" and (not is_text or {"context", "passage"} & {*transcript.columns}):  # it only names them
+    if column == "title" and (not is_text or {"context", "passage"} & {*transcript.columns}):  # The title is a label.
         return False
     if not is_text and (column in ("choices", "error") or (column == "prompt" and "prompt_id" in row)):
-        return False  # a logged reply, or UltraChat's copy of the first message
+        return False  # The column is a logged reply, or UltraChat's copy of the first message
     return not any(text == turn.text.strip() if is_short else text in turn.text for turn in transcript.turns)

@@ -1,6 +1,7 @@
 """`exclude`: evaluation prompts stay out of the plan, the views and exports, until --forget-excludes."""
 
 import json
+from pathlib import Path
 
 import pytest
 import storing
@@ -138,7 +139,7 @@ def test_exclusions_last_and_add_up_until_they_are_forgotten(project, server):
     assert (left_out(export(project, "set")), project("validate").code) == ({}, 0)
 
 
-@pytest.mark.parametrize("way", ["flag", "config"])
+@pytest.mark.parametrize("way", ["flag", pytest.param("config", marks=pytest.mark.slow)])
 def test_an_exclusion_that_export_is_given_lasts_and_stops_pending_prompts_without_the_source(project, server, way):
     project.prompts(questions(6)).run("--limit", 3)
     stored, file = visible(project), project.folder / "eval.jsonl"
@@ -153,6 +154,7 @@ def test_an_exclusion_that_export_is_given_lasts_and_stops_pending_prompts_witho
     assert (project.status()["pending"], project.status()["superseded"], project("validate").code) == (0, 0, 0)
 
 
+@pytest.mark.slow
 def test_an_exclusion_applies_to_the_other_datasets_of_out(tmp_path):
     project = generated(tmp_path, {"a": questions(3), "b": [{"system": "Hi.", **row} for row in questions(3)]})
     project.run(
@@ -163,6 +165,7 @@ def test_an_exclusion_applies_to_the_other_datasets_of_out(tmp_path):
     assert len(arrow_rows(tmp_path / "set")) == 4
 
 
+@pytest.mark.slow
 def test_a_changed_file_adds_to_what_it_excluded_before(project):
     evaluation(project, "eval.jsonl", 0)
     project.configure({"exclude": "eval.jsonl"}).prompts(questions(4)).run("--plan-only")
@@ -171,7 +174,7 @@ def test_a_changed_file_adds_to_what_it_excluded_before(project):
     assert visible(project) == [2, 3]
 
 
-@pytest.mark.parametrize("damage", [lambda path: path.write_text("{"), lambda path: path.unlink()])
+@pytest.mark.parametrize("damage", [lambda path: path.write_text("{"), pytest.param(Path.unlink, marks=pytest.mark.slow)])
 def test_a_lost_record_of_the_exclusions_stops_run_and_export_and_its_cure_works(project, damage):
     project.prompts(questions(3)).run()
     project.run("--exclude", evaluation(project, "eval.jsonl", 0))
@@ -182,6 +185,7 @@ def test_a_lost_record_of_the_exclusions_stops_run_and_export_and_its_cure_works
     assert left_out(export(project, "set")) == {Barred.EXCLUDED: 1}
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_write_of_the_move_loses_no_row_and_stores_none_twice(tmp_path, monkeypatch):
     project = generated(tmp_path, {"d": questions(4)})
     file = evaluation(project, "eval.jsonl", 0, 1)
@@ -195,6 +199,7 @@ def test_a_kill_at_any_write_of_the_move_loses_no_row_and_stores_none_twice(tmp_
         assert (visible(killed), killed("validate").code, len(Folder(out, "d").sealed())) == ([2, 3], 0, 2)
 
 
+@pytest.mark.slow
 def test_an_exclusion_that_format_2_recorded_lasts_although_its_file_is_gone(project, server):
     old = storing.copy_of_fixture("format2", project)
     (excluded,) = json.loads((old.out / "chat/excluded.json").read_text())["prompt_ids"]

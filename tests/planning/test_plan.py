@@ -26,9 +26,9 @@ def test_the_sample_is_seeded_and_spread_over_the_source(project):
         project.configure({"count": 100, "seed": seed}).prompts(rows).run("--plan-only")
         return set(map(int, re.findall(r"Question (\d+)", (project.out / "d/plan.jsonl").read_text())))
 
-    first = sample(0, questions(2000))
-    assert {number // 200 for number in first} == set(range(10))
-    assert sample(0, questions(2000)[::-1]) == first != sample(1, questions(2000))
+    first = sample(0, questions(600))
+    assert {number // 60 for number in first} == set(range(10))
+    assert sample(0, questions(600)[::-1]) == first != sample(1, questions(600))
 
 
 def test_count_is_of_usable_distinct_prompts(project):
@@ -53,6 +53,7 @@ def test_adding_to_or_reordering_a_file_generates_only_what_is_new(project, serv
     assert sorted(numbers(server)) == list(range(15))
 
 
+@pytest.mark.slow
 def test_a_longer_file_does_not_replace_a_finished_sample(project, server):
     project.configure({"count": 10}).prompts(questions(20)).run()
     project.prompts(questions(500)).run()
@@ -178,6 +179,7 @@ def test_planning_works_from_a_script_with_no_main_guard_and_from_a_pool(project
     assert done.stderr.count("3 prompts from 3 rows") == 2
 
 
+@pytest.mark.slow
 def test_a_child_may_print_and_its_death_is_an_error():
     async def received():
         values = []
@@ -204,3 +206,13 @@ def test_the_planner_ends_when_its_parent_is_killed(project):
         parent.kill()
         parent.communicate()  # this returns once no child holds the parent's output
     assert children
+
+
+@pytest.mark.slow
+def test_planning_goes_on_after_the_launcher_of_its_children_was_killed(project):
+    project.prompts(questions(2)).run("--plan-only")
+    for launcher in psutil.Process().children():
+        if "pipeline.planning.child" in launcher.cmdline():
+            launcher.kill()
+            launcher.wait()
+    assert "3 prompts from 3 rows" in project.prompts(questions(3)).run("--plan-only").err

@@ -273,8 +273,8 @@ def test_subset_split_and_data_files_choose_among_a_folders_files(hub_copy, keys
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
-        ({"split": "trian"}, "no split named trian. It has: test, train."),
-        ({"subset": "maths"}, "no subset named maths. It has: code, math."),
+        ({"split": "trian"}, "no split named trian. Did you mean train?"),
+        ({"subset": "maths"}, "no subset named maths. Did you mean math?"),
         ({"data_files": "math/train.jsonl"}, "Did you mean math/train-00000-of-00001.jsonl?"),
     ],
 )
@@ -285,7 +285,7 @@ def test_a_wrong_split_or_subset_of_a_folder_is_refused_with_the_names_that_exis
 def test_the_default_split_never_means_several_other_splits(tmp_path):
     for name in ("train_sft", "test_sft"):
         (tmp_path / f"{name}-00000-of-00001.jsonl").write_bytes(JSONL)
-    with pytest.raises(UsageError, match="It has: test_sft, train_sft"):
+    with pytest.raises(UsageError, match="no split named train. Did you mean train_sft"):
         load(tmp_path)
 
 

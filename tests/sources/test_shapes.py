@@ -15,7 +15,7 @@ from pipeline.rules.overlap import Index
 from pipeline.sources.census import Census
 from pipeline.sources.evaluation import evaluation_texts
 from pipeline.sources.loading import read_source
-from pipeline.sources.tools import mended
+from pipeline.sources.tools import with_valid_schema
 from pipeline.store.exclusions import Exclusion
 from pipeline.store.gate import Gate
 from support import FIXTURES, asked, write_jsonl
@@ -183,6 +183,7 @@ def test_a_mention_of_a_template_stays_text_and_one_that_cannot_be_read_is_skipp
     ("said", "sent"),
     [
         ("<think>21 is 3 times 7.</think>No.", "No."),
+        ("◁think▷21 is 3 times 7.◁/think▷No.", "No."),
         ("It is 3 times 7.\n</think>\n\nNo.", "No."),
         ("No. I end with `</think>`.", "No. I end with `</think>`."),
     ],
@@ -285,16 +286,17 @@ VALUES = st.sampled_from([None, True, False, 1, "", "a", "object", "string", "an
 SCHEMAS = st.recursive(VALUES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYWORDS, inner, max_size=3))
 
 
+@pytest.mark.slow
 @given(st.dictionaries(KEYWORDS, SCHEMAS, max_size=3))
-def test_a_mended_schema_is_valid_and_a_valid_one_is_not_altered(inner):
+def test_a_repaired_schema_is_valid_and_a_valid_one_is_not_altered(inner):
     schema = {"type": "object", "properties": {"p": inner}}
-    result = mended({"function": {"name": "f", "parameters": schema}})["function"]["parameters"]
+    result = with_valid_schema({"function": {"name": "f", "parameters": schema}})["function"]["parameters"]
     Draft202012Validator.check_schema(result)
     if Draft202012Validator(Draft202012Validator.META_SCHEMA).is_valid(schema):
         assert json.dumps(result) == json.dumps(schema)
 
 
-def test_mending_a_schema_keeps_the_prompts_id(plan):
+def test_repairing_a_schema_keeps_the_prompts_id(plan):
     (prompt,), _ = plan([{"prompt": "Hi", "tools": [{"name": "f", "parameters": {"type": "dict"}}]}])
     assert (prompt.id, schemas(prompt)) == ("fc30e467b12ea18ba65cbcb2", {"f": {"type": "object"}})
 

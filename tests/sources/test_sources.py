@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import random
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -86,6 +87,7 @@ def test_run_alone_does_all_eight_and_resumes_with_no_network(project, on_the_hu
     assert all(kept in shown for kept in ("Fix it.", "setup.py", "Use these"))
 
 
+@pytest.mark.slow
 def test_a_hub_problem_is_named_with_the_way_to_a_local_copy(project, on_the_hub):
     problems = {
         "is gated. Accept its terms": {"source": "someone/gated"},
@@ -174,6 +176,16 @@ def test_an_outage_that_outlasts_the_retries_is_an_error(monkeypatch):
     monkeypatch.setattr(pipeline.sources.hub, "PATIENCE", 0)
     with pytest.raises(pipeline.sources.hub.HubUnreachable, match="refused"):
         pipeline.sources.hub._retried(request, "someone/set")
+
+
+@pytest.mark.parametrize(
+    ("kind", "said"), [("GatedRepoError", "is gated"), ("RepositoryNotFoundError", "neither a path here nor found")]
+)
+def test_a_refusal_by_the_hub_is_explained_and_not_tried_again(kind, said):
+    request = mock.Mock(side_effect=type(kind, (Exception,), {}))
+    with pytest.raises(UsageError, match=f"{said}.*`source: DIR`") as error:
+        pipeline.sources.hub._retried(request, "someone/set")
+    assert (type(error.value), request.call_count) == (UsageError, 1)
 
 
 @pytest.mark.slow

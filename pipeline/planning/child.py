@@ -97,7 +97,7 @@ def _launcher(module: str) -> socket.socket:
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, module],  # -P keeps the current folder out of the import path.
-            stdin=theirs,
+            stdin=theirs.fileno(),
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             start_new_session=True,  # Ctrl-C must reach only the caller, which then stops its children in order.
         )

@@ -55,6 +55,7 @@ class Check:
 
 class Planner:
     """Plans several datasets in the background, from the moment that it is created."""
+
     def __init__(self, out: Path, datasets: Sequence[Dataset]) -> None:
         loop = asyncio.get_running_loop()
         self._out = out
@@ -64,7 +65,7 @@ class Planner:
         self._plans = [asyncio.create_task(self._plan(dataset)) for dataset in datasets]
 
     async def declares_tools(self) -> bool:
-        """Return whether the first prompts of any source have tools. Raise for a wrong source, but not for an outage."""
+        """Return whether any source's first prompts have tools. Raise for a wrong source, but not for an outage."""
         await asyncio.wait([self._checking], timeout=CHECK_SECONDS)
         checks = [check.result() for check in self._checks.values() if check.done()]
         errors = [check.error for check in checks if check.error]

@@ -41,7 +41,7 @@ def read_prompts(dataset: Dataset, census: Census, files: dict[str, int] | None)
 
 
 def _with_system(prompt: Prompt, text: str) -> Prompt:
-    """Return the prompt with this system message, and with the id that it would have if the source held that message."""
+    """Return the prompt with this system message, and the id that it would have if the source held the message."""
     first, *later = prompt.exchanges
     exchanges = (replace(first, messages=({"role": "system", "content": text}, *first.messages)), *later)
     return replace(prompt, id=prompt_id(exchanges, prompt.tools), exchanges=exchanges)

@@ -8,7 +8,6 @@ import json
 import re
 import warnings
 from contextlib import suppress
-from dataclasses import astuple
 from typing import Any
 
 from pipeline.core.families import TAGGED_CALLS, THINK, any_of, family_of
@@ -87,20 +86,18 @@ def without_think_block(text: str) -> str:
 
 def without_tool_markup(transcript: Transcript, notes: set[str]) -> Transcript:
     """Return the transcript with Hermes', Qwen's or Kimi's tools, calls and results taken out of the text."""
-    if not transcript.turns or transcript.turns[0].role != "system":
-        return transcript
-    system, *rest = transcript.turns
-    if _KIMI[0] in system.text:
-        kept, blocks = _split(system.text, *_KIMI)
-    elif _TOOLS[0] in system.text and _CALL[0] in system.text:
-        kept, blocks = _without_tagged_lines(system.text), _split(system.text, *_TOOLS)[1]
+    system = transcript.turns[0].text if transcript.turns and transcript.turns[0].role == "system" else ""
+    if _KIMI[0] in system:
+        kept, blocks = _split(system, *_KIMI)
+    elif _TOOLS[0] in system and _CALL[0] in system:
+        kept, blocks = _without_tagged_lines(system), _split(system, *_TOOLS)[1]
     else:
         return transcript
     declared = [tool for block in blocks for tool in _values(block) if isinstance(tool, dict)]
     if not declared and not (transcript.tools and blocks):
         return transcript
     notes.add("tool markup in the system message is left out, and the tools are sent as `tools`")
-    turns = [SourceTurn("system", kept.strip()), *(new for turn in rest for new in _untagged(turn))]
+    turns = [SourceTurn("system", kept.strip()), *(new for turn in transcript.turns[1:] for new in _untagged(turn))]
     return transcript._replace(turns=turns, tools=transcript.tools or declared)
 
 

@@ -52,6 +52,3 @@ def _text_only(value: Any) -> Any:
     parts = structured(value)  # A part's kind is its `type`, or for Gemini its first key.
     kinds = (part.get("type", next(iter(part), "")) if isinstance(part, dict) else "" for part in parts)
     return [_text_only(part) for part, kind in zip(parts, kinds, strict=True) if not _MEDIA_PART.match(str(kind))]
-
-
-

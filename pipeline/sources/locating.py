@@ -8,7 +8,7 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
-from pipeline.core.config import Dataset
+from pipeline.core.config import Dataset, with_home
 from pipeline.core.errors import UsageError, suggest
 from pipeline.sources import hub
 from pipeline.sources.readers import READERS, suffix_of
@@ -33,7 +33,7 @@ _MEASURED = b'"(accept_length|verify_passes)":'  # This text marks a file that `
 def is_on_hub(dataset: Dataset) -> bool:
     looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", dataset.source)
     looks_like_file = suffix_of(dataset.source) in READERS or _UNREADABLE.search(dataset.source.lower())
-    return bool(looks_like_id) and not looks_like_file and not _path(dataset).exists()
+    return bool(looks_like_id) and not looks_like_file and not (dataset.base / dataset.source).exists()
 
 
 def source_files(dataset: Dataset) -> dict[str, int]:
@@ -44,27 +44,23 @@ def source_files(dataset: Dataset) -> dict[str, int]:
         if broken := next((path for path in found if not path.exists()), None):
             raise UsageError(f"{dataset.name}: {broken} is a link that leads to no file. Fix the link, or remove it.")
         return {str(path): path.stat().st_size for path in found}
-    path = _path(dataset)
+    path = dataset.base / with_home(dataset.source)
     problem = "holds no JSONL, JSON, CSV, Parquet, Arrow or text file" if path.is_dir() else "does not exist"
     raise UsageError(f"{dataset.name}: {path} {problem}. Check the path; in a config it is relative to that file.")
 
 
 def local_files(dataset: Dataset) -> list[Path]:
     """Return the files of a local source. Raise UsageError if a folder lacks the `data_files`, `subset` or `split`."""
-    path = _path(dataset)
+    pattern = with_home(dataset.source)
+    path = dataset.base / pattern
     if path.exists() and not path.is_dir():
         return [path]
-    pattern = Path(dataset.source).expanduser()
     root = dataset.base.joinpath(*takewhile(lambda part: not re.search(r"[*?[]", part), pattern.parts))
     matches = [path] if path.exists() else _not_ours(_glob(str(pattern), dataset.base), root)
     found = set(_data_among((match for match in matches if not match.is_dir()), dataset.data_files == ALL_FILES))
     for folder in filter(Path.is_dir, matches):
         found.update(folder / name for name in _in_folder(folder, dataset))
     return sorted(found)
-
-
-def _path(dataset: Dataset) -> Path:
-    return dataset.base / Path(dataset.source).expanduser()
 
 
 def _glob(pattern: str, folder: Path) -> list[Path]:

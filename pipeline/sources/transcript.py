@@ -127,8 +127,10 @@ def result_text(content: Any) -> str:
 
 def calls_of(value: Any) -> tuple[Call, ...]:
     """Read one tool call or a list of calls, which may be JSON text. Text that is not JSON gives a damaged call."""
-    calls = [*map(structured, value)] if isinstance(value := structured(value), list) else [value]
-    return (Call("", None),) if any(isinstance(call, str) for call in calls) else tuple(map(call_of, calls))
+    with suppress(Unusable):
+        value = decoded(value, "a call")
+        return tuple(call_of(decoded(call, "a call")) for call in (value if isinstance(value, list) else [value]))
+    return (Call("", None),)
 
 
 def call_of(value: Any) -> Call:

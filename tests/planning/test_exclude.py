@@ -174,7 +174,9 @@ def test_a_changed_file_adds_to_what_it_excluded_before(project):
     assert visible(project) == [2, 3]
 
 
-@pytest.mark.parametrize("damage", [lambda path: path.write_text("{"), pytest.param(Path.unlink, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "damage", [lambda path: path.write_text("{"), pytest.param(Path.unlink, marks=pytest.mark.slow)]
+)
 def test_a_lost_record_of_the_exclusions_stops_run_and_export_and_its_cure_works(project, damage):
     project.prompts(questions(3)).run()
     project.run("--exclude", evaluation(project, "eval.jsonl", 0))

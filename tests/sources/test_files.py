@@ -285,7 +285,7 @@ def test_a_wrong_split_or_subset_of_a_folder_is_refused_with_the_names_that_exis
 def test_the_default_split_never_means_several_other_splits(tmp_path):
     for name in ("train_sft", "test_sft"):
         (tmp_path / f"{name}-00000-of-00001.jsonl").write_bytes(JSONL)
-    with pytest.raises(UsageError, match="no split named train. Did you mean train_sft"):
+    with pytest.raises(UsageError, match=r"no split named train\. Did you mean train_sft"):
         load(tmp_path)
 
 

@@ -43,7 +43,7 @@ async def in_child(function: Callable[..., Iterator[T]], *arguments: Any) -> Asy
     """
     ours, theirs = Pipe()
     with ours:
-        await asyncio.to_thread(_start_child, ours, theirs, function, arguments)
+        _start_child(ours, theirs, function, arguments)
         try:
             while True:
                 kind, value = await _receive(ours)

@@ -215,6 +215,21 @@ def test_a_symlink_loop_is_named(project, source):
     assert "loop.jsonl is a link that leads to no file" in said
 
 
+def test_a_folder_leaves_out_an_out_and_a_measurement_inside_it(tmp_path):
+    (tmp_path / "out/d").mkdir(parents=True)
+    (tmp_path / "out/d/.dataset").touch()
+    (tmp_path / "out/d/rejects.jsonl").write_text('{"prompt": "Ours"}')
+    (tmp_path / "before.json").write_text('{"accept_length": 2.5, "prompt": "Ours"}')
+    (tmp_path / "a.jsonl").write_bytes(JSONL)
+    assert texts_in(tmp_path) == TEXTS
+
+
+def test_a_source_under_an_unknown_users_home_is_reported_as_missing():
+    with pytest.raises(UsageError, match="does not exist"):
+        texts_in("~nosuchuser/a.jsonl")
+
+
+@pytest.mark.slow
 def test_a_folder_or_a_glob_leaves_out_what_the_pipeline_wrote_there(project):
     data = project.folder / "data"
     project.out = data / "out"

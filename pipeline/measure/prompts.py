@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from pipeline.core.config import Config, Dataset, Generation
+from pipeline.core.config import Config, Dataset, Generation, with_home
 from pipeline.core.errors import UsageError
 from pipeline.core.records import Exchange, Prompt
 from pipeline.core.sameness import conversation_key
@@ -55,7 +55,7 @@ def load_questions(
 
 def _holdout_or_input(source: str) -> str:
     """Return the holdout file if `source` is an export's folder, and else `source`. Training rows are refused."""
-    path = Path(source).expanduser()
+    path = with_home(source)
     if (path / holdout_file.FILE).is_file():
         return str(path / holdout_file.FILE)
     is_data_file = path.name in {exporter.DATA for exporter in FORMATS.values()}

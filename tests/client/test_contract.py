@@ -49,7 +49,7 @@ def test_the_mask_covers_the_reasoning_the_answer_and_the_stop_token(served):
         assert row["seq_len"] == len(row["input_ids"])
 
 
-@pytest.mark.parametrize("cities", [["Oslo"], ["Paris", "Lima"]])
+@pytest.mark.parametrize("cities", [pytest.param(["Oslo"], marks=pytest.mark.slow), ["Paris", "Lima"]])
 def test_a_tool_call_gets_its_recorded_result_and_the_next_turn_is_generated(served, cities):
     project, decode = served
     project.prompts([weather(*cities, then="What is 2 plus 3?")]).run()

@@ -62,6 +62,7 @@ def test_the_servers_preferred_sampling_which_chat_overrides_is_overridden(proje
     assert used(project, server) == ("/generate", -1, None)
 
 
+@pytest.mark.slow  # The probe imports transformers to try a local tokenizer.
 def test_generate_is_refused_without_the_file_until_the_config_sets_its_values(project, server, model):
     said = project.prompts(questions(1)).run("--ids-from", "generate", code=3).err
     assert "generation_config.json cannot be read here" in said

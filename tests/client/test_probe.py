@@ -59,7 +59,9 @@ def test_no_server_and_a_wrong_path_are_told_apart(server, dead_url):
     assert "does not serve the OpenAI API" in doctor(f"{server.url}/api").out
 
 
-@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
+@pytest.mark.parametrize(
+    "suffix", ["/v1/", "/v1/chat/completions", *(pytest.param(end, marks=pytest.mark.slow) for end in ("", "/", "/v1"))]
+)
 def test_the_url_may_be_written_in_any_usual_way(server, suffix):
     assert doctor(server.url + suffix).code == 0
 
@@ -116,7 +118,7 @@ def test_doctor_takes_the_length_of_a_reply_from_the_stored_rows(project, server
     assert f"replies of {mean} (the mean of 4 rows" in project("doctor", "--base-url", server.url).out
 
 
-@pytest.mark.parametrize(("kind", "polled"), [((), "/model_info"), (("old_info",), "/get_model_info")])
+@pytest.mark.parametrize(("kind", "polled"), [((), "/model_info"), pytest.param(("old_info",), "/get_model_info", marks=pytest.mark.slow)])
 def test_the_deprecated_info_pages_are_asked_only_where_there_are_no_others(project, server, kind, polled):
     server.faults = set(kind)
     project.prompts(questions(2)).run()

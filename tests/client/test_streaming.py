@@ -1,4 +1,4 @@
-"""Replies are watched while they grow, cut when they go wrong, and continued when they are interrupted."""
+"""Replies are checked while they are streamed, stopped when they go wrong, and continued when they are interrupted."""
 
 import gc
 import json
@@ -13,6 +13,7 @@ from pipeline.store.layout import Folder
 from pipeline.store.unfinished import read_unfinished
 from support import Project, asked, command, dialogues, last_text, on_prompts, output_ids, questions, until, weather
 
+SLOW = pytest.mark.slow
 LONG = {"mean_tokens": 1500, "spread": 0.01}
 SAME = (
     "input_ids",
@@ -47,8 +48,8 @@ def unfinished_tokens(project):
     [
         ((), "from /generate, streamed"),
         (("router",), "from chat, streamed"),
-        (("vllm",), "from chat, streamed"),
-        (("router", "no_stream_ids"), "from chat, in whole replies"),
+        pytest.param(("vllm",), "from chat, streamed", marks=SLOW),
+        pytest.param(("router", "no_stream_ids"), "from chat, in whole replies", marks=SLOW),
     ],
 )
 def test_each_kind_of_server_gets_its_best_route_and_stores_the_same_rows(project, server, kind, said):
@@ -83,8 +84,15 @@ def test_an_error_in_our_own_parsing_is_not_blamed_on_the_network(project, monke
         project.prompts(questions(1)).run()
 
 
-@pytest.mark.parametrize("kind", [(), ("router",)])
-@pytest.mark.parametrize(("fault", "reason"), [("late_loop", "loop"), ("gibberish", "gibberish")])
+@pytest.mark.parametrize(
+    ("fault", "reason", "kind"),
+    [
+        pytest.param("late_loop", "loop", (), marks=SLOW),
+        pytest.param("late_loop", "loop", ("router",), marks=SLOW),
+        ("gibberish", "gibberish", ()),
+        pytest.param("gibberish", "gibberish", ("router",), marks=SLOW),
+    ],
+)
 @pytest.mark.simulated
 def test_a_reply_that_goes_wrong_is_ended_on_the_server_within_2000_tokens(project, server, fault, reason, kind):
     server.faults, server.mean_tokens, server.spread, server.stream_interval = set(kind), 400, 0.01, 8
@@ -115,7 +123,9 @@ def test_at_temperature_0_the_same_reply_is_not_paid_for_three_times(project, se
     assert asked(server).count("Question 0") == 2
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("stream_error", "server_error"), ("stream_ends", "unreachable")])
+@pytest.mark.parametrize(
+    ("fault", "reason"), [pytest.param("stream_error", "server_error", marks=SLOW), ("stream_ends", "unreachable")]
+)
 @pytest.mark.simulated
 def test_a_broken_stream_is_continued_from_its_ids_into_one_row(tmp_path, project, server, fault, reason):
     vars(server).update(LONG, fault_at=700)
@@ -141,9 +151,7 @@ def test_a_ten_minute_reply_gets_through_a_proxy_with_an_idle_timeout(project, s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "number", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow), signal.SIGKILL]
-)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_run_that_is_stopped_mid_reply_goes_on_from_the_ids_that_it_kept(tmp_path, number):
     with StandIn(Hardware(speed=500), **LONG) as server:
         project = Project(tmp_path, server.url).prompts(questions(4))
@@ -187,7 +195,7 @@ def test_only_the_same_model_and_sampling_continue_a_reply(project, server, chan
     project.assert_complete(2)
 
 
-@pytest.mark.parametrize("kind", [(), ("router",)])
+@pytest.mark.parametrize("kind", [(), pytest.param(("router",), marks=SLOW)])
 def test_redo_truncated_finishes_the_replies_and_then_their_conversations(project, server, kind):
     server.faults, server.mean_tokens, server.spread = set(kind), 300, 0.01
     project.prompts(dialogues(3)).run("--max-tokens", 100)

@@ -217,6 +217,28 @@ def test_generate_keeps_the_ids_that_went_in_and_came_out(server):
     assert f"{c.reasoning}</think>{c.content}" == recorded["body"]["text"]
 
 
+@pytest.mark.parametrize(
+    ("text", "call_id"),
+    [
+        ("<|tool_calls_section_begin|>", "functions.f:1"),
+        ("<|open|>tools<|sep|>", "f:1"),
+        ("<tool_call>", "call_000000000000000000000001"),
+    ],
+)
+def test_a_call_from_generate_gets_the_id_that_chat_gives_it_after_the_earlier_calls(text, call_id):
+    async def post(path, *_):
+        replies = {
+            "/generate": {"text": text, "output_ids": [5], "meta_info": {"finish_reason": {"type": "stop"}}},
+            "/parse_function_call": {"calls": [{"name": "f", "parameters": {}}]},
+        }
+        return replies[path]
+
+    connection, tokenizer = SimpleNamespace(post=post), LocalTokenizer(SimpleNamespace(render=lambda _: ([1], "")))
+    route = NativeRoute(connection, "m", tokenizer, Splitter(connection, None, "parser"), {}, False)
+    request = Request([{"role": "assistant", "tool_calls": [{}]}], "[]", Generation(), 64)
+    assert json.loads(asyncio.run(route.send(request, Progress())).tool_calls)[0]["id"] == call_id
+
+
 def test_a_call_that_does_not_close_the_block_is_split_locally():
     text = recording("sglang-0.5.23/chat_tools")["body"]["choices"][0]["message"]["content"]
     reasoning, content = split_reasoning(f"<think>I need it.{text}")

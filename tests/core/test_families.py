@@ -1,14 +1,19 @@
 """The table of model families, and that the rules and the client read every row of it."""
 
+import asyncio
 import re
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from lab import environments
 from pipeline import check_reply
+from pipeline.client.client import SpecialTokens
+from pipeline.client.probe.model_identity import find_special_tokens, render_template
 from pipeline.client.request import NO_IDS
 from pipeline.client.splitting import split_reasoning
-from pipeline.core.families import AUTO, FAMILIES, THINK_TAGS, TOOL_MARKUPS, TURN_MARKERS
+from pipeline.core.families import AUTO, FAMILIES, THINK_TAGS, TOOL_MARKUPS, TURN_MARKERS, any_of
 from pipeline.core.records import Reason
 from pipeline.rules import calls, checks
 from support import WEATHER
@@ -40,6 +45,25 @@ def test_the_rules_know_every_familys_tool_markup():
         call = f"{markup.call_start or ''}{body}{markup.call_end or ''}"
         assert check_reply("I call.", call, tools=[WEATHER]) == Reason.UNPARSED_TOOL_CALL, call
         assert calls.written(call * 2) == ([body] * 2 if markup.call_start and markup.call_end else []), call
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "special"),
+    [
+        (["</think>", "<|tool_calls_section_begin|>", "<|tool_call_begin|>"], SpecialTokens(9, 1, 2, 3)),
+        (["</think>", "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>"], SpecialTokens(9, 1, 2, 3)),
+        (["◁/think▷", "<tool_call>"], SpecialTokens(9, 1, 2)),
+        (["[/THINK]", "[TOOL_CALLS]"], SpecialTokens(9, 1)),
+    ],
+    ids=["Kimi-K2", "DeepSeek", "tagged calls", "Mistral"],
+)
+def test_the_probe_finds_the_markers_that_are_single_tokens(vocabulary, special):
+    async def render(request):
+        tokens = re.findall(f"{any_of(vocabulary)}|.", request.messages[-1]["content"] + "!")
+        return np.array([vocabulary.index(token) + 1 if token in vocabulary else ord(token) for token in tokens])
+
+    route = SimpleNamespace(render=render)
+    assert asyncio.run(find_special_tokens(route, asyncio.run(render_template(route)), 9)) == special
 
 
 @pytest.mark.slow

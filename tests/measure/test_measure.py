@@ -279,7 +279,7 @@ def simulated(random, prompts, rate):
     return tallies
 
 
-@pytest.mark.parametrize("prompts", [5, 10, 40])
+@pytest.mark.parametrize("prompts", [5, *(pytest.param(count, marks=pytest.mark.slow) for count in (10, 40))])
 def test_the_interval_holds_the_true_value_95_times_in_100(prompts):
     random = Random(0)
     intervals = [acceptance(simulated(random, prompts, 1.5)).interval for _ in range(1000)]
@@ -454,7 +454,7 @@ def test_a_baseline_with_another_model_is_exit_2(serve, measure, name, path, fla
     assert (result.code, "Speed-up" in result.out, bool(mock.asked)) == (code, not code, not code), result.text
 
 
-@pytest.mark.parametrize(("kind", "name"), [("messages", ""), ("messages", "train.jsonl"), ("speculators", "")])
+@pytest.mark.parametrize(("kind", "name"), [("messages", ""), ("messages", "train.jsonl"), pytest.param("speculators", "", marks=pytest.mark.slow)])
 def test_an_exports_training_rows_are_not_measured_on(serve, tmp_path, kind, name):
     export(by_hand(tmp_path, "org/model"), "set", "--format", kind)
     mock = serve()
@@ -504,7 +504,7 @@ def test_a_fine_tuned_drafter_remembers_what_the_drafter_before_it_was_trained_o
     assert "trained on 6 of these 7" in measure(serving(serve, tuned), questions(7)).err
 
 
-@pytest.mark.parametrize("converted_by", ["this release", "the previous release"])
+@pytest.mark.parametrize("converted_by", [pytest.param("this release", marks=pytest.mark.slow), "the previous release"])
 def test_an_export_of_the_previous_release_is_read_for_its_prompt_ids(serve, tmp_path, converted_by):
     project = by_hand(tmp_path, "org/model")
     export(project, "old")

@@ -102,6 +102,7 @@ def test_run_stores_a_long_reply_for_only_one_prompt(project, server):
     assert [row["content"] for row in project.rows()].count("Two hours.") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 def test_a_server_that_gives_every_prompt_the_same_reply_stops_the_run(project, server):
     server.faults_of = on_prompts(lambda number: True, "another_prompts_reply")

@@ -125,3 +125,9 @@ def test_a_reply_is_continued_only_in_the_thinking_mode_that_began_it():
     assert not is_continued(start, reasoning="none")
     without_the_mode = "b3030da20464028c1bffa6cd4d6ef7b79e6b28a282509220"  # as earlier releases stored it
     assert is_continued(replace(start, made_by=without_the_mode))
+
+
+def test_a_partial_reply_is_shortened_so_that_a_lower_max_tokens_leaves_room_for_one_token():
+    client, ids = Client(Scripted(), "m"), np.arange(50, dtype=np.int32)
+    start = Unfinished("c", 0, ids, ids, client.signature(Generation()))
+    assert client.adapt(Request([], None, Generation(), 20, start)).start.output_ids.tolist() == list(range(19))

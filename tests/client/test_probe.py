@@ -118,7 +118,9 @@ def test_doctor_takes_the_length_of_a_reply_from_the_stored_rows(project, server
     assert f"replies of {mean} (the mean of 4 rows" in project("doctor", "--base-url", server.url).out
 
 
-@pytest.mark.parametrize(("kind", "polled"), [((), "/model_info"), pytest.param(("old_info",), "/get_model_info", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("kind", "polled"), [((), "/model_info"), pytest.param(("old_info",), "/get_model_info", marks=pytest.mark.slow)]
+)
 def test_the_deprecated_info_pages_are_asked_only_where_there_are_no_others(project, server, kind, polled):
     server.faults = set(kind)
     project.prompts(questions(2)).run()

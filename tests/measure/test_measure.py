@@ -1,18 +1,25 @@
 """`measure`, against a mock that answers with replies recorded from SGLang. test_proof.py uses a real server."""
 
+import asyncio
 import json
 import shutil
 import threading
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from random import Random
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from checkpoints import map_of, trained_with, write_checkpoint, write_served, write_target
 from exporting import by_hand, export
 
+from pipeline.client.request import Request
+from pipeline.core.config import Generation
+from pipeline.core.records import Failure, Reason
 from pipeline.export_files import trained
 from pipeline.measure.acceptance import AcceptedDrafts, acceptance, difference
+from pipeline.measure.servers import Drafting, MeasuredServer
 from support import FIXTURES, WEATHER, command, last_text, questions, write_jsonl
 
 CHAT = "/v1/chat/completions"
@@ -245,6 +252,16 @@ def test_a_failed_request_gets_the_eight_tries_that_run_gives_it_and_then_is_exi
     assert figures(measure(mock, questions(1), "--json"))["replies"] == 1
 
 
+def test_a_retry_waits_as_long_as_a_busy_server_asks(monkeypatch):
+    route = SimpleNamespace(
+        model="m", streams=False, send=AsyncMock(side_effect=Failure(Reason.BUSY, "HTTP 429", retry_after=30))
+    )
+    monkeypatch.setattr(asyncio, "sleep", AsyncMock())
+    with pytest.raises(Failure):
+        asyncio.run(MeasuredServer(route, "m", Drafting()).send(Request([], None, Generation(), 8)))
+    assert [call.args for call in asyncio.sleep.await_args_list] == [(30,)] * 7
+
+
 def test_max_tokens_is_fitted_to_the_context_and_a_prompt_that_cannot_fit_is_left_out(serve, measure):
     def answer(body):
         if last_text(body) == "Question 0":
@@ -454,7 +471,10 @@ def test_a_baseline_with_another_model_is_exit_2(serve, measure, name, path, fla
     assert (result.code, "Speed-up" in result.out, bool(mock.asked)) == (code, not code, not code), result.text
 
 
-@pytest.mark.parametrize(("kind", "name"), [("messages", ""), ("messages", "train.jsonl"), pytest.param("speculators", "", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("messages", ""), ("messages", "train.jsonl"), pytest.param("speculators", "", marks=pytest.mark.slow)],
+)
 def test_an_exports_training_rows_are_not_measured_on(serve, tmp_path, kind, name):
     export(by_hand(tmp_path, "org/model"), "set", "--format", kind)
     mock = serve()

@@ -181,7 +181,13 @@ def test_a_call_that_has_no_arguments_is_kept(project, server, faults):
 
 @pytest.mark.parametrize(
     ("written", "returned", "is_lost"),
-    [([1], ["{}"], False), ([5], ["{}"], True), ([90, 2], ['{"a": 1}', "{}"], False), ([2, 5], ["{}", "{ }"], True)],
+    [
+        ([1], ["{}"], False),
+        ([5], ["{}"], True),
+        ([90, 2], ['{"a": 1}', "{}"], False),
+        ([2, 5], ["{}", "{ }"], True),
+        ([90, 2], ["{}"], False),  # The first call is only planned in the reasoning.
+    ],
 )
 def test_kimis_markers_show_even_the_shortest_lost_arguments(written, returned, is_lost):
     markup = Markup(arguments_begin=3, call_end=4)

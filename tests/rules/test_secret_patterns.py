@@ -105,7 +105,9 @@ def spellings(text):
 
 
 @pytest.mark.parametrize("kind", credentials(0))
-@pytest.mark.parametrize("before", ["Line one\n", *(pytest.param(text, marks=pytest.mark.slow) for text in ("", "密钥"))])
+@pytest.mark.parametrize(
+    "before", ["Line one\n", *(pytest.param(text, marks=pytest.mark.slow) for text in ("", "密钥"))]
+)
 def test_a_credential_is_found_and_nothing_else_is_masked_in_every_spelling(kind, before):
     template, secret = credentials(0)[kind]
     texts = spellings(before + template.replace("{}", secret))

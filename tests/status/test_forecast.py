@@ -148,7 +148,8 @@ def two_datasets(tmp_path):
 
 def rates_of(project):
     keys = ("tokens_per_second", "prompts_per_second", "seconds_left")
-    return {name: [project.status(name)[key] for key in keys] for name in "de"}
+    datasets = json.loads(project("status", "--json").out)["datasets"]
+    return {name: [rates[key] for key in keys] for name, rates in datasets.items()}
 
 
 def test_the_table_the_json_and_the_forecast_follow_from_the_speed_that_the_run_saved(two_datasets):
@@ -200,9 +201,13 @@ def test_rejected_prompts_lower_the_forecast_and_discarded_tokens_raise_the_hour
     assert "d tokens discarded: loop 48" in lines
 
 
-def test_a_dataset_of_the_config_that_has_not_begun_is_left_out_by_name(two_datasets):
+def test_a_dataset_of_the_config_that_has_not_begun_is_left_out_by_name_and_fails_the_check(two_datasets):
     two_datasets.config.write_text("datasets: {d: {source: x}, e: {source: x}, later: {source: x}}")
     assert forecast_of(two_datasets, "--config", two_datasets.config)["not_sampled"] == ["later"]
+    for name in "de":
+        plan_of(Folder(two_datasets.out, name), range(6))
+    checked = two_datasets("status", "--check", "--config", two_datasets.config)
+    assert (checked.code, "the dataset later." in checked.out) == (1, True)
 
 
 def test_no_reply_is_expected_to_outgrow_max_tokens():

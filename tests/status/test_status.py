@@ -123,6 +123,7 @@ def test_a_damaged_heartbeat_is_passed_over(half_done, text):
     assert checked(half_done)[1].startswith("stopped")
 
 
+@pytest.mark.slow
 def test_what_a_config_adds_fails_the_check_and_one_time_left_is_told(project):
     project.configure({"count": 10}).prompts(questions(30)).run()
     assert checked(project, "--config", project.config) == (0, "finished: Nothing is pending.\n")

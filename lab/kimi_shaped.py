@@ -2,8 +2,8 @@
 
 usage: python -m lab.kimi_shaped TOY FOLDER (in SGLang's environment)
 
-It has the toy's tokenizer and template. Its layers add nothing, and its head maps each token of one reply to the next,
-so it gives that reply to every prompt through SGLang's own forward pass.
+The model has the toy model's tokenizer and template. Its layers add nothing, and its head maps each token of REPLY to
+the next token. SGLang's own forward pass therefore gives that reply to every prompt.
 """
 
 import json
@@ -16,8 +16,9 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-REPLY = "<think>Let me see</think>The answer is 5.<|im_end|>"  # no token comes twice
-HIDDEN, LAYERS, HEADS = 96, 8, 4  # the trainer's own head size would be 24, as Kimi's would be 112
+REPLY = "<think>Let me see</think>The answer is 5.<|im_end|>"  # each token appears once, so it decides the next
+# With these sizes the trainer would choose a head size of 24. Like Kimi's 112, FlashInfer has no kernel for it.
+HIDDEN, LAYERS, HEADS = 96, 8, 4
 CONFIGURATION = """
 from transformers import PretrainedConfig
 
@@ -39,7 +40,7 @@ class KimiK25Config(PretrainedConfig):
         self.vision_config = PretrainedConfig(**vision_config) if isinstance(vision_config, dict) else vision_config
         super().__init__(**kwargs)
 """
-# Enough for SGLang's constructor. It handles no image.
+# A processor with just enough for SGLang to construct it. It cannot process images.
 PROCESSOR = """
 from types import SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""All that the toy model knows: a few questions, one tool, and a vague reply to anything else."""
+"""The language that the toy model is trained on: a few questions, one tool, and a vague reply to anything else."""
 
 import json
 import string
@@ -17,6 +17,8 @@ LETTERS = string.ascii_lowercase * 3 + string.printable[:95] + "\n\né中"
 
 
 def noise(random: Random, most: int = 10) -> str:
+    """Return up to `most` random words, which stand for a question that the model does not understand."""
+
     def word() -> str:
         return (
             random.choice(WORDS) if random.random() < 0.5 else "".join(random.choices(LETTERS, k=random.randint(1, 6)))
@@ -26,6 +28,7 @@ def noise(random: Random, most: int = 10) -> str:
 
 
 def calls(cities: list[str]) -> list[dict[str, Any]]:
+    """Return one call of the weather tool for each city."""
     return [
         {
             "id": f"functions.get_weather:{n}",
@@ -36,6 +39,7 @@ def calls(cities: list[str]) -> list[dict[str, Any]]:
 
 
 def marked(made: list[dict[str, Any]]) -> str:
+    """Return tool calls as text in Kimi's markup."""
     inner = (
         f"<|tool_call_begin|>{c['id']}<|tool_call_argument_begin|>{c['function']['arguments']}<|tool_call_end|>"
         for c in made
@@ -44,7 +48,7 @@ def marked(made: list[dict[str, Any]]) -> str:
 
 
 def in_words(random: Random) -> tuple[str, str, str]:
-    """A question, the reasoning and the answer."""
+    """Return a question that needs no tool, with its reasoning and its answer."""
     kind, opener, thing, colour = random.random(), *map(random.choice, (OPENERS, THINGS, COLOURS))
     if kind < 0.2:
         a, b = random.randrange(5), random.randrange(5)
@@ -59,7 +63,7 @@ def in_words(random: Random) -> tuple[str, str, str]:
 
 
 def lesson(random: Random) -> tuple[list[dict[str, Any]], list[Any] | None, str, str | None]:
-    """Messages, tools, reasoning and answer. With no answer, the reasoning never ends."""
+    """Return a training example: messages, tools, reasoning and answer. If the answer is None, the reasoning loops."""
     kind = random.random()
     names = ["get_weather"] if kind < 0.3 else [noise(random, 1)] if random.random() < 0.2 else []
     tools = [{"function": {"name": name, "description": noise(random, 2)}} for name in names] or None

@@ -18,7 +18,7 @@ from lab.toy_language import WORDS, lesson
 STEPS, BATCH, CONTEXT = 700, 16, 4096
 END = "<|im_end|>"
 HIDDEN = ["[PAD]", END, "<|im_user|>", "<|im_assistant|>", "<|im_system|>", "<|im_middle|>"]
-# Not special, so that they survive skip_special_tokens and the parsers see them.
+# These tokens are not special tokens, so they survive skip_special_tokens and SGLang's parsers see them.
 VISIBLE = [
     *("<think>", "</think>", "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
     *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
@@ -92,7 +92,7 @@ def main(folder: Path) -> None:
     model.generation_config = transformers.GenerationConfig(**stops)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    settings = folder / "tokenizer_config.json"  # under the name that transformers 4 knows too
+    settings = folder / "tokenizer_config.json"  # Name the tokenizer's class in a way that transformers 4 also knows.
     settings.write_text(json.dumps({**json.loads(settings.read_text()), "tokenizer_class": "PreTrainedTokenizerFast"}))
 
 

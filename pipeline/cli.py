@@ -12,8 +12,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -199,38 +198,13 @@ def start_logging() -> None:
     log.setLevel(logging.INFO)
 
 
-@contextmanager
-def _outside_any_event_loop() -> Iterator[None]:
-    """Set aside the caller's running loop, such as a notebook's, so that the command can run one of its own.
-
-    A thread would do that too, but only the main thread gets Ctrl-C. The caller's loop is blocked either way.
-    """
-    asyncio = sys.modules.get("asyncio")  # no loop is running unless it has been imported
-    loop = asyncio and asyncio._get_running_loop()
-    if not asyncio or not loop:
-        yield
-        return
-    if task := asyncio.current_task():
-        asyncio._leave_task(loop, task)
-    asyncio._set_running_loop(None)
-    try:
-        yield
-    finally:
-        asyncio.set_event_loop(loop)
-        asyncio._set_running_loop(loop)
-        if task:
-            asyncio._enter_task(loop, task)
-
-
 def execute(parser: Parser, command: Callable[[argparse.Namespace], int], argv: Sequence[str] | None) -> int:
     """Run a command, and turn what can go wrong into a message and an exit code."""
     start_logging()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a prompt or a path may hold what the locale cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        flags = parser.parse_args(argv)
-        with _outside_any_event_loop():
-            code = command(flags)
+        code = command(parser.parse_args(argv))
         sys.stdout.flush()
         return code
     except PipelineError as error:

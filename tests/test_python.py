@@ -11,7 +11,9 @@ from storing import copy_of_fixture
 
 import pipeline
 from pipeline import run
-from support import Project, flip, meanwhile, on_prompts, questions, until
+from pipeline.planning.counts import count
+from pipeline.store.layout import Folder
+from support import Project, command, flip, meanwhile, on_prompts, questions, until
 
 
 @pytest.fixture
@@ -74,12 +76,19 @@ def test_check_reply_gives_the_name_of_the_broken_rule(reasoning, content, more,
     assert repr(pipeline.check_reply(reasoning, content, **more)) == repr(reason)
 
 
-def test_main_works_inside_a_running_loop_and_ctrl_c_stops_only_the_run(project, server):
+def test_other_commands_with_a_loop_of_their_own_work_inside_a_running_loop(server):
+    async def notebook():
+        return command("doctor", "--base-url", server.url)
+
+    assert asyncio.run(notebook()).code == 0
+
+
+def test_main_works_inside_a_running_loop_and_ctrl_c_stops_only_the_run(project, server, capsys):
     server.faults_of = on_prompts(lambda number: number == 0, "hold")
     flags = list(map(str, project.prompts(questions(3)).flags("--grace", 0)))
 
     def interrupt():
-        until(lambda: project.status().get("done") == 2)
+        until(lambda: count(Folder(project.out, "d")).done == 2)  # `status` would take over the run's log handler
         signal.raise_signal(signal.SIGINT)
 
     async def notebook():
@@ -87,6 +96,7 @@ def test_main_works_inside_a_running_loop_and_ctrl_c_stops_only_the_run(project,
         loop.call_soon(background.set)
         with meanwhile(interrupt):
             codes = [run.main(flags)]
+        assert "Stopping: requests in flight" in capsys.readouterr().err  # the run wound down, and was not cancelled
         server.faults_of = lambda _: ()
         codes.append(run.main(flags))
         await background.wait()

@@ -74,7 +74,7 @@ def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options:
         _require_trainable(options, contents)
         _require_reasoning_kept(entries, options)
         for out in settings:
-            holding_out.remember(out, gate.holdout, options)
+            holding_out.remember(out, gate.holdout, options, corpus.sorted_shards)
 
         conversations = (trim(corpus.load(entry), options)[0] for entry in entries if entry.loss_tokens)
         exporter.write(temporary, conversations, options, contents)

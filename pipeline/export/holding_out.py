@@ -8,7 +8,7 @@ works through it from the start, so the pick is fair.
 
 import errno
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,8 +23,9 @@ from pipeline.export.training_set import Options
 from pipeline.export_files import holdout_file, trained
 from pipeline.planning.plan import prompt_ids
 from pipeline.store.holdout import HeldOutPrompt, Holdout, read_holdout, write_holdout
-from pipeline.store.layout import write_lock
+from pipeline.store.layout import all_folders, write_lock
 from pipeline.store.settings import upgrade
+from pipeline.store.withholding import sort_shards
 
 READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)  # what a write to a read-only OUT fails with
 _REPLACE_IT = "Drafters that were trained on earlier exports cannot be measured on a new holdout."
@@ -92,7 +93,7 @@ def refuse_unrecorded(
                 )
 
 
-def remember(out: Path, chosen: Holdout, options: Options) -> None:
+def remember(out: Path, chosen: Holdout, options: Options, sorted_shards: Container[Path]) -> None:
     """Record the holdout in OUT. A read-only OUT is no error if the same flags will give the same holdout again."""
     if not options.new_holdout and chosen.ids == (read_holdout(out) or Holdout()).ids:
         return
@@ -102,6 +103,9 @@ def remember(out: Path, chosen: Holdout, options: Options) -> None:
                 raise PipelineError(f"Another export has just chosen a holdout for {one_line(out)}. Export again.")
             upgrade(out)
             write_holdout(out, chosen)
+        # OUT may just have been upgraded, and the views of the present format list no barred conversation.
+        for folder in all_folders(out):
+            sort_shards(folder, sorted_shards)
     except OSError as error:
         if error.errno not in READ_ONLY:
             raise

@@ -14,7 +14,7 @@ from pipeline.core.sameness import conversation_key
 from pipeline.export import speculators
 from pipeline.export_files.trained import read_trained
 from pipeline.store.gate import Barred
-from support import command, questions, snapshot, write_jsonl
+from support import Project, command, questions, snapshot, write_jsonl
 
 
 @pytest.fixture
@@ -241,3 +241,11 @@ def test_samples_with_the_same_tokens_are_exported_once(stored):
     assert list(left_out(export(stored, "set")).values()) == [1]
     ids = {row["id"] for row in arrow_rows(stored.folder / "set") if row["prompt_id"] == storing.name(99)}
     assert ids == {f"d-{storing.name(99)}-0", f"d-{storing.name(99)}.2-0"}
+
+
+def test_recording_a_holdout_in_an_out_of_an_earlier_release_withholds_its_barred_rows(tmp_path):
+    old = storing.copy_of_fixture("format2", Project(tmp_path))
+    old.configure()  # the config no longer names the evaluation set, which only OUT records
+    before = len(old.rows())
+    export(old, "set", "--dataset", "chat", "--holdout", 1, "--drop-superseded")
+    assert (len(old.rows()), old("validate").code) == (before - 2, 0)

@@ -35,7 +35,14 @@ def test_the_models_top_k_is_used_and_recorded_on_either_route(project, server, 
     assert used(project, server, "--ids-from", route) == (*request_, {"top_k": 20})
 
 
-@pytest.mark.parametrize("trouble", ["on another machine", "not JSON", "--tokenizer lacks it", "behind a router"])
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "not JSON",
+        "behind a router",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("on another machine", "--tokenizer lacks it")),
+    ],
+)
 def test_chat_is_used_where_the_file_cannot_be_read(project, server, model, tmp_path, trouble):
     flags, recorded = (), "applied by the server"
     if trouble == "not JSON":

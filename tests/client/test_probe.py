@@ -19,7 +19,7 @@ def doctor(*urls):
         ({"wrong_parser", "no_info"}, "has the wrong reasoning parser"),
         ({"thinking_off"}, "a proxy that drops chat_template_kwargs"),
         ({"no_tool_parser"}, "--tool-call-parser kimi_k2"),
-        ({"no_ids"}, "returns no token ids"),
+        pytest.param({"no_ids"}, "returns no token ids", marks=pytest.mark.slow),  # The probe imports transformers.
         ({"bangs"}, "needs a restart"),
         ({"503"}, "is busy"),
         ({"400"}, "refuses a plain request"),

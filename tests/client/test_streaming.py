@@ -47,7 +47,7 @@ def unfinished_tokens(project):
     ("kind", "said"),
     [
         ((), "from /generate, streamed"),
-        (("router",), "from chat, streamed"),
+        pytest.param(("router",), "from chat, streamed", marks=SLOW),
         pytest.param(("vllm",), "from chat, streamed", marks=SLOW),
         pytest.param(("router", "no_stream_ids"), "from chat, in whole replies", marks=SLOW),
     ],
@@ -182,7 +182,9 @@ def test_under_nohup_a_hangup_is_ignored(project, server):
     assert child.returncode == 0
 
 
-@pytest.mark.parametrize(("change", "flags"), [({"weight_version": "2"}, ()), ({}, ("--temperature", 0.5))])
+@pytest.mark.parametrize(
+    ("change", "flags"), [({"weight_version": "2"}, ()), pytest.param({}, ("--temperature", 0.5), marks=SLOW)]
+)
 @pytest.mark.simulated
 def test_only_the_same_model_and_sampling_continue_a_reply(project, server, change, flags):
     vars(server).update(LONG)

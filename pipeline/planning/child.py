@@ -99,7 +99,7 @@ def _launcher(module: str) -> socket.socket:
             [sys.executable, "-P", "-m", __name__, module],  # -P keeps the current folder out of the import path.
             stdin=theirs.fileno(),
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            start_new_session=True,  # Ctrl-C must reach only the caller, which then stops its children in order.
+            process_group=0,  # Ctrl-C must reach only the caller, which then stops its children in order.
         )
     for last_step in (ours.close, process.wait, process.kill):  # atexit runs these in the reverse order.
         atexit.register(last_step)

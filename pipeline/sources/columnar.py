@@ -84,12 +84,12 @@ def _size(array: pa.Array, allowance: Allowance) -> int:
         return own + _size(array.values[array.offsets[0].as_py() : array.offsets[-1].as_py()], allowance)
     if pa.types.is_dictionary(kind) and kind.value_type in (pa.string(), pa.large_string(), pa.binary()):
         return own + (pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0)
-    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):  # each value could repeat all of the data
+    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):  # Each value could repeat all of the data.
         return own + len(array) * array.nbytes
     if hasattr(array, "flatten"):  # every kind of list
         allowance.check((pc.sum(pc.list_value_length(array)).as_py() or 0) * VALUE_BYTES)
         return own + _size(array.flatten(), allowance)
-    if kind in (pa.string_view(), pa.binary_view()):  # each view is four int32, of which the first is the length
+    if kind in (pa.string_view(), pa.binary_view()):  # A view is four int32, and the first is the text's length.
         return own + int(np.frombuffer(array.buffers()[1] or b"", "<u4")[4 * array.offset :: 4][: len(array)].sum())
     return _size(array.storage, allowance) if isinstance(array, pa.ExtensionArray) else own + array.nbytes
 

@@ -105,7 +105,7 @@ class _Counted(io.BufferedReader):
 
 
 def _text_rows(data: io.BufferedReader, reader: str, keys: Collection[str]) -> Rows:
-    head = re.sub(r"\r\n?", "\n", data.peek().decode("utf-8-sig", "replace"))  # only to see how the file is laid out
+    head = re.sub(r"\r\n?", "\n", data.peek().decode("utf-8-sig", "replace"))  # used only to find the file's layout
     if "\0" in head[:4]:
         raise BrokenFile(_NOT_UTF8)
     file = io.TextIOWrapper(data, "utf-8-sig")
@@ -135,7 +135,7 @@ def _lines(file: TextIO) -> Iterator[str | None]:
 
 def _parsed(line: str | None) -> Any:
     try:
-        return json.loads(line.lstrip("\ufeff")) if line else Unusable(TOO_LONG)  # `cat` keeps byte-order marks
+        return json.loads(line.lstrip("\ufeff")) if line else Unusable(TOO_LONG)  # Joined files keep their BOMs.
     except ValueError:
         return Unusable("not valid JSON")
     except RecursionError:

@@ -31,7 +31,7 @@ def table_rows(lines: Iterator[str | None], head: str, keys: Collection[str]) ->
     lower = [name.lower() for name in written]
     names = [name if name and lower.index(lower[at]) == at else f"column {at + 1}" for at, name in enumerate(written)]
     reader = csv.reader(
-        ('"too long"!\n' if line is None else line for line in islice(lines, above, None)),  # a csv.Error on purpose
+        ('"too long"!\n' if line is None else line for line in islice(lines, above, None)),  # This raises csv.Error.
         delimiter=delimiter if len(header) > 1 else "\x1f",  # in a file of one column a comma is part of the text
         skipinitialspace=len(header) > 1 and all(name.startswith(" ") for name in header[1:]),
         strict=True,

@@ -131,6 +131,20 @@ def test_turns_random_keeps_the_sources_history_up_to_a_seeded_turn():
     assert [call["id"] for call in called["tool_calls"]] == [result["tool_call_id"] for result in results] == ids
 
 
+@pytest.mark.parametrize("key", ["tool_call_id", "name"])
+def test_results_that_come_in_another_order_are_matched_to_their_own_calls(key):
+    calls = [{"id": f"call {name}", "function": {"name": name, "arguments": "{}"}} for name in ("rain", "tide")]
+    results = [
+        {"role": "tool", key: f"call {name}" if key == "tool_call_id" else name, "content": f"About {name}."}
+        for name in ("tide", "rain")
+    ]
+    row = {"messages": [{"role": "user", "content": "Sail?"}, {"role": "assistant", "tool_calls": calls}, *results]}
+    recorded = prompt_of("messages", row)[0].exchanges[0].results
+    assert [(result.name, result.content) for result in recorded] == [("tide", "About tide."), ("rain", "About rain.")]
+    history = prompt_of("messages", row, "last")[0].exchanges[0].messages
+    assert [message["tool_call_id"] for message in history[2:]] == ["functions.tide:1", "functions.rain:0"]
+
+
 def test_the_id_does_not_depend_on_the_format_or_the_sources_answer():
     rows = {
         "messages": {

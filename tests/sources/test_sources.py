@@ -188,6 +188,14 @@ def test_a_refusal_by_the_hub_is_explained_and_not_tried_again(kind, said):
     assert (type(error.value), request.call_count) == (UsageError, 1)
 
 
+@pytest.mark.parametrize("status", [408, 429, 503])
+def test_a_hub_that_is_busy_or_down_is_asked_again(monkeypatch, status):
+    busy = OSError("busy")
+    busy.response = mock.Mock(status_code=status)
+    monkeypatch.setattr(pipeline.sources.hub.time, "sleep", lambda seconds: None)
+    assert pipeline.sources.hub._retried(mock.Mock(side_effect=[busy, b"data"]), "someone/set") == b"data"
+
+
 @pytest.mark.slow
 def test_every_part_of_out_holds_every_dataset(tmp_path, server):
     """speculators validates on the last tenth."""

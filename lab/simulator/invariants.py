@@ -15,6 +15,7 @@ from lab.standin.engine import PROBE_TOKENS
 from pipeline.planning.counts import count, tokens_kept
 from pipeline.store.layout import Folder
 from pipeline.store.rejects import read_discarded
+from pipeline.store.unfinished import read_unfinished
 
 GRACE = 30
 CLOSING_SECONDS = 1.1  # after --grace
@@ -50,12 +51,16 @@ def play(scenario: Scenario, folder: Path, show: Callable[[object], object] = pr
             (folder / "config.json").write_text(json.dumps(scenario.config(len(outcomes))))
             budget = ("--token-budget", scenario.token_budget) if scenario.token_budget and not outcomes else ()
             before, aborted = _tokens_in(dataset), _aborted(stage)
+            # A change of the variants makes earlier runs' unfinished replies useless. A kill is not the cause.
+            outdated = _unfinished_tokens(dataset) if len(scenario.shares) > 1 else 0
             stage.on_new_run()
             outcome = simulation.run("--config", folder / "config.json", *scenario.flags, *budget, limit=LONGEST_RUN)
             outcomes.append(outcome)
             show(f"{outcome.err}{outcome.out}Exit {outcome.code}, at {simulation.now:,.0f} s.\n")
             _check_exit_code(stage, simulation, outcome, dataset, scenario.token_budget if budget else None)
-            _check_tokens(outcome, _tokens_in(dataset) - before, allowed_losses.pop() if allowed_losses else 0)
+            _check_tokens(
+                outcome, _tokens_in(dataset) - before, allowed_losses.pop() + outdated if allowed_losses else 0
+            )
             if not scenario.faults and not scenario.bad_prompts:
                 was_stopped = bool(budget) or simulation.signalled_at is not None
                 _check_no_harm(scenario, outcome, 0 if was_stopped else _aborted(stage) - aborted)
@@ -90,6 +95,10 @@ def _tokens_in(dataset: Folder) -> int:
     if not dataset.path.exists():
         return 0
     return tokens_kept(dataset) + sum(read_discarded(dataset).values())
+
+
+def _unfinished_tokens(dataset: Folder) -> int:
+    return sum(len(reply.output_ids) for reply in read_unfinished(dataset).values()) if dataset.path.exists() else 0
 
 
 def _check_exit_code(

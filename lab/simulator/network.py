@@ -18,7 +18,7 @@ LATENCY = 0.002  # seconds
 
 @dataclass
 class SimulatedServer(StandIn):
-    """It listens on no port: `port` only names it."""
+    """A stand-in server that is called directly. It listens on no port, and `port` only gives it a URL."""
 
     port: int = 1
     poll: float = 1

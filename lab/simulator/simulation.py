@@ -1,4 +1,4 @@
-"""Some servers and their clock. `run` is typed into it, again and again, and scripts act on both meanwhile."""
+"""Simulated servers and a virtual clock. The real `run` command is run against them while scripts inject faults."""
 
 import asyncio
 import contextlib
@@ -75,13 +75,13 @@ class Simulation:
         self._loop.run_until_complete(asyncio.sleep(seconds))
 
     def terminate(self) -> None:
-        """SIGTERM, unless the run has had one."""
+        """Send the run SIGTERM, unless it has already had a signal."""
         if self.is_running and self.signalled_at is None and callable(signal.getsignal(signal.SIGTERM)):
             self.signalled_at = self.now
             signal.raise_signal(signal.SIGTERM)
 
     def kill(self) -> None:
-        """As SIGKILL: OUT stays as it is at this moment, whatever the run writes while it is torn down."""
+        """Imitate SIGKILL: OUT stays as it is at this moment, whatever the run writes while it is torn down."""
         if self.is_running and not self._at_kill.exists():
             self.signalled_at = self.now
             self.before_kill()

@@ -1,6 +1,7 @@
 """One dataset's pending conversations: planned, less stored, less rejected, by id.
 
-One that is set aside comes again when the brake's window has passed it, or when no other is left.
+A conversation that is set aside comes again once a few hundred others have ended (the reject limit's window), or when
+no other conversation is left.
 """
 
 import asyncio
@@ -33,8 +34,8 @@ from pipeline.planning.plan import (
 from pipeline.run.checkpoints import Checkpoints
 from pipeline.run.job import Job
 from pipeline.scheduling.blame import History
-from pipeline.scheduling.limits import Brake
-from pipeline.scheduling.replay import KNOWN_GOOD
+from pipeline.scheduling.control import KNOWN_GOOD
+from pipeline.scheduling.reject_limit import RejectLimit
 from pipeline.store.attempts import add_attempt, read_attempts
 from pipeline.store.gate import gate_for_prompts
 from pipeline.store.inventory import Inventory, read_ended, take_inventory
@@ -55,12 +56,12 @@ class PendingConversation:
 
     prompt: Prompt
     sample: int
-    stored: list[Row] = field(default_factory=list)  # the turns that stay as they are
-    start: Unfinished | None = None  # of the next turn
+    stored: list[Row] = field(default_factory=list)  # the turns that are stored already, and stay as they are
+    start: Unfinished | None = None  # the partial reply of the next turn, to be continued
     replaces: Row | None = None  # a truncated turn, which stays unless the next turn succeeds
     is_reopened: bool = False
-    history: History | None = None  # of the next turn, if that has failed before
-    is_rejected: bool = False  # the next turn is, and only the conversation's ending is left to store
+    history: History | None = None  # what is known of the next turn, if it has failed before
+    is_rejected: bool = False  # the next turn is rejected, so only the conversation's ending is left to store
 
     @property
     def conversation_id(self) -> str:
@@ -73,15 +74,15 @@ class Backlog:
         self.writer = writer
         self.folder = writer.folder
         self.checkpoints = Checkpoints(writer)
-        self.brake = Brake(dataset.name, 0, 0, job.max_reject_rate)
+        self.reject_limit = RejectLimit(dataset.name, 0, 0, job.max_reject_rate)
         self.plan: Plan | None = None
         self.done = 0  # conversations that earlier runs have stored
-        self.known_good: list[Request] = []  # of those
+        self.known_good: list[Request] = []  # a few of those conversations, for control requests
         self.waiting = 0  # conversations that no worker has taken, without those that are set aside
-        self.unsettled = 0  # waiting or in work
+        self.unsettled = 0  # conversations that are waiting, set aside or being generated
         self._job = job
         self._size = 0  # conversations in this run's share of the plan
-        self._begun = 0  # of those waiting
+        self._begun = 0  # how many of the waiting conversations an earlier run has begun
         self._tasks: Iterator[PendingConversation] = iter(())
         self._batch: deque[PendingConversation] = deque()
         self._turns: dict[str, list[Record]] = {}
@@ -89,14 +90,13 @@ class Backlog:
         self._histories: dict[str, History] = {}
         self._retried: set[str] = set()  # conversations that --retry-rejected has made pending
         self._rejected_turns: set[tuple[str, int]] = set()
-        self._set_aside: deque[tuple[int, PendingConversation]] = (
-            deque()
-        )  # each with the `brake.ended` that it waits for
+        # Each conversation that is set aside, after the value of `reject_limit.ended` at which it is due.
+        self._set_aside: deque[tuple[int, PendingConversation]] = deque()
         self._quarantined = 0
 
     @property
     def priority(self) -> tuple[bool, float]:
-        """The lowest goes next: begun conversations first, then the dataset that is furthest behind."""
+        """The lowest value goes next: a dataset with begun conversations, or else the one that is furthest behind."""
         return self._begun <= 0 and not self.has_due, 1 - self.waiting / max(self._size, 1)
 
     @property
@@ -104,7 +104,9 @@ class Backlog:
         if not self._set_aside:
             return False
         due, first = self._set_aside[0]
-        return due <= self.brake.ended or not (self.waiting or (first.is_rejected and self.brake.may_yet_trip))
+        return due <= self.reject_limit.ended or not (
+            self.waiting or (first.is_rejected and self.reject_limit.may_yet_trip)
+        )
 
     def open(self) -> None:
         """Mend the folder. If the frozen plan still holds, find what is pending."""
@@ -144,14 +146,14 @@ class Backlog:
         }
         self._rejected_turns = {(each.conversation_id, each.turn) for each in read_rejects(self.folder) if each.turn}
         self.known_good = self._stored_requests(wanted, inventory.done - reopened)
-        self.brake = Brake(self.dataset.name, len(planned), self.done, self._job.max_reject_rate)
+        self.reject_limit = RejectLimit(self.dataset.name, len(planned), self.done, self._job.max_reject_rate)
         # Twenty shards or more, so that the last tenth of OUT, on which a trainer validates, holds every dataset.
         self.writer.shard_rows = self._job.shard_rows or min(max(wanted * self.dataset.samples // 20, 16), SHARD_ROWS)
         self.waiting = self.unsettled = len(pending) + len(reopened)
         self.plan = plan
 
     async def take(self) -> PendingConversation | None:
-        """Call this while `waiting`. None if it is set aside, or if the rest has been quarantined meanwhile."""
+        """Return the next waiting conversation. None if that one is set aside, or if the rest was quarantined."""
         if not self._batch:
             self._batch.extend(await asyncio.to_thread(list, islice(self._tasks, min(BATCH, self.waiting))))
         if not self._batch:
@@ -177,15 +179,14 @@ class Backlog:
         return replace(task, history=History(turn)) if name in self._retried else task
 
     def set_aside(self, conversation: PendingConversation) -> None:
-        self._set_aside.append((self.brake.ended + self.brake.window, conversation))
+        self._set_aside.append((self.reject_limit.ended + self.reject_limit.window, conversation))
 
     def take_set_aside(self) -> PendingConversation:
         return self._set_aside.popleft()[1]
 
     async def remember(self, conversation_id: str, history: History) -> None:
-        """So that a later run knows of the turn what this one does."""
-        body = {key: value for key, value in asdict(history).items() if key != "failed_at"}
-        await asyncio.to_thread(add_attempt, self.folder, conversation_id, body)
+        """Store what this run has learnt of a failing turn, so that a later run need not learn it again."""
+        await asyncio.to_thread(add_attempt, self.folder, conversation_id, asdict(history))
 
     def settle(self) -> None:
         self.unsettled -= 1
@@ -193,7 +194,7 @@ class Backlog:
             self.writer.seal()
 
     def lost_rows_meanwhile(self) -> bool:
-        """Whether `validate --quarantine` has run beside this writer."""
+        """Return whether `validate --quarantine` has moved rows aside since this backlog was opened."""
         return len(files.names_in(self.folder.quarantine)) != self._quarantined
 
     def _in_order(

@@ -12,12 +12,14 @@ EVERY = 10  # seconds, or a twelfth of --silence if that is less
 
 
 class Checkpoints:
-    """Of one dataset."""
+    """Saves the partial replies of one dataset's turns."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._turns: dict[Turn, Unfinished | None] = {}  # each turn in work, and the start that it began with
-        self._left: dict[str, Unfinished] = {}  # by the turns that a stop has ended, by conversation id
+        # Each turn that is being generated, and the partial reply that it began with.
+        self._turns: dict[Turn, Unfinished | None] = {}
+        # Partial replies that shutdown cancelled and that are not saved yet, keyed by conversation id.
+        self._left: dict[str, Unfinished] = {}
 
     @contextmanager
     def watching(self, turn: Turn) -> Iterator[None]:
@@ -28,7 +30,7 @@ class Checkpoints:
             del self._turns[turn]
 
     def leave(self, turn: Turn) -> None:
-        """One write serves all the turns that a stop ends together."""
+        """Keep the partial reply of a turn that shutdown has ended. The next `save` stores all of them at once."""
         if (reply := turn.unfinished()) and reply is not self._turns[turn]:
             self._left[reply.conversation_id] = reply
 

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Announcer:
-    """Use it with `async with`. Neither a failing disk nor a failing command ends the run."""
+    """Writes the heartbeat and sends the events, within `async with`. A failure of either does not end the run."""
 
     def __init__(self, out: Path, command: str | None, share: Share = WHOLE_JOB) -> None:
         self._out = out
@@ -46,7 +46,7 @@ class Announcer:
         return self
 
     async def start_heartbeat(self, best_speed: Callable[[], float]) -> None:
-        """Call this once the run holds its datasets. A run that is refused must leave no word for `status`."""
+        """Start the heartbeat. Call this once the run holds its datasets, so that `status` ignores a refused run."""
         if not self._beating:
             self._best_speed = best_speed
             self._beating = asyncio.create_task(self._beat(await asyncio.to_thread(Heartbeat, self._out, self._share)))
@@ -111,7 +111,7 @@ class _Hook:
             self._sending = asyncio.create_task(self._send_waiting())
 
     async def close(self) -> None:
-        """The last event says how the run ended, so it is sent even if earlier ones must be skipped."""
+        """Send the waiting events. The last says how the run ended, so it is sent even if others must be skipped."""
         if not self._sending:
             return
         try:

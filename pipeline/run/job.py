@@ -15,7 +15,7 @@ from pipeline.core.records import Share
 
 @dataclass(frozen=True)
 class Runtime:
-    """The two seams at which the simulator stands in for the world: the event loop with its clock, and the network."""
+    """What the simulator replaces in a run: the event loop with its clock, and the connections to servers."""
 
     run: Callable[[Coroutine[Any, Any, None]], None] = run_coroutine
     connect: Callable[[str], Connection] = Connection
@@ -28,7 +28,7 @@ class Job:
     urls: tuple[str, ...]
     requirements: Requirements
     limit: int | None = None
-    concurrency: int | None = None  # None tunes itself
+    concurrency: int | None = None  # None is `--concurrency auto`
     shard_rows: int | None = None
     wait: float | None = None
     grace: float = 30
@@ -44,12 +44,12 @@ class Job:
 
 @dataclass
 class RunStats:
-    """This run's own figures. What OUT holds is never taken from here."""
+    """The figures of this run alone. Counts of what OUT holds are always read from the disk."""
 
     total: int = 0  # conversations that were pending
     kept: int = 0
     rows: int = 0
-    tokens: int = 0  # in those rows
+    tokens: int = 0  # output tokens in those rows
     received: int = 0  # output tokens that the servers sent, kept or not
     truncated: int = 0
     compared_samples: int = 0  # long first replies that were compared with another sample of their prompt
@@ -59,7 +59,7 @@ class RunStats:
     endings: Counter[str] = field(default_factory=Counter)
     discarded: Counter[str] = field(default_factory=Counter)  # tokens, by reason
     set_aside: Counter[str] = field(default_factory=Counter)  # conversations that wait for their last try, by reason
-    bottlenecks: Counter[str] = field(default_factory=Counter)  # ticks
+    bottlenecks: Counter[str] = field(default_factory=Counter)  # for how many ticks each limit held the speed
 
     @property
     def finished(self) -> int:

@@ -13,7 +13,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from pipeline.core import clock
 
 LONGEST_SILENCE = 60  # seconds between log lines; the first ones come sooner
-RATE_SPAN = 300  # seconds that the speed on show is taken over
+RATE_SPAN = 300  # seconds over which the displayed speed is averaged
 SAMPLES = 7200  # an hour of a run's calls to `show`
 log = logging.getLogger("pipeline")
 
@@ -34,7 +34,7 @@ class Meter(ExitStack):
         return self
 
     def best_speed(self) -> float:
-        """The most tokens per second that the run held for a quarter of its time, or of its last hour."""
+        """Return the most tokens per second that the run held for a quarter of its time, or of its last hour."""
         samples = [sample for sample in list(self._samples)[:: len(self._samples) // 100 + 1] if sample[2]]
         spans = zip(samples, samples[len(samples) // 4 + 1 :], strict=False)
         return max(((after[2] - before[2]) / (after[0] - before[0]) for before, after in spans), default=0)

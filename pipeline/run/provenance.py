@@ -41,7 +41,7 @@ class Provenance:
         self.started = False  # from here on another model pauses its server, and does not end the run
 
     async def admit(self, diagnosis: Diagnosis) -> Finding | None:
-        """Why this server, which has passed the probe, may not add to OUT."""
+        """Return why this server may not add to OUT although it has passed the probe, or None if it may."""
         async with self._turn:
             try:
                 found = await self._compare(diagnosis)
@@ -79,7 +79,7 @@ class Provenance:
         await asyncio.to_thread(update_settings, self._job.out, change)
 
     async def _compare(self, diagnosis: Diagnosis) -> str:
-        """How the server differs from every model that OUT has accepted. Empty if it may be used."""
+        """Return how the server differs from the models that OUT has accepted. Empty if the server may be used."""
         assert diagnosis.capabilities
         identity, route = diagnosis.capabilities.identity, diagnosis.capabilities.client.route
         known = (

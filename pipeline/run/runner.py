@@ -16,7 +16,7 @@ from typing import Any
 
 from pipeline.client.connection import Connection
 from pipeline.core.errors import NoServerError, PipelineError
-from pipeline.core.records import Phase, Reason, State
+from pipeline.core.records import Reason, State
 from pipeline.planning.planner import Planner, start_planner
 from pipeline.run.backlog import Backlog, PendingConversation
 from pipeline.run.completeness import check_complete
@@ -26,17 +26,22 @@ from pipeline.run.meter import Meter
 from pipeline.run.provenance import Provenance
 from pipeline.run.supervisor import Supervisor
 from pipeline.run.worker import RunState, Worker
+from pipeline.scheduling import identity_checks
 from pipeline.scheduling.blame import Owner, meaning_of
-from pipeline.scheduling.limits import Budget, BudgetSpent, Failed, FirstReplies, Stopper, explain
+from pipeline.scheduling.evidence import FirstSuccess
+from pipeline.scheduling.limits import Budget, BudgetSpent, Stopper
+from pipeline.scheduling.monitor import Monitor
 from pipeline.scheduling.pool import Hooks, Pool
+from pipeline.scheduling.reject_limit import Failed, explain
 from pipeline.scheduling.server import Preempted, Server
 from pipeline.sources.locating import is_on_hub
 from pipeline.store.layout import Folder, claim_out
-from pipeline.store.quarantine import check_and_quarantine
+from pipeline.store.quarantine import quarantine_recent
 from pipeline.store.recording import check_modes
 from pipeline.store.writer import Writer
 
 SPARE_WORKERS = 48
+MOST_PARKED = 1000  # workers that wait for evidence or an empty server, and are replaced by others meanwhile
 LAST_CHECKS = 1  # second that the identity and template checks get after --grace has passed
 LAST_WRITES = 30  # seconds for the workers to store what they have, once no request is out
 log = logging.getLogger(__name__)
@@ -47,7 +52,7 @@ Tasks = set[asyncio.Task[None]]
 async def run_job(
     job: Job, stats: RunStats, plan_only: bool = False, connect: Callable[[str], Connection] = Connection
 ) -> None:
-    """`stats` is filled in as the run goes, so it also tells of a run that raises."""
+    """Generate all that the job has pending. `stats` is filled in as the run goes, even if the run then raises."""
     await asyncio.to_thread(claim_out, job.out, [dataset.name for dataset in job.datasets])
     stopper = Stopper(job.grace)
     with stopper.on_signals():
@@ -81,12 +86,12 @@ class _Run:
         self._plan_only = plan_only
         max_tokens = max(each.max_tokens for dataset in job.datasets for each in dataset.generations)
         self._budget = Budget(job.token_budget, job.deadline and job.deadline - time.time(), max_tokens)
-        self._state = RunState(stats, self._budget, FirstReplies(job.max_reject_rate))
         self._provenance = Provenance(job)
         self._meter = Meter()
         self._backlogs: list[Backlog] = []  # of the present pass
         self._introduced: set[Backlog] = set()
         self._planning_errors: list[PipelineError] = []
+        self._planning: Tasks = set()
         self._workers: Tasks = set()
         self._of_pass: Tasks = set()
         self._of_run: Tasks = set()
@@ -100,6 +105,8 @@ class _Run:
             on_bottleneck=lambda limit: stats.bottlenecks.update([limit]),
         )
         self._pool = Pool(job.urls, job.concurrency, job.wait, job.requirements, hooks)
+        first_success = FirstSuccess(self._pool, job.max_reject_rate, lambda: self._planning or self._next_backlog())
+        self._state = RunState(stats, self._budget, first_success)
 
     async def run(self) -> None:
         await asyncio.to_thread(check_modes, self._job.out, self._job.datasets, self._job.accept_changes)
@@ -136,19 +143,24 @@ class _Run:
             await self._announcer.start_heartbeat(self._meter.best_speed)
             feeding = self._start(self._feed(exits), self._of_pass)
             self._start(_wait_for(self._stopper.asked), self._of_pass)
-            await pool.until(lambda: feeding.done() or self._stopper.reason or pool.template_changes)
+            await pool.until(lambda: feeding.done() or self._stopper.reason or self._wrong_templates())
             feeding.cancel()
             await self._wind_down()
             may_go_on = not (self._stopper.reason or self._planning_errors or self._plan_only)
-            goes_on = may_go_on and bool(pool.template_changes or any(b.lost_rows_meanwhile() for b in self._backlogs))
+            lost_rows = (backlog.lost_rows_meanwhile() for backlog in self._backlogs)
+            goes_on = may_go_on and (bool(self._wrong_templates()) or any(lost_rows))
             if not goes_on:
                 await _cancel(self._of_run)
         return goes_on
 
+    def _wrong_templates(self) -> dict[Server, int]:
+        """Return the servers whose chat template has changed, with the Unix time in ms of their last good check."""
+        return {server: since for server in self._pool.servers if (since := server.wrong_template_since_ms)}
+
     async def _quarantine_changed_templates(self) -> None:
         """Move aside what each server generated since its last good template check, if its template has changed."""
-        changes, self._pool.template_changes = self._pool.template_changes, {}
-        for url, since_ms in changes.items():
+        for server, since_ms in self._wrong_templates().items():
+            url, server.wrong_template_since_ms = server.url, None
             rows = await asyncio.to_thread(_quarantine_recent, self._job, url, since_ms)
             seen = (
                 f"{url} has changed its chat template during this run. Its {rows:,} rows since the last good check "
@@ -177,12 +189,11 @@ class _Run:
             self._on_planned(backlog)
         tools = any(backlog.plan.has_tools for backlog in self._backlogs if backlog.plan and backlog.waiting)
         stale = [backlog.dataset for backlog in self._backlogs if backlog.plan is None]
-        planning: Tasks = set()
         if stale:
             log.info("Reading %s.", ", ".join(dataset.name for dataset in stale))
             planner = await exits.enter_async_context(start_planner(self._job.out, stale))
             tools |= await planner.declares_tools()
-            planning.add(self._start(self._receive_plans(planner), self._of_pass))
+            self._start(self._receive_plans(planner), self._planning)
         if tools:
             self._pool.require_tools()
         # The Hub takes minutes to read, and a wrong server should not wait that long to be found.
@@ -190,17 +201,11 @@ class _Run:
             await self._connect()
 
         def is_done() -> bool:
-            is_planned = all(task.done() for task in planning)
-            return is_planned and not self._workers and not self._next_backlog(is_planned)
-
-        def can_start() -> Backlog | None:
-            # Twice the slots, so that a request is ready for each while other workers wait for an fsync or a retry.
-            has_room = len(self._workers) - self._pool.parked < 2 * self._pool.capacity + SPARE_WORKERS
-            return self._next_backlog(all(task.done() for task in planning)) if has_room else None
+            return not self._planning and not self._workers and not self._next_backlog()
 
         while not is_done():
-            await self._pool.until(lambda: can_start() or is_done())
-            if chosen := can_start():
+            await self._pool.until(lambda: self._next_backlog() or is_done())
+            if chosen := self._next_backlog():
                 await self._connect()
                 await self._start_a_worker(chosen)
 
@@ -223,31 +228,35 @@ class _Run:
             self._pool.known_good.add(request, backlog.done // len(backlog.known_good))
         self._pool.notify()
 
-    def _next_backlog(self, is_all_planned: bool) -> Backlog | None:
-        """While no prompt has worked, those that were set aside wait until there is nothing else to try."""
-        ready = [backlog for backlog in self._backlogs if backlog.plan and backlog.waiting]
-        if self._pool.known_good or (is_all_planned and not ready):
-            ready += (backlog for backlog in self._backlogs if backlog.has_due)
-        return None if self._plan_only else min(ready, key=lambda backlog: backlog.priority, default=None)
+    def _next_backlog(self) -> Backlog | None:
+        """Return the dataset whose conversation is to start now. None if there is no room or nothing is ready."""
+        # Twice the slots, so that a request is ready for each slot while other workers wait for an fsync or a retry.
+        most = 2 * self._pool.capacity + SPARE_WORKERS + min(self._pool.parked, MOST_PARKED)
+        if self._plan_only or len(self._workers) >= most:
+            return None
+        ready = (backlog for backlog in self._backlogs if (backlog.plan and backlog.waiting) or backlog.has_due)
+        return min(ready, key=lambda backlog: backlog.priority, default=None)
 
     async def _connect(self) -> None:
         if not self._provenance.started:
             supervisor = Supervisor(self._job, self._pool, self._backlogs, self._state, self._announcer)
             self._start(supervisor.run(self._meter), self._of_run)
-            self._start(self._stop_when_held_back(), self._of_run)
-            await self._pool.start()
+            self._start(self._stop_when_no_reply_fits(), self._of_run)
+            self._start(self._state.first_success.stop_if_none_comes(), self._of_run)
+            for server in self._pool.servers:
+                Monitor(server, self._pool).start()
+            await self._pool.wait_for_first_server()
             self._provenance.started = True
 
     async def _start_a_worker(self, backlog: Backlog) -> None:
         if backlog not in self._introduced:
             await self._introduce(backlog)
-        is_due = backlog.has_due and (self._pool.known_good or not backlog.waiting)
-        pending: PendingConversation | None = backlog.take_set_aside() if is_due else await backlog.take()
+        pending: PendingConversation | None = backlog.take_set_aside() if backlog.has_due else await backlog.take()
         if pending:
             self._start(Worker(pending, backlog, self._pool, self._state).run(), self._workers)
 
     async def _introduce(self, backlog: Backlog) -> None:
-        """Before a dataset's first request."""
+        """Record the dataset's settings and start saving its partial replies. Call this before its first request."""
         self._introduced.add(backlog)
         await self._provenance.record(backlog.dataset)
         if backlog.plan and backlog.plan.has_tools:
@@ -257,8 +266,8 @@ class _Run:
     # Limits
 
     def _may_start(self, server: Server) -> bool:
-        is_unproven = not self._pool.known_good and self._state.first_replies.is_holding
-        return not is_unproven and not self._stopper.reason and self._budget.may_start(server, self._pool.servers)
+        is_held_back = self._stopper.reason or self._state.first_success.holds_back_work
+        return not is_held_back and self._budget.may_start(server, self._pool.servers)
 
     def _count_tokens(self, tokens: int) -> None:
         self._stats.received += tokens
@@ -267,7 +276,7 @@ class _Run:
             self._stopper.stop(BudgetSpent("--token-budget is spent."), self._budget.ends_at)
 
     def _discard(self, reason: str, tokens: int) -> None:
-        """Tokens that a check of a server has cost belong to no dataset, and are booked to the first."""
+        """Count the tokens of a control request. They belong to no dataset, so they are booked to the first."""
         if tokens:
             self._stats.discarded[reason] += tokens
             for backlog in self._backlogs[:1]:
@@ -277,16 +286,14 @@ class _Run:
         await asyncio.sleep(self._budget.ends_at - asyncio.get_running_loop().time())
         self._stopper.stop(BudgetSpent("--max-hours has passed."), self._budget.ends_at)
 
-    async def _stop_when_held_back(self) -> None:
+    async def _stop_when_no_reply_fits(self) -> None:
         pool = self._pool
 
-        def is_held_back() -> bool:
-            servers = [] if pool.in_flight or not pool.has_waiters else pool.working()
-            return bool(servers) and all(s.health.phase == Phase.SERVING and not self._may_start(s) for s in servers)
+        def fits_nowhere() -> bool:
+            servers = pool.serving() if pool.has_waiters and not pool.in_flight else []
+            return bool(servers) and not any(self._budget.may_start(server, pool.servers) for server in servers)
 
-        await pool.until(is_held_back)
-        if not pool.known_good and self._state.first_replies.is_holding:
-            raise self._state.first_replies.error()
+        await pool.until(fits_nowhere)
         self._stopper.stop(BudgetSpent("No further reply would end within --max-hours."), self._budget.ends_at)
 
     # Stopping
@@ -295,23 +302,28 @@ class _Run:
         """End the pass: send no further request, check the servers' chat templates, and store what is in flight."""
         pool, stopper = self._pool, self._stopper
         pool.stop()
-        checking = self._start(pool.check_templates(), self._of_pass)
+        checking = self._start(self._check_templates(), self._of_pass)
         self._start(_wait_for(stopper.overdue), self._of_pass)
         try:
             await self._interrupt_requests_in_time()
             await pool.until(lambda: checking.done() or stopper.overdue.is_set(), self._job.requirements.silence)
             await pool.until(lambda: checking.done() and not self._workers, LAST_CHECKS)
-            pool.stop_confirming()
+            for server in pool.servers if self._workers else ():
+                identity_checks.stop_checking(server)
             await pool.until(lambda: not self._workers, LAST_WRITES)
         finally:
-            await _cancel(self._workers, self._of_pass)
-        for url in pool.unchecked_servers():
-            log.info("%s did not answer the last check of its chat template. Its rows are kept.", url)
+            await _cancel(self._workers, self._planning, self._of_pass)
+        for server in pool.servers:
+            if server.template.has_unchecked_requests:
+                log.info("%s did not answer the last check of its chat template. Its rows are kept.", server.url)
         for backlog in self._backlogs:
             await backlog.checkpoints.save()
-            if burst := backlog.brake.burst:
+            if burst := backlog.reject_limit.burst:
                 await backlog.writer.withdraw_rejects({failed.conversation_id for failed in burst})
                 self._stats.rejected -= Counter(str(failed.failure.reason) for failed in burst) - self._stats.set_aside
+
+    async def _check_templates(self) -> None:
+        await asyncio.gather(*(server.template.check() for server in self._pool.servers))
 
     async def _interrupt_requests_in_time(self) -> None:
         """Let the requests in flight run until the deadline. What is unfinished then is stored and continued later."""
@@ -331,8 +343,7 @@ class _Run:
 def _quarantine_recent(job: Job, url: str, since_ms: int) -> int:
     """Quarantine this run's conversations that the server has worked on since then, and return the number of rows."""
     folders = [Folder(job.out, dataset.name) for dataset in job.datasets]
-    verdicts = check_and_quarantine(job.out, folders, lambda server, ms: server == url and ms >= since_ms)
-    return sum(verdict.bad_rows for verdict in verdicts)
+    return sum(each.bad_rows for folder in folders for each in quarantine_recent(folder, job.share, url, since_ms))
 
 
 async def _wait_for(event: asyncio.Event) -> None:
@@ -340,7 +351,7 @@ async def _wait_for(event: asyncio.Event) -> None:
 
 
 async def _cancel(*groups: Tasks) -> None:
-    """A task that is being cancelled may start another."""
+    """Cancel the tasks and wait for them, along with any task that they start while they are being cancelled."""
     while tasks := [task for group in groups for task in group]:
         for task in tasks:
             task.cancel()
@@ -348,7 +359,7 @@ async def _cancel(*groups: Tasks) -> None:
 
 
 def _still_pending(failures: list[Failed]) -> PipelineError:
-    """They are the server's, or else no prompt of the job has worked, so that nothing shows whose they are."""
+    """Return the error for prompts that used up their tries: the server is at fault, or no prompt has ever worked."""
     blamed = (each.failure for each in failures)
     if all(meaning_of(failure).owner == Owner.SERVER or failure.reason == Reason.CRASHES_SERVER for failure in blamed):
         seen = f"{len(failures):,} prompts are still pending, because the server kept failing them."

@@ -13,9 +13,9 @@ from pipeline.run.events import Announcer
 from pipeline.run.job import Job
 from pipeline.run.meter import Meter
 from pipeline.run.worker import RunState
-from pipeline.scheduling.monitor import BLIND_SILENCE
 from pipeline.scheduling.pool import Pool
 from pipeline.scheduling.server import InFlight
+from pipeline.scheduling.silence import BLIND_SILENCE
 
 TICK = 0.5  # seconds
 DISK_EVERY = 10  # ticks
@@ -60,7 +60,7 @@ class Supervisor:
             state, message = State.STALLED, f"No token has come for {quiet:,.0f} s."
         else:
             state, message = State.RUNNING, f"{stats.finished:,} of {stats.total:,} prompts are finished."
-        servers = [ServerStatus(server.url, server.health.phase, len(server.requests)) for server in pool.servers]
+        servers = [ServerStatus(server.url, server.phase, len(server.requests)) for server in pool.servers]
         self._announcer.set_state(state, message, servers)
         if state == State.RUNNING:  # one server of several can be paused while the job runs
             for url in troubles.keys() - self._paused:
@@ -86,7 +86,7 @@ class Supervisor:
 
 
 def _bytes_for(sent: InFlight) -> int:
-    """The most that this request can add to OUT, if it ends within the grace period."""
+    """Return the most bytes that this request can add to OUT, if it ends within the grace period."""
     request = sent.request
     tokens = min(request.max_tokens, sent.capabilities.client.context or request.max_tokens)
     characters = len(request.tools or "") + sum(len(message.get("content") or "") for message in request.messages)

@@ -10,18 +10,20 @@ import orjson
 from pipeline.client.request import Request
 from pipeline.core.clock import now
 from pipeline.core.conversation import Conversation
-from pipeline.core.records import Completion, Ending, Failure, Reject, Row
+from pipeline.core.records import Completion, Ending, Failure, Reject, Row, Unfinished
 from pipeline.rules.copies import CopiedReplies
 from pipeline.run.backlog import Backlog, PendingConversation
 from pipeline.run.job import RunStats
 from pipeline.run.samples import SampleWatch
 from pipeline.scheduling.blame import History, meaning_of
-from pipeline.scheduling.limits import Budget, Failed, FirstReplies
+from pipeline.scheduling.evidence import FirstSuccess
+from pipeline.scheduling.limits import Budget
 from pipeline.scheduling.pool import Pool, Stopped
+from pipeline.scheduling.reject_limit import Failed
 from pipeline.scheduling.server import InFlight, Server
 from pipeline.scheduling.turn import Rejected, Reporter, SetAside, Turn, TurnFailed
 
-LOGGED = 3  # failed prompts for each reason
+LOGGED = 3  # how many failed prompts are logged for each reason
 log = logging.getLogger(__name__)
 
 
@@ -31,9 +33,9 @@ class RunState:
 
     stats: RunStats
     budget: Budget
-    first_replies: FirstReplies
+    first_success: FirstSuccess
     set_aside: dict[tuple[str, str], str] = field(default_factory=dict)  # the reason, by dataset and conversation
-    unresolved: dict[tuple[str, str], Failed] = field(default_factory=dict)  # those that stay pending
+    unresolved: dict[tuple[str, str], Failed] = field(default_factory=dict)  # failed turns that stay pending
     logged: Counter[tuple[str, str]] = field(default_factory=Counter)
     replies: CopiedReplies = field(default_factory=CopiedReplies)
     samples: SampleWatch = field(default_factory=SampleWatch)
@@ -51,10 +53,10 @@ class Worker:
         self._key = (backlog.dataset.name, pending.conversation_id)
         self._rows = list(pending.stored)
         self._home: Server | None = None
-        # A conversation that has failed before was chosen for that, so it says nothing about the failure rate.
-        self._counts_for_brake = pending.history is None and not pending.is_rejected
-        if self._counts_for_brake:
-            backlog.brake.started += 1
+        # A conversation that is tried again is likely to fail again, so it would distort the failure rate.
+        self._counts_for_reject_limit = pending.history is None and not pending.is_rejected
+        if self._counts_for_reject_limit:
+            backlog.reject_limit.started += 1
 
     async def run(self) -> None:
         if reason := self._state.set_aside.pop(self._key, None):
@@ -71,22 +73,23 @@ class Worker:
         except Stopped:
             return
         except TurnFailed as failed:
-            failure = self._failed(failed.failure, failed.sent)
+            failure = failed.record
         else:
             await self._finish(ending)
-        if self._counts_for_brake:
-            await self._tell_brake(failure)
+        if self._counts_for_reject_limit:
+            await self._apply_reject_limit(failure)
         self._state.samples.stop_if_all_are_copies()
 
-    async def _tell_brake(self, failure: Failed | None) -> None:
-        brake = self._backlog.brake
-        brake.on_end(failure)
-        if failure and not brake.is_waiting and brake.is_over_limit:
-            brake.is_waiting = True
-            await self._pool.check_servers()  # a server that is paused for them excuses the failures
-            if brake.is_over_limit:
-                raise brake.trip()
-            brake.is_waiting = False
+    async def _apply_reject_limit(self, failure: Failed | None) -> None:
+        """Count how the conversation ended, and stop the run if too many have failed on servers that pass a check."""
+        limit = self._backlog.reject_limit
+        limit.on_end(failure)
+        if failure and not limit.is_checking_servers and limit.is_exceeded:
+            limit.is_checking_servers = True
+            await self._pool.check_servers()  # the failures on a server that fails its check are excused
+            if limit.is_exceeded:
+                raise limit.trip()
+            limit.is_checking_servers = False
 
     async def _next_turn(self) -> Ending | None:
         conversation = self._conversation
@@ -132,12 +135,13 @@ class Worker:
             earlier_replies=self._state.replies,
         )
         reporter = Reporter(
-            on_failure=self._on_failure,
+            on_failure=lambda failure: self._stats.retried.update([failure.reason]),
             on_discard=self._discard,
-            on_start_dropped=lambda: backlog.writer.drop_unfinished(name),
-            on_suspected=lambda learnt: backlog.remember(name, learnt),
+            save_start=self._save_start,
+            save_history=lambda learnt: backlog.remember(name, learnt),
         )
-        turn = Turn(self._pool, request, name, history or History(number), history is not None, reporter)
+        is_second_round, history = history is not None, history or History(number)
+        turn = Turn(self._pool, self._state.first_success, request, name, history, is_second_round, reporter)
         try:
             with backlog.checkpoints.watching(turn):
                 try:
@@ -154,10 +158,9 @@ class Worker:
             self._stats.discarded[reason] += tokens
             self._backlog.writer.discard(reason, tokens)
 
-    def _on_failure(self, failure: Failure, sent: InFlight) -> None:
-        self._stats.retried[failure.reason] += 1
-        if self._counts_for_brake and not self._pool.known_good:
-            self._state.first_replies.on_failure(self._failed(failure, sent))
+    async def _save_start(self, start: Unfinished | None) -> None:
+        writer = self._backlog.writer
+        await (writer.keep_unfinished([start]) if start else writer.drop_unfinished(self._pending.conversation_id))
 
     async def _finish(self, ending: Ending) -> None:
         if self._rows[-1].ending != ending:
@@ -183,10 +186,10 @@ class Worker:
         if isinstance(failed, Rejected):
             await self._reject(failed)
         else:
-            self._state.unresolved[self._key] = self._failed(failed.failure, failed.sent)
+            self._state.unresolved[self._key] = failed.record
             backlog.settle()
         if turn.history.strikes and (self._pending.history or not isinstance(failed, Rejected)):
-            # Whoever tries it again gives it all its tries, and does not put it first.
+            # A later run then gives the turn all its tries again, but only after the other prompts.
             await backlog.remember(name, replace(turn.history, strikes={}))
 
     async def _reject(self, failed: TurnFailed) -> None:
@@ -202,8 +205,8 @@ class Worker:
             self._stats.rejected[reason] += 1
             self._log("rejected", failed.failure)
             backlog.settle()
-        elif self._counts_for_brake and not meaning_of(failed.failure).is_free:
-            # The conversation ends later, since the brake may yet withdraw the reject.
+        elif self._counts_for_reject_limit and not meaning_of(failed.failure).is_free:
+            # The conversation ends later, since the reject limit may yet withdraw the reject.
             backlog.set_aside(replace(self._pending, stored=self._rows, is_rejected=True))
         else:
             await self._finish(Ending.TURN_FAILED)
@@ -212,15 +215,6 @@ class Worker:
         self._state.logged[what, failure.reason] += 1
         if self._state.logged[what, failure.reason] <= LOGGED:
             log.warning("%s: %s %s for %s: %.200s", self._key[0], what, self._key[1], failure.reason, failure.detail)
-
-    def _failed(self, failure: Failure, sent: InFlight) -> Failed:
-        without_reply = Failure(failure.reason, failure.detail, status=failure.status)
-        return Failed(
-            conversation_id=self._pending.conversation_id,
-            failure=without_reply,
-            health=sent.server.health,
-            pauses=sent.pauses,
-        )
 
     def _reject_record(self, failed: TurnFailed) -> Reject:
         reply, so_far = failed.failure.completion, failed.sent.progress.text or None

@@ -28,7 +28,7 @@ class Concurrency:
         self._replies = 0  # since the last count
         self._counted_at = 0.0
         self._cap, self._step = math.inf, FIRST_STEP
-        self._refusal: tuple[int, int] | None = None  # the last one, unless a reply has come since
+        self._refusal: tuple[int, int] | None = None  # the last refusal, unless a reply has come since
 
     @property
     def can_grow(self) -> bool:
@@ -55,13 +55,13 @@ class Concurrency:
         self._refusal = None
 
     def on_refusal(self, accepted: int, prompt: int) -> None:
-        """A 429 or 503, with `accepted` earlier requests at the server. Two prompts show that it is full."""
+        """Note a 429 or 503, with `accepted` earlier requests at the server. Two such prompts show a full server."""
         if self._refusal and self._refusal[0] == accepted and self._refusal[1] != prompt:
             self._cap, self._step = max(accepted, 1), FIRST_STEP
         self._refusal = (accepted, prompt)
 
     def relax(self) -> None:
-        """Once a tick, while the server works."""
+        """Raise the cap a little. Call this once a tick while the server makes progress."""
         self._cap += self._step
         self._step = min(2 * self._step, MOST)
 
@@ -82,7 +82,7 @@ class Bottleneck(StrEnum):
 
 
 def bottleneck(load: Load | None, has_queue: bool, is_at_limit: bool, cpu_share: float) -> Bottleneck:
-    """At one moment. `has_queue` is what our own requests show, and `is_at_limit` that no more are allowed."""
+    """Return what holds the speed now. `has_queue`: some of our requests wait. `is_at_limit`: no more are allowed."""
     if load and load.waiting:
         if 0 < load.slots <= load.running:
             return Bottleneck.SLOTS

@@ -1,7 +1,8 @@
-"""Watches one server: it turns what it sees into events for health.py, and runs what each phase calls for.
+"""Watches one server: it admits the server, checks it when it is in doubt, and keeps its timers.
 
-One task ticks. Whatever needs the network is a side job, so that a server which does not answer holds up nothing. A
-phase's job is cancelled when the phase ends, so no stale result is acted on.
+`_serve` is the server's whole life: probe it until it is fit, use it until its period ends, and start again. Beside
+that, `_keep_time` acts once a tick. Whatever needs the network there is a task of its own, so that a server which does
+not answer holds up nothing.
 """
 
 import asyncio
@@ -9,317 +10,227 @@ import logging
 import math
 import time
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
-from pipeline.client.load import Load, LoadReader
-from pipeline.client.probe import advice, model_identity
+from pipeline.client.load import LoadReader
+from pipeline.client.native import STREAM_INTERVAL
+from pipeline.client.probe import advice
 from pipeline.client.probe.advice import Problem
-from pipeline.client.probe.diagnosis import Capabilities, Diagnosis, examine
-from pipeline.client.probe.questions import Asker
-from pipeline.client.request import Request
+from pipeline.client.probe.diagnosis import Diagnosis, examine
 from pipeline.core.clock import now
-from pipeline.core.records import Failure, Phase, Reason
-from pipeline.scheduling.blame import meaning_of
+from pipeline.core.records import Reason
+from pipeline.scheduling import identity_checks
 from pipeline.scheduling.concurrency import bottleneck
-from pipeline.scheduling.confirmation import Confirmer
-from pipeline.scheduling.health import DOUBT_LIMIT, Event
-from pipeline.scheduling.replay import FailedReplay, Replayer
-from pipeline.scheduling.server import InFlight, Preempted, Server
-from pipeline.scheduling.template import TemplateWatch
+from pipeline.scheduling.control import Controls, FailedControl
+from pipeline.scheduling.pool import Pool
+from pipeline.scheduling.server import Period, Preempted, Server
+from pipeline.scheduling.silence import SilenceWatch
 
-if TYPE_CHECKING:
-    from pipeline.scheduling.pool import Pool
-
-TICKS = 120  # in --silence, which makes one a second. The times below are in ticks, and so shrink with --silence.
-TICK_SECONDS = (0.02, 1)
-# Between two probes of a paused server: twice as long as the last one took, within these. A replay costs a reply, so
-# those of an ejected server begin the longest time apart.
+# The ticks between two probes of a paused server are twice as many as the last probe took, within these bounds. A
+# control request costs a reply, so those to an ejected server begin the longest time apart.
 PROBE_PAUSE = (5, 30)
-IDENTITY_EVERY = 10
-COUNT_EVERY = 10  # of the queue, where that costs a request
-OVERTAKES = 2  # a retracted request can be passed over once more before it has filled a chunk
-BLIND_SILENCE = 5  # times --silence, for a server that shows no progress before a reply is whole
+COUNT_EVERY = 10  # ticks between two counts of the queue, where a count costs a request
 log = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, server: Server, pool: "Pool") -> None:
+    def __init__(self, server: Server, pool: Pool) -> None:
         self._server = server
         self._pool = pool
-        self._silence = pool.requirements.silence
-        self._margin = self._silence / (OVERTAKES + 1)
-        self._tick = min(max(self._silence / TICKS, TICK_SECONDS[0]), TICK_SECONDS[1])
-        self._loads = LoadReader(server.connection)
-        self._jobs: dict[str, asyncio.Task[None]] = {}
-        self._culprit: Request | None = None  # the replay that an ejected server failed. It must pass for its return.
-        self._canary_sent_at = self._witness_wanted_since = -math.inf
-        self._cpu_share = 0.0  # of this process, in the last tick
-        self._told: object = None  # the trouble that was last logged
-        self._last_capabilities: Capabilities | None = None
-        self.confirmer = Confirmer(server, self.report, pool.notify)
-        self.template = TemplateWatch(self._asker(), self._tick, self._on_template_change)
+        self._silence = SilenceWatch(server, pool.serving)
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._failed_control: FailedControl | None = None  # the server must pass this request before it is admitted
+        self._cpu_share = 0.0  # of this process, during the last tick
+        self._told: object = None  # the trouble that the user was last told of
 
-    def report(self, event: Event | None) -> None:
-        if event and self._server.health.on(event):
-            self._enter_phase()
-            self._pool.dispatch()
+    def start(self) -> None:
+        self._server.spawn(self._serve())
+        self._server.spawn(self._keep_time())
 
-    async def recheck_identity(self) -> None:
-        """Returns once it is known whether the server has changed or gone down."""
-        is_answered = self.confirmer.ask()
-        self._check_identity()
-        await self._pool.until(is_answered)
+    async def _serve(self) -> None:
+        while True:
+            period = await self._wait_until_fit()
+            while await self._wait_for_doubt(period):
+                await self._check_while_needed(period)
 
-    def _check_identity(self) -> None:
-        if capabilities := self._last_capabilities:
-            self._start_unless_running("identity", lambda: self.confirmer.check(capabilities))
+    # Admitting the server
 
-    def on_lost_connection(self, sent: InFlight) -> None:
-        """The server may have been restarted, with another template."""
-        self.confirmer.on_lost_connection(sent)
-        self.template.on_lost_connection()
+    async def _wait_until_fit(self) -> Period:
+        shortest, longest = (ticks * self._server.tick for ticks in PROBE_PAUSE)
+        while True:
+            started = now()
+            if period := await self._admit():
+                return period
+            took = now() - started
+            await asyncio.sleep(min(max(longest - took if self._failed_control else 2 * took, shortest), longest))
 
-    def on_result(self, sent: InFlight, failure: Failure | None) -> None:
-        is_reply = failure is None or (sent.has_begun and not meaning_of(failure).interrupts)
-        event = self._server.health.weigh(failure is None, is_reply, sent.sent_at)
-        if event != Event.GOOD_REPLY or sent.sent_at >= self._witness_wanted_since:  # else a turn still needs the check
-            self.report(event)
+    async def _admit(self) -> Period | None:
+        """Probe the server, and begin a period if it is fit. Otherwise tell the user what is wrong."""
+        server, requirements = self._server, self._pool.requirements
+        server.is_being_probed = True
+        diagnosis = await self._probe()
+        period = Period(diagnosis.capabilities) if diagnosis.capabilities else None
+        if (
+            period
+            and self._failed_control
+            and (failed := await self._controls(period).send(self._failed_control.request))
+        ):
+            describe = advice.of_failure if failed.failure.reason == Reason.BUSY else advice.of_failed_replay
+            diagnosis, period = diagnosis.with_finding(describe(failed.failure)), None
+        if requirements is not self._pool.requirements or (period and period.has_ended):
+            return await self._admit()  # the job has come to need tools, or the server has changed meanwhile
+        server.diagnosis, server.is_being_probed = diagnosis, False
+        if period:
+            self._failed_control, self._silence.loads = None, LoadReader(server.connection)
+            server.begin(period)
+            _say_it_is_well(diagnosis, period)
+        self._tell_trouble()
+        self._pool.dispatch()
+        return period
 
-    def seek_witness(self, since: float = -math.inf) -> None:
-        """See that a prompt of the job is answered after `since`. If none is on its way, a check replays one."""
+    async def _probe(self) -> Diagnosis:
         server = self._server
-        self._witness_wanted_since = since = max(since, self._witness_wanted_since)
-        if max(server.good_sent_at, server.newest_sent_at) < since and self._pool.known_good:
-            self.report(Event.DOUBTED)
+        diagnosis = await examine(server.connection, self._pool.requirements, is_quiet=server.diagnosis is not None)
+        if diagnosis.capabilities and (finding := await self._pool.hooks.admit(diagnosis)):
+            return diagnosis.with_finding(finding)
+        return diagnosis
 
-    async def run(self) -> None:
-        self._enter_phase()
+    def _tell_trouble(self) -> None:
+        """Log the server's trouble once, and again only if it changes."""
+        server = self._server
+        trouble = server.is_silent if server.period else server.diagnosis and server.diagnosis.problems
+        if trouble != self._told:
+            self._told = trouble
+            self._pool.tell_trouble(server)
+
+    # Checking a server that fails prompts
+
+    async def _wait_for_doubt(self, period: Period) -> bool:
+        """Wait until the server needs a check, and return True. Return False once the period has ended."""
+        server = self._server
+
+        def needs_evidence() -> bool:
+            """A failed request waits for a later good reply, and no request that is on its way can bring that."""
+            oldest = next(iter(period.awaiting_evidence), None)
+            return oldest is not None and max(period.good_sent_at, server.newest_sent_at) < oldest.ended_at
+
+        await self._pool.until(
+            lambda: period.has_ended or server.is_in_doubt or (server.is_serving and needs_evidence())
+        )
+        return not period.has_ended
+
+    async def _check_while_needed(self, period: Period) -> None:
+        """Check the server, and stop early if the job's own replies make the check needless."""
+        check = self._server.spawn(self._check(period))
+        check.add_done_callback(lambda _: self._pool.dispatch())
+        await self._pool.until(
+            lambda: check.done() or period.has_ended or not (period.health.is_in_doubt or period.awaiting_evidence)
+        )
+        check.cancel()
+        await self._pool.until(lambda: period.has_ended, self._server.tick)  # a full server refuses each check at once
+
+    async def _check(self, period: Period) -> None:
+        """Find out whether the server or the prompts are to blame, and end the period if it is the server."""
+        requests, is_in_doubt = self._pool.known_good.take(), period.health.is_in_doubt
+        if is_in_doubt:
+            self._move_queue(period)
+            if not await self._passes_probe():
+                self._server.end(period)
+                return
+        else:  # the evidence need only be as long as the failed requests, of which an isolation run asks for little
+            tokens = max([STREAM_INTERVAL, *(sent.request.max_tokens for sent in period.awaiting_evidence)])
+            requests = [replace(request, max_tokens=min(request.max_tokens, tokens)) for request in requests]
+        if (failed := await self._controls(period).find_fault(requests)) and not period.has_ended:
+            self._failed_control = failed
+            self._server.end(period)
+        elif is_in_doubt:
+            period.health.on_passed_check()
+            if not requests:
+                self._start_unless_running("recheck", lambda: self._check_again_once_possible(period))
+
+    async def _check_again_once_possible(self, period: Period) -> None:
+        """No prompt had worked yet, so the server was only probed. Check it fully if another server succeeds first."""
+        await self._pool.until(lambda: self._pool.known_good or period.has_ended)
+        if period.good_sent_at == -math.inf:
+            period.health.demand_check()
+
+    async def _passes_probe(self) -> bool:
+        """A full queue or a lost connection does not count against a server that is seen to work meanwhile."""
+        server, started = self._server, now()
+        diagnosis = await self._probe()
+        is_alive = server.begun_sent_at > started or server.has_request_from_before(started)
+        return not diagnosis.findings or (
+            is_alive and (diagnosis.has(Problem.NO_SERVER) or diagnosis.has(Problem.BUSY))
+        )
+
+    def _move_queue(self, period: Period) -> None:
+        """Move the requests that a server with only bad replies has not begun to a better server, if there is one."""
+        if period.health.makes_only_bad_replies and not all(other.is_in_doubt for other in self._pool.serving()):
+            for sent in self._server.requests:
+                if sent.streams and not sent.has_begun:
+                    sent.interrupt(Preempted(Reason.ABORTED))
+
+    def _controls(self, period: Period) -> Controls:
+        return Controls(self._server, period, self._pool.hooks.on_discard)
+
+    # Once a tick
+
+    async def _keep_time(self) -> None:
         while True:
             before, cpu_before = now(), time.process_time()
-            await asyncio.sleep(self._tick)
-            if now() - before < self._margin:  # otherwise this process was suspended, and has data to read first
+            await asyncio.sleep(self._server.tick)
+            if (
+                now() - before < self._silence.margin
+            ):  # otherwise this process was suspended, and has data to read first
                 self._cpu_share = (time.process_time() - cpu_before) / (now() - before)
                 self._on_tick()
             self._pool.dispatch()  # caps and budgets change with time
 
     def _on_tick(self) -> None:
         server = self._server
-        is_identity_due = server.requests and now() - self.confirmer.checked_at >= IDENTITY_EVERY * self._tick
-        if is_identity_due or server.unconfirmed or self.confirmer.is_wanted:
-            self._check_identity()
-        self._watch_silence()
-        self.seek_witness()
-        if server.quiet_for < self._margin:
+        identity_checks.check_growing_replies(server)
+        self._silence.on_tick()
+        self._tell_trouble()
+        if server.template.is_due:
+            self._start_unless_running("template", server.template.check)
+        if self._silence.quiet_for < self._silence.margin:
             server.concurrency.relax()
         if server.capabilities and server.requests:
-            self._start_unless_running("load", self._read_load)
-            self._count_queue(server.capabilities)
-        if self.template.is_due:
-            self._start_unless_running("template", self.template.check)
+            self._start_unless_running("load", self._silence.read_load)
+            self._count_running(server.capabilities.client.route.streams)
 
     def _start_unless_running(self, name: str, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        if name not in self._jobs or self._jobs[name].done():
-            self._jobs[name] = self._pool.hooks.spawn(job())
+        if name not in self._tasks or self._tasks[name].done():
+            self._tasks[name] = self._server.spawn(job())
 
-    # Phases
-
-    def _enter_phase(self) -> None:
-        if (job := self._jobs.pop("phase", None)) and job is not asyncio.current_task():
-            job.cancel()
-        phase = self._server.health.phase
-        if phase == Phase.PROBING:
-            self._server.diagnosis = None
-            self._start_unless_running("phase", self._bring_back)
-        elif phase in (Phase.PAUSED, Phase.EJECTED):
-            self._start_unless_running("phase", self._keep_trying)
-        elif phase == Phase.CHECKING:
-            self._start_unless_running("phase", self._check)
-        self._tell_trouble()
-
-    def _tell_trouble(self) -> None:
-        server = self._server
-        trouble = server.diagnosis.problems if server.diagnosis and server.diagnosis.findings else server.health.phase
-        if trouble != self._told:
-            self._told = trouble
-            self._pool.tell_trouble(server)
-
-    async def _keep_trying(self) -> None:
-        took = 0.0
-        while not self._server.health.is_working:
-            shortest, longest = (ticks * self._tick for ticks in PROBE_PAUSE)
-            await asyncio.sleep(min(max(longest - took if self._culprit else 2 * took, shortest), longest))
-            started = now()
-            await self._bring_back()
-            took = now() - started
-
-    async def _bring_back(self) -> None:
-        diagnosis = await self._probe()
-        if self._culprit and diagnosis.capabilities:
-            diagnosis = _after_replay(diagnosis, await self._replayer(diagnosis.capabilities).replay(self._culprit))
-        if diagnosis.capabilities:
-            self._culprit = None
-            self.template.on_admitted(diagnosis.capabilities)
-            self._server.concurrency.on_return()
-            self._loads = LoadReader(self._server.connection)
-            self._say_it_is_well(diagnosis, diagnosis.capabilities)
-        self._conclude(diagnosis)
-
-    async def _check(self) -> None:
-        """Find who owns the recent failures: the server, or the prompts."""
-        server, failed = self._server, None
-        if server.health.makes_only_bad_replies:
-            self._move_queue()
-        started, diagnosis = now(), await self._probe()
-        if diagnosis.capabilities:
-            replayer = self._replayer(diagnosis.capabilities)
-            find = replayer.find_fault if server.health.doubt >= DOUBT_LIMIT else replayer.find_witness
-            diagnosis = _after_replay(diagnosis, failed := await find(self._pool.known_good))
-        if failed:
-            await self.recheck_identity()  # if the server has only gone down, that ends this check
-        is_alive = server.begun_sent_at > started or server.has_request_from_before(started)
-        if is_alive and (diagnosis.has(Problem.NO_SERVER) or diagnosis.has(Problem.BUSY)):
-            self.report(Event.PASSED)  # a full queue or a lost connection says nothing against a server that works
-            return
-        self._culprit = failed.request if failed and diagnosis.has(Problem.FAILS_THE_JOB) else None
-        self._conclude(diagnosis)
-
-    def _move_queue(self) -> None:
-        """What the server has not begun goes to a better one, if there is one."""
-        if any(other.health.phase == Phase.SERVING for other in self._pool.servers):
-            for sent in self._server.requests:
-                if sent.streams and not sent.has_begun:
-                    sent.interrupt(Preempted(Reason.ABORTED))
-
-    def _replayer(self, capabilities: Capabilities) -> Replayer:
-        return Replayer(self._server, capabilities, self._pool.hooks.on_discard)
-
-    def _conclude(self, diagnosis: Diagnosis) -> None:
-        self._server.diagnosis = diagnosis
-        self._last_capabilities = diagnosis.capabilities or self._last_capabilities
-        failed = Event.FAILED_REPLAY if self._culprit else Event.FAILED_PROBE
-        self.report(Event.PASSED if diagnosis.capabilities else failed)
-        self._tell_trouble()
-        self._pool.notify()
-
-    async def _probe(self) -> Diagnosis:
-        server, requirements = self._server, self._pool.requirements
-        diagnosis = await examine(server.connection, requirements, is_quiet=self._last_capabilities is not None)
-        if diagnosis.capabilities and (finding := await self._pool.hooks.admit(diagnosis)):
-            return diagnosis.with_finding(finding)
-        return diagnosis if requirements is self._pool.requirements else await self._probe()
-
-    def _say_it_is_well(self, diagnosis: Diagnosis, capabilities: Capabilities) -> None:
-        client = capabilities.client
-        how = f"token ids from {client.route.name}, {'streamed' if client.route.streams else 'in whole replies'}"
-        log.info("%s is well: %s, %s.", diagnosis.url, client.model, how)
-        for warning in diagnosis.warnings:
-            log.warning("%s %s", diagnosis.url, warning)
-
-    def _on_template_change(self, since_ms: int) -> None:
-        self._pool.template_changes.setdefault(self._server.url, since_ms)
-        for sent in self._server.requests:
-            sent.interrupt(Failure(Reason.OTHER_MODEL, "the server's chat template has changed"))
-        self.report(Event.CHANGED)
-        self._pool.notify()
-
-    def _asker(self) -> Asker:
-        return Asker(self._server.connection, self._pool.requirements)
-
-    # Silence
-
-    def _watch_silence(self) -> None:
-        server = self._server
-        oldest = next(iter(server.requests), None)
-        is_blind = oldest and not oldest.streams and not self._loads.last
-        if now() - server.heard_at < self._margin:
-            self.report(Event.HEARD)
-        elif server.quiet_for >= self._silence * (BLIND_SILENCE if is_blind else 1):
-            self.report(Event.FELL_SILENT)
-            self._move_work()
-        silent = [sent for sent in server.requests if sent.streams and now() - sent.heard_at >= self._margin]
-        for sent in silent:
-            self._resend_if_lost(sent)
-        # A canary is needed where no request on its way can show anything.
-        last_sent_at = max(server.newest_sent_at, server.begun_sent_at, self._canary_sent_at)
-        may_be_overtaken_from = min((sent.silent_since + self._margin for sent in silent), default=math.inf)
-        is_in_doubt = silent or server.quiet_for >= self._margin or server.health.phase == Phase.SILENT
-        if last_sent_at < may_be_overtaken_from <= now() or (is_in_doubt and now() - last_sent_at >= self._margin):
-            self._canary_sent_at = now()
-            self._pool.hooks.spawn(self._send_canary())
-
-    def _move_work(self) -> None:
-        """A cancelled request loses its place in the queue, so it is cancelled only for a place at another server."""
-        requests, others = list(self._server.requests), self._pool.serving()
-        # A server that falls silent in mid-reply hangs. One that has begun nothing may only have a long queue.
-        if not others or not any(sent.has_begun for sent in requests):
-            requests = requests[::-1][: sum(max(other.limit - len(other.requests), 0) for other in others)]
-        for sent in requests:
-            sent.interrupt(Preempted(Reason.SILENT))
-
-    def _resend_if_lost(self, sent: InFlight) -> None:
-        """A queued or retracted request is silent too. It is lost once the server begins requests sent well after."""
-        if sent.overtakes < OVERTAKES:
-            if self._server.begun_sent_at >= sent.silent_since + self._margin:
-                sent.overtakes, sent.overtaken_at = sent.overtakes + 1, now()
-        elif now() - sent.silent_since >= self._margin:
-            sent.interrupt(Failure(Reason.SILENT, "the server passed the request over for later ones"))
-
-    async def _send_canary(self) -> None:
-        """A request for one token. Its reply shows that the server works, and has begun all that was sent before."""
-        sent_at = now()
-        if capabilities := self._last_capabilities:
-            with suppress(Failure):
-                await self._asker().one_token(capabilities.client, model_identity.template_request())
-                self._server.on_begun(sent_at)
-
-    # Concurrency
-
-    async def _read_load(self) -> None:
-        server, before = self._server, self._loads.last
-        after, oldest = await self._loads.read(), next(iter(server.requests), None)
-        is_silent = server.health.phase == Phase.SILENT  # which only a token ends
-        if before and after and oldest and not is_silent and _shows_progress(before, after, oldest.streams):
-            server.heard_at = now()
-
-    def _count_queue(self, capabilities: Capabilities) -> None:
-        """How many of our requests run: the streams show it, or else the load does, or else a canary."""
-        server, load = self._server, self._loads.last
-        if capabilities.client.route.streams:
+    def _count_running(self, streams: bool) -> None:
+        """Count how many of our requests the server is running: by their streams, or its load, or else a canary."""
+        server, load = self._server, self._silence.loads.last
+        if streams:
             self._on_count(sum(sent.has_begun for sent in server.requests))
         elif load:
             self._on_count(min(load.running, len(server.requests)))
         elif not server.concurrency.is_fixed and len(server.requests) >= 0.9 * server.limit:
             self._start_unless_running("count", self._count_by_canary)
 
-    def _on_count(self, running: int) -> None:
-        server, in_flight = self._server, len(self._server.requests)
-        is_at_limit = in_flight >= server.limit and not server.concurrency.can_grow
-        self._pool.hooks.on_bottleneck(bottleneck(self._loads.last, running < in_flight, is_at_limit, self._cpu_share))
-        server.concurrency.on_count(in_flight, running, now())
-
     async def _count_by_canary(self) -> None:
         server, limit = self._server, self._server.limit
-        await self._send_canary()
-        self._on_count(server.sent_until(server.begun_sent_at))
+        await self._silence.send_canary()
+        self._on_count(sum(sent.sent_at <= server.begun_sent_at for sent in server.requests))
         if server.limit < 1.1 * limit:
-            await asyncio.sleep(COUNT_EVERY * self._tick)
+            await asyncio.sleep(COUNT_EVERY * server.tick)
+
+    def _on_count(self, running: int) -> None:
+        server, in_flight, load = self._server, len(self._server.requests), self._silence.loads.last
+        is_at_limit = in_flight >= server.limit and not server.concurrency.can_grow
+        self._pool.hooks.on_bottleneck(bottleneck(load, running < in_flight, is_at_limit, self._cpu_share))
+        server.concurrency.on_count(in_flight, running, now())
 
 
-def _shows_progress(before: Load, after: Load, streams: bool) -> bool:
-    """Return whether two readings of the load explain why a server sends us nothing although it works.
-
-    A rise in the running requests shows nothing, because a hung server may still admit ours. A streamed request is
-    silent for a good reason only while it waits, so the server must then report a queue.
-    """
-    has_moved = after.running < before.running or (
-        after.running == before.running and after.used_tokens != before.used_tokens
-    )
-    return has_moved and (after.waiting > 0 or not streams)
-
-
-def _after_replay(diagnosis: Diagnosis, failed: FailedReplay | None) -> Diagnosis:
-    if not failed:
-        return diagnosis
-    describe = advice.of_failure if failed.failure.reason == Reason.BUSY else advice.of_failed_replay
-    return diagnosis.with_finding(describe(failed.failure))
+def _say_it_is_well(diagnosis: Diagnosis, period: Period) -> None:
+    client = period.capabilities.client
+    how = f"token ids from {client.route.name}, {'streamed' if client.route.streams else 'in whole replies'}"
+    log.info("%s is well: %s, %s.", diagnosis.url, client.model, how)
+    for warning in diagnosis.warnings:
+        log.warning("%s %s", diagnosis.url, warning)

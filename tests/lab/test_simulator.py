@@ -1,6 +1,5 @@
 """A few of the seeds that scripts/simulate.py plays, and that the simulator itself can be trusted."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -12,9 +11,8 @@ from lab.simulator.scenario import Fault, Scenario
 from lab.standin.engine import KIMI
 from pipeline.core.conversation import Conversation
 from pipeline.run.backlog import Backlog
-from pipeline.scheduling.health import TRANSITIONS
 from pipeline.store import journal, schema
-from support import ROOT, questions
+from support import questions
 
 SEEDS = (0, 4, 5, 13, 1154, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (9, 1438, 1586)))
 
@@ -91,7 +89,7 @@ def test_a_run_that_keeps_using_a_server_with_only_bad_replies_breaks_an_invaria
 
 
 def test_a_hang_that_the_run_does_not_tell_of_breaks_an_invariant(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.scheduling.monitor._shows_progress", lambda before, after, _: before != after)
+    monkeypatch.setattr("pipeline.scheduling.silence._shows_progress", lambda before, after, _: before != after)
     with pytest.raises(AssertionError, match="the run has not said so"):
         play(small_job(has_loads=True, faults=[Fault(5, 200, "streams nothing", 0)]), tmp_path)
 
@@ -104,9 +102,3 @@ def test_the_kimi_shaped_server_has_the_published_throughput(simulate, batch, pu
     project.at(21, project.simulation.kill)
     project.run("--concurrency", batch, code=-9)
     assert (tokens[1] - tokens[0]) / 10 == pytest.approx(published, rel=0.03)
-
-
-def test_the_manuals_diagram_is_the_transition_table():
-    drawn = re.findall(r"^ +(\w+) --> (\w+): (.+)$", (ROOT / "docs/recovery.md").read_text(), re.M)
-    edges = {(before, event): after for before, after, events in drawn for event in events.split(", ")}
-    assert edges == TRANSITIONS

@@ -2,13 +2,15 @@
 
 import zlib
 from collections import Counter
+from itertools import groupby
 
 import pytest
 from simulated import SLOW
 
 from lab.simulator.network import SimulatedServer
 from lab.standin.engine import Hardware
-from pipeline.scheduling.health import Event, Health
+from pipeline.scheduling.health import Health
+from pipeline.store.heartbeat import read_beats
 from support import asked, dialogues, last_text, number_of, on_prompts, questions
 
 pytestmark = pytest.mark.simulated
@@ -39,14 +41,24 @@ def test_a_server_that_turns_bad_is_ejected_within_seconds(project, server):
     assert_nothing_lost(project, server, 100)
 
 
+def test_the_heartbeat_shows_each_phase_of_a_server_that_turns_bad_and_is_mended(project, server):
+    server.mean_tokens, server.spread = 200, 0.1
+    server.faults_of = on_prompts(lambda number: 15 < project.simulation.now < 100, "gibberish")
+    phases = project.sample(
+        range(1, 160, 2), lambda: [s.phase for beat in read_beats(project.out) for s in beat.servers]
+    )
+    project.prompts(questions(60)).run("--concurrency", 8)
+    in_order = [phase for phase, _ in groupby(phase for sample in phases for phase in sample)]
+    assert in_order[in_order.index("serving") :] == ["serving", "checking", "probing", "ejected", "serving"]
+
+
 def test_a_good_reply_from_before_a_fault_brings_the_server_no_new_work():
     health = Health()
-    health.on(Event.PASSED)
     for sent_at in range(10, 18):
-        health.on(health.weigh(is_good=False, is_reply=True, sent_at=sent_at))
-    health.weigh(is_good=True, is_reply=True, sent_at=5)
+        health.on_failure(sent_at, is_bad_reply=True)
+    health.on_good_reply(sent_at=5)
     assert health.makes_only_bad_replies
-    health.weigh(is_good=True, is_reply=True, sent_at=20)
+    health.on_good_reply(sent_at=20)
     assert not health.makes_only_bad_replies
 
 
@@ -60,7 +72,7 @@ def test_the_queue_leaves_a_server_that_makes_only_bad_replies(simulate):
     project.assert_complete(40)
 
 
-def test_a_server_that_goes_down_during_a_replay_is_not_said_to_fail_it(project, server):
+def test_a_server_that_goes_down_during_a_control_request_is_not_said_to_fail_it(project, server):
     def faults_of(body):
         if server.crashes or number_of(body) is None or len(asked(server)) <= 8:
             return ()
@@ -90,7 +102,7 @@ def test_a_server_that_fails_half_of_the_prompts_stays_out_until_the_prompt_that
 
 
 @pytest.mark.slow
-def test_an_ejected_server_gets_two_replays_a_minute_however_long_one_takes(project, server):
+def test_an_ejected_server_gets_two_control_requests_a_minute_however_long_one_takes(project, server):
     server.mean_tokens, server.spread, server.fault_at = 1500, 0, 200
     server.faults_of = on_prompts(lambda number: 100 < project.simulation.now < 1000, "gibberish")
     requests = project.sample([390, 990], lambda: len(asked(server)))
@@ -99,7 +111,7 @@ def test_an_ejected_server_gets_two_replays_a_minute_however_long_one_takes(proj
 
 
 @pytest.mark.slow
-def test_a_mended_server_is_back_before_a_long_replay_would_have_ended(project, server):
+def test_a_mended_server_is_back_before_a_long_control_request_would_have_ended(project, server):
     server.mean_tokens, server.spread = 6000, 0
     server.faults_of = on_prompts(lambda number: 100 < project.simulation.now < 700, "gibberish")
     running = project.sample([690, 790], lambda: len(server.engine.running))
@@ -108,17 +120,17 @@ def test_a_mended_server_is_back_before_a_long_replay_would_have_ended(project, 
 
 
 @pytest.mark.parametrize("slow", [0, 1])
-def test_the_last_reject_of_a_job_waits_only_for_the_quicker_of_two_replays(project, server, slow):
+def test_the_last_reject_of_a_job_waits_only_for_the_quicker_of_two_control_requests(project, server, slow):
     def faults_of(body):
-        is_slow_replay = number_of(body) == slow and asked(server).count(last_text(body)) > 1
-        return ["400"] if number_of(body) == 2 else ["lost"] * is_slow_replay
+        is_slow_control = number_of(body) == slow and asked(server).count(last_text(body)) > 1
+        return ["400"] if number_of(body) == 2 else ["lost"] * is_slow_control
 
     server.faults_of = faults_of
     project.prompts(questions(3)).run()
     assert (project.status()["rejected"], project.seconds < 30) == (1, True)
 
 
-def test_when_half_of_the_prompts_fail_the_brake_stops_the_run_and_they_stay_pending(project, server):
+def test_when_half_of_the_prompts_fail_the_reject_limit_stops_the_run_and_they_stay_pending(project, server):
     server.faults_of = on_prompts(lambda number: number % 2, "skips_thinking")
     said = project.prompts(questions(200)).run("--concurrency", 8, code=1).err
     assert "more than 25%" in said
@@ -127,7 +139,7 @@ def test_when_half_of_the_prompts_fail_the_brake_stops_the_run_and_they_stay_pen
     assert_nothing_lost(project, server, 200)
 
 
-def test_conversations_that_trip_the_brake_at_a_later_turn_stay_pending(project, server):
+def test_conversations_that_trip_the_reject_limit_at_a_later_turn_stay_pending(project, server):
     server.faults_of = lambda body: {"thinks_long"} if last_text(body).endswith(".1") and number_of(body) % 2 else ()
     project.configure(on_truncation="drop", max_tokens=200).prompts(dialogues(60)).run("--concurrency", 4, code=1)
     assert project.status()["endings"].keys() == {"complete"}
@@ -165,20 +177,20 @@ def test_a_fault_that_passes_before_it_is_noticed_costs_no_prompt(project, serve
     project.assert_complete(8)
 
 
-def test_rejects_from_the_burst_that_trips_the_brake_are_withdrawn(project, server):
+def test_rejects_from_the_burst_that_trips_the_reject_limit_are_withdrawn(project, server):
     server.faults_of = on_prompts(lambda number: number % 3 == 0, "thinks_long")
     project.configure(on_truncation="drop", max_tokens=200).prompts(questions(200))
     assert "Raise --max-tokens" in project.run("--concurrency", 8, code=1).err
     assert project.status()["rejected"] == 0
 
 
-def test_prompts_that_cost_no_generation_do_not_trip_the_brake(project, server):
+def test_prompts_that_cost_no_generation_do_not_trip_the_reject_limit(project, server):
     server.context = 200
     project.prompts([*({"prompt": f"{number} {'long ' * 50}"} for number in range(100)), *questions(20)]).run()
     assert (project.status()["done"], project.status()["reasons"]) == (20, {"prompt_too_long": 100})
 
 
-def test_retrying_only_rejects_does_not_trip_the_brake(project, server):
+def test_retrying_only_rejects_does_not_trip_the_reject_limit(project, server):
     server.faults_of = on_prompts(lambda number: number < 30, "loop")
     project.configure(attempts=1).prompts(questions(40)).run("--max-reject-rate", 1)
     project.run("--retry-rejected")
@@ -202,7 +214,7 @@ def test_a_healthy_job_with_5_percent_of_bad_prompts_finishes_and_says_so_first(
 def test_a_server_that_fails_fast_beside_a_healthy_one_loses_no_prompt(simulate, fault, share):
     faults_of = on_prompts(lambda number: number % share == 0, fault)
     bad, good = SimulatedServer(SLOW, faults_of=faults_of), SimulatedServer(SLOW)
-    total = 160 * share  # a check replays three prompts, so a fault of only some may take several checks
+    total = 160 * share  # a check sends three prompts, so a fault of only some may take several checks
     project = simulate(bad, good).prompts(questions(total))
     assert f"Paused. {bad.url} passes the probe" in project.run("--concurrency", 8).err
     project.assert_complete(total)

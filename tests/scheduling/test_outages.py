@@ -137,6 +137,33 @@ def test_a_server_that_comes_back_with_another_template_gets_no_work(project, se
     assert "the chat template or the tokenizer differs" in said
 
 
+def test_a_partial_reply_that_breaks_a_rule_is_not_continued(project, server):
+    """The stream breaks before the rules have first read the growing reply."""
+    server.mean_tokens, server.spread = 400, 0
+    server.faults_of = on_prompts(lambda number: len(asked(server)) == 1, "zeros", "stream_error")
+    project.prompts(questions(1)).run()
+    assert not any(body["continued"] for body in server.bodies)
+    assert project.status()["tokens_discarded"]["server_error"] > 64
+
+
+def test_a_row_names_each_server_that_generated_a_part_of_it(simulate):
+    """The stream breaks, and the reply ends elsewhere, before growing replies are first saved."""
+    breaking, well = (SimulatedServer(Hardware(speed=100), mean_tokens=400, spread=0) for _ in range(2))
+    breaking.faults_of = on_prompts(lambda number: True, "stream_ends")
+    project = simulate(breaking, well).prompts(questions(4))
+    project.run()
+    continued = [row for row in project.rows() if breaking.url in (row["continued_from"] or "")]
+    assert len(continued) == len(asked(breaking)) > 0
+
+
+def test_wait_does_not_end_while_a_server_that_was_down_is_answering_the_probe(project, server):
+    server.restart_seconds = 40
+    project.at(5, server.crash)
+    project.during(6, 100, server, "hang")
+    project.prompts(questions(40)).run("--concurrency", 4, "--wait", 60)
+    project.assert_complete(40)
+
+
 def test_wait_covers_a_server_that_has_not_started(project, server):
     project.at(0, server.crash)
     assert "Nothing was generated" in project.prompts(questions(3)).run(code=3).err
@@ -238,7 +265,7 @@ def test_a_suspect_is_still_one_after_a_stop(project, server):
     assert (server.crashes, project.status()["reasons"]) == (3, {"crashes_server": 1})
 
 
-def test_a_crash_is_blamed_once_another_prompt_gets_as_far_as_the_trial_asked(project, server):
+def test_a_crash_is_blamed_once_another_prompt_gets_as_far_as_the_isolation_run_asked(project, server):
     server.faults_of, server.restart_seconds = on_prompts(lambda number: number == 7, "crash"), 20
     server.mean_tokens, server.spread = 2000, 0
     project.prompts(questions(8)).run()

@@ -77,6 +77,16 @@ def test_another_server_generates_the_quarantined_rows_again_in_the_same_run(sim
     assert_complete_in_the_first_template(project, 120)
 
 
+def test_the_rows_of_another_rank_stay_although_its_server_has_the_same_url(project, server, monkeypatch):
+    """The clock stands still, so every row was made since the last good check."""
+    monkeypatch.setattr("time.time_ns", lambda: 1_800_000_000 * 10**9)
+    project.prompts(questions(20)).run("--rank", 0, "--world-size", 2)
+    of_rank_0 = {row["id"] for row in project.rows()}
+    project.at(project.simulation.now + 6, change_template(server))
+    project.run("--rank", 1, "--world-size", 2, "--concurrency", 2, "--wait", 0, code=3)
+    assert {row["id"] for row in project.rows()} == of_rank_0 != set()
+
+
 @pytest.mark.parametrize("fault", ["down", "hang"])
 def test_a_server_that_does_not_answer_the_last_check_costs_no_row(project, server, fault):
     def fail_the_last_check(body):

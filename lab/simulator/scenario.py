@@ -199,7 +199,9 @@ class Stage:
             server.crash()
         server.faults = ROUTES[self._scenario.route][0] | (kinds & {"no_parser", "429"})
         server.faults |= {"hang"} if kinds & set(HANGS) else set()
-        server.reports_all_as_running = "streams nothing" in kinds
+        # The running count of a hung server never falls, so it stays raised until every overlapping hang has ended.
+        stays_raised = server.reports_all_as_running and "hang" in server.faults
+        server.reports_all_as_running = "streams nothing" in kinds or stays_raised
         server.idle_timeout = 60 if "proxy" in kinds else None
         server.model_path = "models/other" if "other model" in kinds else "models/stand-in"
         server.mean_tokens = self._scenario.mean_tokens + 50 * ("other model" in kinds)  # so that its replies differ

@@ -26,10 +26,7 @@ from pipeline.store.gate import Bar, Barred, Gate
 EXAMPLES = 3  # matches that are kept for each file of `exclude`
 _UNTOUCHED = 1 << 63  # This is added to the key of a prompt that was never sent, so that it sorts after the others.
 _NOT_A_REQUEST = 0
-_SKIPPED = {
-    Barred.ERASED: "it was erased with `remove`",
-    Barred.SECRET: "it seems to hold a key or a password, which --keep-secrets would allow",
-}
+_HOLDS_SECRET = "it seems to hold a key or a password, which --keep-secrets would allow"
 
 
 def read_prompts(dataset: Dataset, census: Census, files: dict[str, int] | None) -> Iterator[tuple[str, Reading]]:
@@ -58,6 +55,11 @@ class Sample:
         self._census = census
         self._touched = touched
         self._gate = gate
+        # Most rows of a large source cannot be in the sample, so they are not searched for secrets. They are still
+        # compared with the evaluation sets and the erased prompts, since the log says how many rows match those.
+        has_more_to_count = gate.exclusions or gate.removed.prompts
+        self._gate_for_the_rest = replace(gate, keep_secrets=True) if has_more_to_count else None
+        self._with_secrets: list[tuple[int, str]] = []  # the key and the place of each such prompt
         self.barred: set[str] = set()  # the prompts that are excluded or hold a secret
         self._every = array("Q")  # the key of each prompt
         self._prefixes = array("q")  # for each logged request, a hash of every start that is shorter than the request
@@ -71,12 +73,8 @@ class Sample:
         """Yield the plan's lines."""
         with tempfile.TemporaryFile(dir=scratch) as candidates:
             for place, reading in readings:
-                prompt = reading.prompt
                 request = self._note_prefixes(reading) if reading.may_be_request else _NOT_A_REQUEST
-                if bar := self._gate.bars_prompt(self._dataset.name, prompt, prompt.id in self._touched):
-                    self._count_barred(place, prompt, bar)
-                else:
-                    self._consider(reading, request, candidates)
+                self._consider(place, reading.prompt, request, candidates)
             for offset in self._chosen():
                 candidates.seek(offset)
                 yield candidates.readline()
@@ -92,10 +90,12 @@ class Sample:
             digest = hash((digest, turn.role, turn.text, tuple((call.name, call.arguments) for call in turn.calls)))
         return digest
 
-    def _count_barred(self, place: str, prompt: Prompt, bar: Bar) -> None:
+    def _count_barred(self, place: str, key: int, prompt: Prompt, bar: Bar) -> None:
         census = self._census
-        if bar.reason in _SKIPPED:
-            census.mark(census.skipped, _SKIPPED[bar.reason], place)
+        if bar.reason == Barred.SECRET:
+            self._with_secrets.append((key, place))
+        elif bar.reason == Barred.ERASED:
+            census.mark(census.skipped, "it was erased with `remove`", place)
         elif prompt.id not in self.barred:
             census.excluded[bar.source] += 1
             if bar.overlap and len(examples := census.examples.setdefault(bar.source, [])) < EXAMPLES:
@@ -103,18 +103,22 @@ class Sample:
                 examples.append(f'{both} share "{bar.overlap.words}"')
         self.barred.add(prompt.id)
 
-    def _consider(self, reading: Reading, request: int, candidates: BinaryIO) -> None:
-        """Write the prompt to the scratch file, unless its key is already too high for the sample."""
-        key = sampling_key(self._dataset.seed, reading.prompt.id)
-        if reading.prompt.id not in self._touched:
-            key += _UNTOUCHED
+    def _consider(self, place: str, prompt: Prompt, request: int, candidates: BinaryIO) -> None:
+        """Write the prompt to the scratch file, unless it is barred or its key is already too high for the sample."""
+        is_touched = prompt.id in self._touched
+        key = sampling_key(self._dataset.seed, prompt.id) + (0 if is_touched else _UNTOUCHED)
+        is_candidate = is_touched or key <= self._cut_off
+        gate = self._gate if is_candidate else self._gate_for_the_rest
+        if gate and (bar := gate.bars_prompt(self._dataset.name, prompt, is_touched)):
+            self._count_barred(place, key, prompt, bar)
+            return
         self._every.append(key)
-        if key > self._cut_off and key >= _UNTOUCHED:
+        if not is_candidate:
             return
         self._keys.append(key)
         self._offsets.append(candidates.tell())
         self._requests.append(request)
-        candidates.write(encode(reading.prompt))
+        candidates.write(encode(prompt))
         # A logged request may turn out to be the start of a later request and be dropped, so it must not lower the
         # sampling cut-off.
         if (count := self._dataset.count) and request == _NOT_A_REQUEST:
@@ -131,4 +135,8 @@ class Sample:
         self._census.duplicates = len(self._every) - len(np.unique(self._every))
         self._census.collapsed = len(np.unique(keys)) - len(distinct)
         size = max(self._dataset.count or len(distinct), int((distinct < _UNTOUCHED).sum()))
+        is_full = self._dataset.count and len(distinct) >= size
+        for key, place in self._with_secrets:  # Only those that would have been in the sample are counted.
+            if not is_full or key < max(int(distinct[size - 1]), _UNTOUCHED):
+                self._census.mark(self._census.skipped, _HOLDS_SECRET, place)
         return offsets[stands][first[:size]].tolist()

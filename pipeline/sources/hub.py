@@ -2,12 +2,19 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
 from fsspec.spec import AbstractBufferedFile
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception,
+    stop_after_attempt,
+    stop_after_delay,
+    wait_exponential,
+)
 
 from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError, suggest
@@ -16,7 +23,7 @@ T = TypeVar("T")
 PROTOCOL = "hf://"
 TIMEOUT = 10  # seconds to wait for one request
 PATIENCE = 600  # seconds to wait for an outage to end
-FIRST_CONTACT_TRIES = 3  # If the Hub has never answered, the cause is more likely no network than an outage.
+FIRST_TRIES = 3  # If the Hub has never answered, the cause is more likely no network than an outage.
 BLOCK = 4 << 20
 log = logging.getLogger(__name__)
 _has_answered = threading.Event()
@@ -81,18 +88,19 @@ def _library() -> Any:
 
 def _retried(request: Callable[[], T], source: str, prefix: str = "") -> T:
     """Return the result of a request, and try it again during an outage. Every failure becomes a UsageError."""
-    deadline, tries = time.monotonic() + PATIENCE, 0
-    while True:
-        try:
-            return request()
-        except Exception as error:
-            tries += 1
-            has_patience = time.monotonic() < deadline and (_has_answered.is_set() or tries < FIRST_CONTACT_TRIES)
-            if not (has_patience and _is_outage(error)):
-                raise _explained(error, source, prefix) from None
-        if tries == 1 and _has_answered.is_set():
+
+    def announce(state: RetryCallState) -> None:
+        if state.attempt_number == 1 and _has_answered.is_set():
             log.warning("%s: the Hub does not answer. Trying again for up to %d minutes.", source, PATIENCE // 60)
-        time.sleep(min(2 ** (tries - 1), 15))
+
+    def gives_up(state: RetryCallState) -> bool:
+        return (stop_after_delay(PATIENCE) if _has_answered.is_set() else stop_after_attempt(FIRST_TRIES))(state)
+
+    retrying = Retrying(stop=gives_up, wait=wait_exponential(max=15), retry=retry_if_exception(_is_outage))
+    try:
+        return retrying.copy(before_sleep=announce, reraise=True)(request)
+    except Exception as error:
+        raise _explained(error, source, prefix) from None
 
 
 def _is_outage(error: BaseException | None) -> bool:

@@ -192,7 +192,7 @@ def test_a_refusal_by_the_hub_is_explained_and_not_tried_again(kind, said):
 def test_a_hub_that_is_busy_or_down_is_asked_again(monkeypatch, status):
     busy = OSError("busy")
     busy.response = mock.Mock(status_code=status)
-    monkeypatch.setattr(pipeline.sources.hub.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
     assert pipeline.sources.hub._retried(mock.Mock(side_effect=[busy, b"data"]), "someone/set") == b"data"
 
 

@@ -105,3 +105,13 @@ def test_a_key_in_extra_body_reaches_neither_the_log_nor_an_export(project):
     for text in (said, card, held_out):
         assert ("top_k" in text, "hunter2" in text, KEY in text) == (True, False, False)
     assert "/private" not in card
+
+
+def test_a_sample_is_filled_without_keys_and_counts_the_same_in_any_order_of_rows(project):
+    rows = [*questions(40), *({"prompt": f"Question {number} about {KEY}"} for number in range(40))]
+    project.configure({"count": 5})
+    said = [project.prompts(order).run("--dry-run").out.splitlines()[0] for order in (rows, rows[::-1])]
+    assert said[0] == said[1]
+    assert ("5 prompts from 80 rows" in said[0], " 0 skipped" in said[0]) == (True, False)
+    project.run("--plan-only")
+    assert files_with_key(project.out) == []

@@ -6,6 +6,7 @@ to its end in a child of its own. A slow source therefore holds up no other, and
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import aclosing, asynccontextmanager
@@ -30,7 +31,9 @@ from pipeline.store.schema import prompt_of
 
 CHECKED_PROMPTS = 50
 CHECK_SECONDS = 30  # After this long, the run goes on without waiting for a source that is still being checked.
-AT_ONCE = 8  # This many Hub sources are read at a time, and as many local sources.
+AT_ONCE = 8  # sources that are read from the Hub at one time
+# Reading a local source keeps a core busy, so more processes than cores would only take more memory.
+LOCAL_AT_ONCE = min(AT_ONCE, max(2, os.cpu_count() or 1))
 log = logging.getLogger(__name__)
 
 
@@ -60,7 +63,7 @@ class Planner:
         loop = asyncio.get_running_loop()
         self._out = out
         self._checks: dict[str, asyncio.Future[Check]] = {dataset.name: loop.create_future() for dataset in datasets}
-        self._slots = {on_hub: asyncio.Semaphore(AT_ONCE) for on_hub in (False, True)}
+        self._slots = {True: asyncio.Semaphore(AT_ONCE), False: asyncio.Semaphore(LOCAL_AT_ONCE)}  # by `on_hub`
         self._checking = asyncio.create_task(self._check_all(datasets))
         self._plans = [asyncio.create_task(self._plan(dataset)) for dataset in datasets]
 

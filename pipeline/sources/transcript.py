@@ -164,7 +164,11 @@ def turn_of(message: Any) -> SourceTurn:
 def turns_of(messages: Iterable[Any]) -> list[SourceTurn]:
     """Read a list of messages, which may also hold pairs of question and answer, and Responses API items."""
     turns: list[SourceTurn] = []
-    for fields in map(message_fields, messages):
+    for message in messages:
+        if plain := _plain_turn(message):
+            turns.append(plain)
+            continue
+        fields = message_fields(message)
         if isinstance(content := fields.get("content"), list) and "tool_result" in map(_kind, content):
             results = (lower_keys(part) for part in content if _kind(part) == "tool_result")  # Anthropic's API
             turns += [_result(part.get("content"), part.get("tool_use_id")) for part in results]
@@ -180,6 +184,14 @@ def turns_of(messages: Iterable[Any]) -> list[SourceTurn]:
         elif item != "reasoning":
             turns += _pair(fields) or [_turn(fields)]
     return turns
+
+
+def _plain_turn(message: Any) -> SourceTurn | None:
+    """Read a message that has only a role and a text. Most messages are such, and this way is much faster."""
+    if not isinstance(message, dict) or len(message) != 2:
+        return None
+    role, text = _ROLES.get(str(message.get("role", message.get("from")))), message.get("content", message.get("value"))
+    return SourceTurn(role, text) if role in ("system", "user", "assistant") and isinstance(text, str) else None
 
 
 def _written_role(fields: SourceRow) -> str:

@@ -13,7 +13,8 @@ from pipeline.core.errors import PipelineError, UsageError
 from pipeline.export.messages import as_messages
 from pipeline.rules import checks
 from pipeline.status.state import read_status
-from pipeline.store.layout import Folder, chosen_folders
+from pipeline.store.layout import Folder
+from pipeline.store.opening import chosen_folders
 from pipeline.store.rejects import read_rejects
 from pipeline.store.walk import walk_conversations
 

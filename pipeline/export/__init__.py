@@ -74,7 +74,7 @@ def _export(flags: Namespace) -> int:
 
 def _chosen_folders(outs: Sequence[Path], names: Sequence[str] | None) -> list["Folder"]:
     """Return the dataset folders to export. A name in --dataset must be in at least one of the OUTs."""
-    from pipeline.store.layout import chosen_folders
+    from pipeline.store.opening import chosen_folders
 
     if len(outs) == 1:
         return sorted(chosen_folders(outs[0], names), key=lambda folder: folder.name)

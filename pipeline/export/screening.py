@@ -15,7 +15,8 @@ from pipeline.export.training_set import Contents, Options
 from pipeline.planning import exclusion
 from pipeline.store.gate import Barred, Gate, read_gate
 from pipeline.store.holdout import Holdout
-from pipeline.store.layout import Folder, refuse_half_erased
+from pipeline.store.layout import Folder
+from pipeline.store.opening import refuse_half_erased
 from pipeline.store.removed import read_removed
 
 log = logging.getLogger(__name__)

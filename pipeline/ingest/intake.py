@@ -25,7 +25,8 @@ from pipeline.sources.transcript import Unusable
 from pipeline.store.attribution import Source, note_source
 from pipeline.store.gate import Barred, gate_for_prompts
 from pipeline.store.inventory import take_inventory
-from pipeline.store.layout import Folder, all_folders, claim_out
+from pipeline.store.layout import Folder, all_folders
+from pipeline.store.opening import claim_out
 from pipeline.store.quarantine import mend
 from pipeline.store.recording import check_modes, note_config, update_settings
 from pipeline.store.schema import to_record

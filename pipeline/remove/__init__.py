@@ -28,7 +28,7 @@ def _parser() -> cli.Parser:
 def _remove(flags: Namespace) -> int:
     from pipeline.planning.choice import Choice
     from pipeline.remove.removal import finish, remove
-    from pipeline.store.layout import chosen_folders
+    from pipeline.store.opening import chosen_folders
 
     choice = Choice.of(flags)
     if flags.yes and (earlier := finish(flags.out)):

@@ -21,8 +21,9 @@ from pipeline.store import layout
 from pipeline.store.attempts import ATTEMPTS
 from pipeline.store.erasure import Sweep, entries_of_log, logs_of, shards_of, sweep, sweep_log
 from pipeline.store.heartbeat import read_beats
-from pipeline.store.layout import REMOVING, Folder, all_folders, has_our_name, refuse_later_version, write_lock
+from pipeline.store.layout import REMOVING, Folder, all_folders, has_our_name, write_lock
 from pipeline.store.older_formats import EXCLUDED_IDS
+from pipeline.store.opening import refuse_later_version
 from pipeline.store.rejects import DISCARDED, RETRIED
 from pipeline.store.removed import Removed, openings, read_removed, write_removed
 from pipeline.store.schema import prompt_of

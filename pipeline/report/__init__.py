@@ -25,7 +25,7 @@ def _report(flags: Namespace) -> int:
     from pipeline.report.curve import Curve
     from pipeline.report.dataset_stats import gather
     from pipeline.report.page import is_report, render
-    from pipeline.store.layout import chosen_folders
+    from pipeline.store.opening import chosen_folders
     from pipeline.store.settings import Settings, read_settings
     from pipeline.store.speed import read_speed
 

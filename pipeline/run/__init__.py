@@ -139,7 +139,8 @@ def _run(flags: Namespace, runtime: "Runtime | None") -> int:
     from pipeline.planning.counts import count
     from pipeline.run import on_ray, preview, runner, summary
     from pipeline.run.job import RunStats, Runtime
-    from pipeline.store.layout import Folder, claim_out, refuse_half_erased
+    from pipeline.store.layout import Folder
+    from pipeline.store.opening import claim_out, refuse_half_erased
 
     job, stats, runtime = _job(flags, started), RunStats(), runtime or Runtime()
     change = exclusion.read_change(job.out, job.datasets[0].exclude, flags.forget_excludes)

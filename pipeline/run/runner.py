@@ -35,7 +35,8 @@ from pipeline.scheduling.pool import Hooks, Pool
 from pipeline.scheduling.reject_limit import Failed, explain
 from pipeline.scheduling.server import Preempted, Server
 from pipeline.sources.locating import is_on_hub
-from pipeline.store.layout import Folder, claim_out
+from pipeline.store.layout import Folder
+from pipeline.store.opening import claim_out
 from pipeline.store.quarantine import quarantine_recent
 from pipeline.store.recording import check_modes
 from pipeline.store.writer import Writer

@@ -36,7 +36,7 @@ def _show(flags: Namespace) -> int:
     from pipeline.planning import lookup
     from pipeline.planning.choice import Choice
     from pipeline.show import display
-    from pipeline.store.layout import chosen_folders
+    from pipeline.store.opening import chosen_folders
 
     if flags.reason is not None:
         if flags.truncated:

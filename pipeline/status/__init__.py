@@ -48,7 +48,7 @@ def _status(flags: Namespace) -> int:
 
 def _serve_metrics(flags: Namespace) -> int:
     from pipeline.status.metrics import Collector, serving
-    from pipeline.store.layout import chosen_folders
+    from pipeline.store.opening import chosen_folders
 
     if flags.json or flags.check:
         raise UsageError("--metrics-port serves until it is stopped. Leave out --json and --check.")

@@ -16,7 +16,8 @@ from pipeline.status.forecast import Forecast, forecast
 from pipeline.status.rates import rates_of
 from pipeline.store.heartbeat import Beat, read_beats
 from pipeline.store.inventory import Inventory, take_inventory
-from pipeline.store.layout import Folder, chosen_folders
+from pipeline.store.layout import Folder
+from pipeline.store.opening import chosen_folders
 
 RESUME = "Run the same `pipeline.run` command again to go on."
 

@@ -1,12 +1,10 @@
 """Where things are in OUT, which of them are ours, and who is writing there."""
 
-import logging
-import os
 import re
 import secrets
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +13,8 @@ from typing import Any
 import orjson
 
 from pipeline.core import files
-from pipeline.core.errors import PipelineError, UsageError, suggest
+from pipeline.core.errors import UsageError
 from pipeline.core.records import Share
-from pipeline.core.text import command_line, one_line
 
 FORMAT_VERSION = 3
 SETTINGS = "settings.json"
@@ -36,8 +33,6 @@ _OUR_NAME = re.compile(r"\.?(\d{8}T\d{6}_\w+\.)?\d{8}T\d{6}_\w+-")  # see `uniqu
 _WITH_SHARE = re.compile(r"\w+-(\d+)-of-([1-9]\d*)\.\w+")
 _REPLACEMENT = re.compile(r"(.+)-r(\d+)")
 _LISTED_SHARD = re.compile(r"([^./][^/]*)/shards/[^/]+\.arrow")  # in OUT's state.json
-_OUR_FILE_PREFIXES = ("plan.json", "excluded.json", "rejects.", "discarded.")
-log = logging.getLogger(__name__)
 
 
 def write_lock(out: Path) -> AbstractContextManager[None]:
@@ -236,7 +231,8 @@ class Folder:
                 continue
 
 
-def _dataset_folders(out: Path) -> list[Folder]:
+def dataset_folders(out: Path) -> list[Folder]:
+    """Return every dataset's folder in OUT, including copies and renamed folders."""
     # Only root may read lost+found, which is in OUT if OUT is a whole disk.
     names = (name for name in sorted(files.names_in(out)) if not name.startswith(".") and name != "lost+found")
     return [folder for name in names if (folder := Folder(out, name)).is_there() and folder.is_in_use()]
@@ -251,64 +247,7 @@ def missing_folders(out: Path) -> list[Folder]:
 
 def all_folders(out: Path) -> list[Folder]:
     """Return the datasets in OUT. A copy of a dataset's folder is left out."""
-    return [folder for folder in _dataset_folders(out) if folder.made_as() == folder.name]
-
-
-def chosen_folders(out: Path, names: Sequence[str] | None) -> list[Folder]:
-    """Return the datasets that --dataset names, or all datasets. Every command that reads OUT calls this first."""
-    refuse_later_format(out / SETTINGS, files.read_json(out / SETTINGS))
-    refuse_half_erased(out)
-    check_folder_names(out, names or ())
-    for folder in missing_folders(out):
-        if not names or folder.name in names:
-            raise _not_there(folder)
-    found = {folder.name: folder for folder in all_folders(out)}
-    if not found:
-        cure = "Check --out, or generate some with `python -m pipeline.run`."
-        if (out / "shards").is_dir():
-            cure = f"That is one dataset's folder: pass --out {out.parent}."
-        raise UsageError(f"There are no datasets in {out}. {cure}")
-    for name in names or ():
-        if name not in found:
-            raise UsageError(f"{out} has no dataset named {name}. {suggest(name, found)}")
-    return [found[name] for name in dict.fromkeys(names or found)]
-
-
-def claim_out(out: Path, names: Sequence[str] = ()) -> None:
-    """Create OUT, or refuse it without touching anything. Every command that writes OUT calls this first.
-
-    `names` are the datasets that will be written.
-    """
-    if files.exists(out) and not out.is_dir():
-        raise UsageError(f"--out {out} is a file. Name a folder.")
-    refuse_later_version(out)
-    # If OUT has rows, these three files must be ours even if they are damaged. A damaged file is kept as *.bak.
-    if not any(folder.has_rows() for folder in _dataset_folders(out)):
-        for path in (out / SETTINGS, out / STATE, out / INFO):
-            if os.path.lexists(path) and not is_our_json(path):
-                raise _foreign(path)
-    check_folder_names(out, names)
-    for name in names:
-        check_writable(Folder(out, name))
-    out.mkdir(parents=True, exist_ok=True)
-
-
-def check_writable(folder: Folder) -> None:
-    """Refuse a dataset's folder that is not mounted, holds another dataset, or holds another program's files."""
-    if folder in missing_folders(folder.out):
-        raise _not_there(folder)
-    if folder.is_there():
-        if folder.made_as() != folder.name:
-            raise _misnamed(folder)
-        return
-    if files.exists(folder.path) and not folder.path.is_dir():
-        raise _foreign(folder.path)
-    for name in sorted(files.names_in(folder.path)):
-        path = folder.path / name
-        is_our_file = name in (STATE, INFO, WITHHELD_LIST) or name.startswith(_OUR_FILE_PREFIXES)
-        is_our_directory = path in (folder.shards, folder.journals, folder.unfinished)
-        if is_our_file or (is_our_directory and (files.names_in(path) or not path.is_dir())):
-            raise _foreign(path)
+    return [folder for folder in dataset_folders(out) if folder.made_as() == folder.name]
 
 
 def is_our_json(path: Path) -> bool:
@@ -336,22 +275,6 @@ def back_up_unless_ours(path: Path) -> None:
         path.rename(path.with_name(f"{path.name}.{unique_name()}.bak"))
 
 
-def refuse_half_erased(out: Path) -> None:
-    """Refuse an OUT in which `remove` has begun to erase prompts and has not finished."""
-    if files.exists(out / REMOVING):
-        raise PipelineError(
-            f"`remove` is at work in {out}, or was cut short. To finish it: {command_line('remove', out, '--yes')}"
-        )
-
-
-def refuse_later_version(out: Path) -> None:
-    """Refuse an OUT in which any file is in a later format."""
-    refuse_later_format(out / SETTINGS, files.read_json(out / SETTINGS))
-    for folder in _dataset_folders(out):
-        for path in files.matching(folder.shards, "[!.]*.json"):
-            refuse_later_format(path, files.read_checked(path))
-
-
 def refuse_later_format(path: Path, body: Any) -> None:
     """Refuse a file that a later release wrote. `body` is the JSON in `path`."""
     version = body.get("format") if isinstance(body, dict) else None
@@ -360,44 +283,3 @@ def refuse_later_format(path: Path, body: Any) -> None:
             f"{path} is in format {version}, and this version reads formats up to {FORMAT_VERSION}. Upgrade "
             "eagle3-pipeline. Nothing was changed."
         )
-
-
-def check_folder_names(out: Path, wanted: Sequence[str]) -> None:
-    """Warn that a copy of a dataset is left out, and refuse a renamed dataset, which a run would generate again."""
-    for folder in _dataset_folders(out):
-        original = folder.made_as()
-        if original == folder.name:
-            continue
-        if folder.name in wanted or not Folder(out, original).has_rows():
-            raise _misnamed(folder)
-        log.warning(
-            "%s is a copy of the dataset %s. It is left out of everything; move it out of %s.",
-            *(one_line(folder.path), one_line(original), one_line(out)),
-        )
-
-
-def _misnamed(folder: Folder) -> UsageError:
-    original = one_line(folder.made_as())
-    cure = f"Rename the folder back to {original}, use that name in the config, and run the same command again."
-    if Folder(folder.out, folder.made_as()).has_rows():
-        cure = f"It is a copy: move it out of {folder.out}."
-    return UsageError(
-        f"{one_line(folder.path)} holds the dataset {original}, whose name is part of every row and cannot change. "
-        f"{cure} Nothing was changed."
-    )
-
-
-def _not_there(folder: Folder) -> PipelineError:
-    forget = command_line("validate", folder.out, "--quarantine", "--dataset", folder.name)
-    return PipelineError(
-        f"{one_line(folder.out)} should hold the dataset {one_line(folder.name)}, but {one_line(folder.path)} is "
-        "missing or empty. If that folder is on another disk, mount the disk and run the same command again. If you "
-        f"deleted the folder on purpose, run this first: {one_line(forget)}"
-    )
-
-
-def _foreign(path: Path) -> UsageError:
-    return UsageError(
-        f"{one_line(path)} was not written by this pipeline, which needs that name. Move it away, or use another "
-        "--out. Nothing was changed."
-    )

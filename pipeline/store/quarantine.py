@@ -16,17 +16,8 @@ from pipeline.core.records import Share
 from pipeline.store import views
 from pipeline.store.gate import read_gate
 from pipeline.store.journal import read_journals, write_journal
-from pipeline.store.layout import (
-    REASON_SUFFIX,
-    Folder,
-    check_folder_names,
-    missing_folders,
-    refuse_half_erased,
-    refuse_later_version,
-    shard_version,
-    unique_name,
-    write_lock,
-)
+from pipeline.store.layout import REASON_SUFFIX, Folder, missing_folders, shard_version, unique_name, write_lock
+from pipeline.store.opening import check_folder_names, refuse_half_erased, refuse_later_version
 from pipeline.store.recovery import copy_aside, move_aside, recover
 from pipeline.store.rejects import unreadable_rejects
 from pipeline.store.removed import read_removed

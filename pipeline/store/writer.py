@@ -23,7 +23,8 @@ from pipeline.core.records import Reject, Row, Share, TokenIds, Unfinished
 from pipeline.core.text import one_line
 from pipeline.store import rejects, views
 from pipeline.store.journal import Journal, edited, write_journal
-from pipeline.store.layout import FORMAT_VERSION, Folder, check_writable, refuse_half_erased, unique_name, write_lock
+from pipeline.store.layout import FORMAT_VERSION, Folder, unique_name, write_lock
+from pipeline.store.opening import check_writable, refuse_half_erased
 from pipeline.store.recovery import recover
 from pipeline.store.schema import Record, conversation_of, size_of, to_record, to_row
 from pipeline.store.settings import upgrade

@@ -142,7 +142,7 @@ def _validate_out(flags: Namespace) -> int:
     from pipeline.planning.counts import count, has_bad_plan
     from pipeline.planning.plan import LINES
     from pipeline.store.inventory import take_inventory
-    from pipeline.store.layout import chosen_folders
+    from pipeline.store.opening import chosen_folders
     from pipeline.store.quarantine import forget_missing
     from pipeline.store.verify import Damage, Verdict
 

@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from pipeline import cli
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from pipeline.client.load import Load
     from pipeline.client.probe.diagnosis import Diagnosis
     from pipeline.client.request import Route
+    from pipeline.core.config import Dataset
     from pipeline.planning.counts import ReplyLength
 
 FULL_BATCH = 128  # In published benchmarks, throughput still rises steeply up to this many running requests.
@@ -88,17 +90,27 @@ def _doctor(flags: Namespace) -> int:
     from pipeline.core.config import load_config
     from pipeline.core.event_loop import run_coroutine
     from pipeline.planning.counts import reply_length
-    from pipeline.sources.loading import may_declare_tools
 
     config = load_config(flags.config, cli.sampling_flags(flags))
     datasets = config.select(flags.dataset) if config.datasets or flags.dataset else []
     generations = [each for dataset in datasets for each in dataset.generations] or [config.generation]
-    tools = any(map(may_declare_tools, datasets))
+    tools = any(map(_may_declare_tools, datasets))
     requirements = replace(Requirements.of(generations, flags, config.server), tools=tools)
     length = reply_length(flags.out, flags.dataset, max(each.max_tokens for each in generations))
     diagnoses = run_coroutine(examine_all(config.urls(flags.base_url), requirements, flags.wait))
     cli.say("\n\n".join(_report(diagnosis, tools, length) for diagnosis in diagnoses))
     return NoServerError.exit_code if any(diagnosis.findings for diagnosis in diagnoses) else 0
+
+
+def _may_declare_tools(dataset: "Dataset") -> bool:
+    """Return whether a source has tools, judged without the network: by its first prompts, or else by its format."""
+    from pipeline.sources.census import Census
+    from pipeline.sources.loading import load_prompts
+    from pipeline.sources.locating import is_on_hub, local_files
+
+    if is_on_hub(dataset) or not local_files(dataset):
+        return dataset.format == "glaive"
+    return any(prompt.tools for prompt in islice(load_prompts(dataset, Census()), 1000))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

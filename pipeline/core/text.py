@@ -44,3 +44,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 def counted(counts: Mapping[str, int]) -> str:
     """Return counts as text, the largest first: "loop 12, garbage 3"."""
     return ", ".join(f"{name} {count:,}" for name, count in sorted(counts.items(), key=lambda item: -item[1]))
+
+
+def storable(text: str) -> str:
+    """Return text from outside the program on one line, and as valid Unicode."""
+    return one_line(text.encode(errors="replace").decode())

@@ -17,10 +17,10 @@ from pipeline.core.conversation import Conversation
 from pipeline.core.errors import UsageError
 from pipeline.core.identity import Identity, names_match
 from pipeline.core.records import Origin, Prompt, Reason, Row, Share, conversation_id
+from pipeline.core.text import storable
 from pipeline.ingest.retokenize import Retokenizer
 from pipeline.planning import exclusion
 from pipeline.rules import checks
-from pipeline.sources.census import storable
 from pipeline.sources.transcript import Unusable
 from pipeline.store.attribution import Source, note_source
 from pipeline.store.gate import Barred, gate_for_prompts

@@ -17,7 +17,8 @@ from pipeline.core.text import one_line
 from pipeline.export.build import FORMATS
 from pipeline.export_files import holdout_file
 from pipeline.export_files.manifest import is_export
-from pipeline.sources.loading import Census, load_prompts
+from pipeline.sources.census import Census
+from pipeline.sources.loading import load_prompts
 from pipeline.sources.locating import source_files
 from pipeline.store.gate import Gate
 

@@ -12,9 +12,8 @@ from pathlib import Path
 import xxhash
 
 from pipeline.core import files
-from pipeline.core.text import one_line
+from pipeline.core.text import one_line, storable
 from pipeline.rules.overlap import Index
-from pipeline.sources.census import storable
 from pipeline.sources.evaluation import evaluation_texts
 from pipeline.store.exclusions import Exclusion, write_exclusions
 from pipeline.store.gate import read_gate

@@ -19,7 +19,7 @@ from pipeline.core import files
 from pipeline.core.config import Dataset
 from pipeline.core.errors import PipelineError, UsageError
 from pipeline.core.records import Exchange, Prompt, ToolResult, conversation_id
-from pipeline.sources.census import storable
+from pipeline.core.text import storable
 from pipeline.sources.locating import is_on_hub, local_files
 from pipeline.sources.prompt_ids import ID_LENGTH, exchanges_as_json
 from pipeline.sources.versions import corrections_since

@@ -22,7 +22,7 @@ from pipeline.planning.sampling import Sample, read_prompts
 from pipeline.planning.superseded import describe_new_plan
 from pipeline.sources.census import Census
 from pipeline.sources.hub import HubUnreachable
-from pipeline.sources.loading import describe_cost, read_source
+from pipeline.sources.loading import read_source
 from pipeline.sources.locating import is_on_hub, source_files
 from pipeline.store.gate import Gate, gate_for_prompts
 from pipeline.store.inventory import take_inventory
@@ -132,6 +132,14 @@ def start_sample(folder: Folder, dataset: Dataset, census: Census, gate: Gate) -
     inventory = take_inventory(folder)
     touched = set(map(prompt_of, (*inventory.done, *inventory.rejected, *inventory.unfinished)))
     return Sample(dataset, census, touched, gate), touched.union(prompt_ids(folder.path))
+
+
+def describe_cost(files: dict[str, int]) -> str:
+    """Return a sentence that says how much is downloaded to plan a source on the Hub."""
+    size, plural = sum(files.values()), "" if len(files) == 1 else "s"
+    amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+    part = "the needed columns of " if any(name.endswith(".parquet") for name in files) else ""
+    return f"planning streams {part}{amount} in {len(files):,} file{plural} from the Hub, once, whatever --limit is"
 
 
 def shared_prompts(ids: Collection[str], others: Mapping[str, Iterable[str]]) -> list[str]:

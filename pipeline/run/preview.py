@@ -28,14 +28,13 @@ from pipeline.planning.plan import (
     prompt_ids,
     read_lines,
 )
-from pipeline.planning.planner import check_source, shared_prompts, start_sample
+from pipeline.planning.planner import check_source, describe_cost, shared_prompts, start_sample
 from pipeline.planning.sampling import read_prompts
 from pipeline.planning.superseded import describe_new_plan
 from pipeline.rules.redaction import without_credentials
 from pipeline.rules.secrets import masked
 from pipeline.sources.census import Census
 from pipeline.sources.hub import HubUnreachable
-from pipeline.sources.loading import describe_cost
 from pipeline.sources.locating import is_on_hub, source_files
 from pipeline.store.gate import Gate
 from pipeline.store.inventory import take_inventory

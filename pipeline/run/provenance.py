@@ -13,9 +13,9 @@ from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError
 from pipeline.core.identity import Identity
 from pipeline.core.records import Failure, Origin
+from pipeline.core.text import storable
 from pipeline.rules.redaction import without_credentials
 from pipeline.run.job import Job
-from pipeline.sources.census import storable
 from pipeline.sources.locating import is_on_hub
 from pipeline.store.attribution import Source, note_source
 from pipeline.store.inventory import sealed_tallies

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from pipeline.core.text import one_line
+from pipeline.core.text import storable
 
 PLACES = 10  # line numbers that are kept for each reason
 MOST_COLUMNS = 30  # names that are kept in each list of columns
@@ -62,8 +62,3 @@ class Census:
     def columns(self) -> str:
         ignored = [name for name in self.ignored if name not in self.read]
         return f"columns read: {', '.join(self.read)}; ignored: {', '.join(ignored) or 'none'}"
-
-
-def storable(text: str) -> str:
-    """Return text from outside the program on one line, and as valid Unicode."""
-    return one_line(text.encode(errors="replace").decode())

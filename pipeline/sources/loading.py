@@ -12,15 +12,15 @@ from pathlib import PurePosixPath
 from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError
 from pipeline.core.records import Prompt
-from pipeline.sources.census import MOST_COLUMNS, Census, storable
-from pipeline.sources.locating import is_on_hub, local_files, source_files
+from pipeline.core.text import storable
+from pipeline.sources.census import MOST_COLUMNS, Census
+from pipeline.sources.locating import is_on_hub, source_files
 from pipeline.sources.logs import OneMessage
 from pipeline.sources.parsing import NO_KNOWN_COLUMN, Reading, RowParser
 from pipeline.sources.readers import READERS, Rows, read_rows, suffix_of
 from pipeline.sources.transcript import COMMON_COLUMNS, Unusable
 from pipeline.sources.versions import VERSIONS
 
-__all__ = ["Census", "describe_cost", "load_prompts", "may_declare_tools", "read_source", "refusing_unread_columns"]
 PROGRESS_SECONDS = 20
 HOPELESS_ROWS = 1000  # A Hub source is given up if none of its first rows has a known column.
 LOOK_AHEAD = 1000  # rows that are read after the first unread column, so that one message names all such columns
@@ -30,13 +30,6 @@ log = logging.getLogger(__name__)
 def load_prompts(dataset: Dataset, census: Census) -> Iterator[Prompt]:
     """Yield a source's prompts. Duplicates, starts of longer requests and excluded prompts are still among them."""
     return (reading.prompt for _, reading in read_source(dataset, census))
-
-
-def may_declare_tools(dataset: Dataset) -> bool:
-    """Return whether a source has tools, judged without the network: by its first prompts, or else by its format."""
-    if is_on_hub(dataset) or not local_files(dataset):
-        return dataset.format == "glaive"
-    return any(prompt.tools for prompt in islice(load_prompts(dataset, Census()), 1000))
 
 
 def read_source(dataset: Dataset, census: Census, files: dict[str, int] | None = None) -> Iterator[tuple[str, Reading]]:
@@ -66,14 +59,6 @@ def _readings(dataset: Dataset, census: Census, files: dict[str, int] | None) ->
         yield place, reading
     if not census.read:
         raise UsageError(_why_nothing_is_usable(dataset, census, [*seen, *census.ignored], parser))
-
-
-def describe_cost(files: dict[str, int]) -> str:
-    """Return a sentence that says how much is downloaded to plan a source on the Hub."""
-    size, plural = sum(files.values()), "" if len(files) == 1 else "s"
-    amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-    part = "the needed columns of " if any(name.endswith(".parquet") for name in files) else ""
-    return f"planning streams {part}{amount} in {len(files):,} file{plural} from the Hub, once, whatever --limit is"
 
 
 def source_rows(dataset: Dataset, parser: RowParser, census: Census, files: dict[str, int]) -> Rows:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.core.config import PACKAGED, Dataset
 from pipeline.core.errors import UsageError
+from pipeline.core.text import storable
 from pipeline.store.layout import Folder, all_folders, missing_folders, write_lock
 from pipeline.store.settings import SETTINGS, Settings, read_settings, write_settings
 
@@ -49,4 +50,4 @@ def update_settings(out: Path, change: Callable[[Settings], None]) -> Settings:
 def note_config(about: dict[str, Any], dataset: Dataset) -> None:
     """Record the dataset's config file, so that `export` sees an `exclude` that is added to it later."""
     if dataset.config and dataset.config != PACKAGED:
-        about["config"] = str(dataset.config).encode(errors="replace").decode()
+        about["config"] = storable(str(dataset.config))

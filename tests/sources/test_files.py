@@ -19,7 +19,8 @@ import zstandard
 from pipeline.core.config import Config
 from pipeline.core.errors import UsageError
 from pipeline.sources import size_limits
-from pipeline.sources.loading import Census, load_prompts
+from pipeline.sources.census import Census
+from pipeline.sources.loading import load_prompts
 from support import questions
 
 TEXTS = ["One, two; three", 'Say "é"\nand\u2028more', "2024-01-01"]

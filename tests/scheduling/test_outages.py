@@ -292,7 +292,7 @@ def test_two_unrelated_crashes_reject_no_prompt(simulate):
 
 def test_a_crash_blames_no_prompt_while_none_has_ever_worked(project, server):
     server.faults_of, server.restart_seconds = on_prompts(lambda number: True, "crash"), 20
-    assert "went down each time" in project.prompts(questions(1)).run(code=3).err
+    assert "even as the only request" in project.prompts(questions(1)).run(code=3).err
     assert (project.status()["pending"], project.status()["rejected"]) == (1, 0)
 
 

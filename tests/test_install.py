@@ -50,7 +50,7 @@ def test_installed_from_a_wheel_or_a_git_url_it_runs_the_job_without_torch(tmp_p
     )
     assert "All good." in finished(tool, "validate")
     assert "1 rows" in finished(tool, "export", "--format", "specforge", "--target-vocab-size", 300)
-    assert "Apache-2.0" in (tmp_path / "data/out-specforge/README.md").read_text()  # from the packaged config
+    assert "| B1_glaive | a.jsonl | not stated |" in (tmp_path / "data/out-specforge/README.md").read_text()
     finished(tool, "report")
     assert "Eagle3Stalled" in finished(tool, "alerts")
     assert "--reasoning-parser kimi_k2" in finished(tool, "serve", "--dry-run")

@@ -1,6 +1,7 @@
-"""Put each generator through the schedule of week.py, and judge what it stored by the servers' own books.
+"""Run each generation tool through the schedule of week.py, and compare what it stored with what the servers generated.
 
-SpecForge's regenerate_train_data.py is missing because neither its wheel nor its source package holds it.
+SpecForge's regenerate_train_data.py is not compared, because neither SpecForge's wheel nor its source package contains
+that script.
 """
 
 import json
@@ -28,8 +29,8 @@ POLL = 0.05
 
 @dataclass(frozen=True)
 class Tool:
-    command: list[object]  # the same command again resumes
-    code: Path  # the folder that it runs in
+    command: list[object]  # running the same command again resumes the job
+    code: Path  # the folder in which the command runs
     rows: Callable[[], Iterator[list[int]]]  # the input_ids that a trainer would get
 
 
@@ -59,7 +60,7 @@ def stored_ids(out: Path) -> Iterator[list[int]]:
 
 
 def speculators(folder: Path, urls: list[str]) -> Tool:
-    """It has no automatic concurrency, so it is given a quarter more than the server's slots."""
+    """Return speculators as a tool. It has no automatic concurrency, so it gets 25% more requests than slots."""
     (url,), result = urls, folder / "result.jsonl"
 
     def rows() -> Iterator[list[int]]:
@@ -73,7 +74,7 @@ def speculators(folder: Path, urls: list[str]) -> Tool:
 
 
 def _tokenizer(folder: Path) -> Path:
-    """A tokenizer with as many ids as the stand-in has, since speculators decodes every reply."""
+    """Write a tokenizer with as many ids as the stand-in has, and return its folder. speculators decodes each reply."""
     model = {"type": "WordLevel", "unk_token": "0", "vocab": {str(n): n for n in range(language.VOCABULARY)}}
     (folder / "tokenizer").mkdir()
     (folder / "tokenizer/tokenizer.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": model}))
@@ -82,7 +83,10 @@ def _tokenizer(folder: Path) -> Path:
 
 
 def judge(week: Week, rows: Iterator[list[int]]) -> Stored:
-    """A row is good if it is its prompt's first, and its ids are those that a healthy server gives."""
+    """Count the good tokens, the bad rows and the lost prompts.
+
+    A row is good if it is the first row for its prompt, and its ids are those that a healthy server generates.
+    """
     good_tokens = bad_rows = 0
     seen = set()
     for ids in rows:
@@ -97,7 +101,10 @@ def judge(week: Week, rows: Iterator[list[int]]) -> Stored:
 
 
 class Trial:
-    """One tool's way through one week. The clock stands while the tool starts up, since that is not compressed."""
+    """Runs one tool through one week's schedule.
+
+    The schedule's clock is stopped while the tool starts up, because start-up time cannot be compressed.
+    """
 
     def __init__(self, week: Week, tool: Tool, log: Path) -> None:
         self._week, self._tool, self._log = week, tool, log
@@ -106,20 +113,20 @@ class Trial:
         self._exits: list[int] = []
 
     def figures(self) -> str:
-        """Start the tool again until no good prompt is left, or until that stops helping."""
+        """Restart the tool until every good prompt has a row or restarting stops helping, and return the figures."""
         stored, result = Stored(), "nothing was stored"
         while self._now < MOST_SECONDS and stored.lost:
             if self._run_once():
                 continue
             earlier, stored = stored, judge(self._week, self._tool.rows())
-            if stored != earlier and stored.good_tokens:  # a last start that adds nothing is not held against it
+            if stored != earlier and stored.good_tokens:  # a last run that adds nothing must not lower the figures
                 result = self._describe(stored)
             elif self._now > self._week.end or len(self._exits) > 20:
                 break
         return result
 
     def _run_once(self) -> bool:
-        """Whether it was the schedule that ended the tool."""
+        """Run the tool until it exits, and return whether a scheduled signal ended it."""
         env = {**os.environ, "PYTHONPATH": str(self._tool.code), "HF_HUB_OFFLINE": "1"}
         requests, was_signalled = self._requests(), False
         with self._log.open("ab") as log:

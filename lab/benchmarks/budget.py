@@ -1,4 +1,4 @@
-"""How closely a run keeps to a token budget, and what `exclude` adds to planning."""
+"""Measure how closely a run keeps to a token budget, and how much time `exclude` adds to planning."""
 
 import json
 from collections.abc import Iterator
@@ -24,7 +24,11 @@ def token_budget(folder: Path) -> Iterator[str]:
 
 
 def exclusion(folder: Path) -> Iterator[str]:
-    """Prompts have 200 words and evaluation prompts 60. Some of those are planted at the end of a prompt."""
+    """Measure planning with and without --exclude.
+
+    The source's prompts have 200 words and the evaluation prompts have 60. Some evaluation prompts are appended to
+    source prompts, which --exclude should then remove.
+    """
     random = Random(0)
     evaluated = [" ".join(random.choices(WORDS, k=60)) for _ in range(EVALUATED)]
     planned = [" ".join(random.choices(WORDS, k=200)) for _ in range(PLANNED)]

@@ -1,4 +1,4 @@
-"""What the parts share: prompts to ask, and `pipeline.run` on them in a scratch folder."""
+"""Helpers that the benchmarks share: write prompts, and run `pipeline.run` on them in a scratch folder."""
 
 import json
 import shutil
@@ -30,7 +30,7 @@ def _command(folder: Path, url: str, *flags: object) -> list[str]:
 
 
 def run(folder: Path, url: str, *flags: object) -> Cost:
-    """Into a new OUT."""
+    """Run `pipeline.run` into a new OUT, and return the time and memory that it took."""
     shutil.rmtree(folder / "out", ignore_errors=True)
     return measure(*_command(folder, url, *flags))
 
@@ -51,7 +51,7 @@ class LiveRun:
         self.wait_until(lambda: time.monotonic() >= end)
 
     def rate(self, seconds: float, count: Callable[[], float]) -> float:
-        """How much `count` grows in a second, over the next `seconds`."""
+        """Return how much `count()` grows per second, measured over the next `seconds`."""
         first, started = count(), time.monotonic()
         self.wait_for(seconds)
         return (count() - first) / (time.monotonic() - started)
@@ -59,7 +59,7 @@ class LiveRun:
 
 @contextmanager
 def live_run(folder: Path, url: str, *flags: object) -> Iterator[LiveRun]:
-    """A run into a new OUT, from the end of its probe. It is killed when the block ends."""
+    """Start a run into a new OUT, and yield it once its probe has passed. The run is killed when the block ends."""
     shutil.rmtree(folder / "out", ignore_errors=True)
     with (folder / "log").open("wb") as log:
         process = psutil.Popen(_command(folder, url, *flags), stdout=log, stderr=subprocess.STDOUT)
@@ -79,7 +79,7 @@ def cpu_seconds(process: psutil.Process) -> float:
 
 
 def totals(folder: Path, *keys: str) -> list[int]:
-    """Counts from `status`, summed over the datasets, and over the reasons where a count has them."""
+    """Return the count that `status` gives for each key, summed over the datasets and over any reasons."""
     datasets = json.loads(pipeline("status", "--out", folder / "out", "--json"))["datasets"].values()
     counts = [[dataset[key] for dataset in datasets] for key in keys]
     return [sum(sum(count.values()) if isinstance(count, dict) else count for count in each) for each in counts]

@@ -1,4 +1,4 @@
-"""`real_week` and `good_week`: the real command with its default settings, at real speeds, on the simulator."""
+"""The benchmarks `real_week` and `good_week`, which run the real command on the simulator at real speeds."""
 
 import asyncio
 import json
@@ -19,12 +19,15 @@ from pipeline.store.rejects import read_discarded, read_rejects
 from pipeline.store.unfinished import read_unfinished
 
 HOUR = 3600
-RESTART_DELAY = 60  # seconds until the command is typed again, as by systemd
+RESTART_DELAY = 60  # seconds until the command is started again, as systemd would do
 KIMI_SIZES = (32, 40, 48, 64, 128)  # the fixed concurrencies that the plain client tries
 
 
 def plain_client(hardware: Hardware, prompts: Sequence[str], requests: int, seconds: float, mean_tokens: int) -> int:
-    """The tokens that a client gets which only keeps `requests` open. It has no probe, no checks and no latency."""
+    """Return the tokens that a plain client gets in `seconds`, as a baseline.
+
+    The plain client only keeps `requests` requests open. It has no probe, no checks and no latency.
+    """
     server, waiting = SimulatedServer(hardware), iter(prompts)
 
     async def keep_one_open() -> None:
@@ -73,7 +76,8 @@ def _one_real_week(folder: Path, seed: int) -> str:
         while (left := week.REAL_SECONDS - simulation.now) > RESTART_DELAY:
             exits.append(simulation.run("--input", source, "--max-hours", left / HOUR).code)
             simulation.wait(RESTART_DELAY)
-    # The replies that are growing when the time is up would be continued, so they count for neither side.
+    # Replies that are unfinished when the time is up would be continued later, so they count as neither good nor
+    # wasted.
     generated = server.generated - sum(len(reply.output_ids) for reply in read_unfinished(Folder(out, "d")).values())
     stored = judge(schedule, stored_ids(out))
     lost = sum(reject.last_message != schedule.poison for reject in read_rejects(Folder(out, "d")))
@@ -100,7 +104,8 @@ CASES = {
     "kernels compile for 3 min": Case(replace(KIMI, compile_seconds=180), 2 * HOUR),
     "the pool retracts long replies": Case(KIMI, 2 * HOUR, (24, *KIMI_SIZES), mean_tokens=6000),
     "whole replies": Case(KIMI, 4 * HOUR, flags=("--stream", "off")),
-    # Both clients get the same number here, since crowding the other one out is no gain.
+    # The pipeline and the plain client get the same concurrency here, because taking a larger share of the server from
+    # the other client would be no real gain.
     "another client's queue": Case(replace(KIMI, others=88), 24 * HOUR, (16,), flags=("--concurrency", 16)),
     "1,024 slots": Case(Hardware(slots=1024, speed=25), HOUR / 2, (1024, 1280)),
 }
@@ -115,7 +120,11 @@ def good_week(folder: Path) -> Iterator[str]:
 
 
 def _one_good_week(folder: Path, case: Case, has_loads: bool) -> str:
-    """Ours are the tokens in OUT. Where the last stop cannot keep a reply, it counts as the plain client's do."""
+    """Return a line that compares the tokens in OUT with those of the plain client at its best concurrency.
+
+    The plain client's total includes its replies in flight at the end. So the pipeline's replies in flight count too,
+    even on a route where the final stop cannot save them.
+    """
     dataset, prompts = Folder(folder / "out", "d"), week.long_prompts(0, 25_000)
     server = SimulatedServer(case.hardware, mean_tokens=case.mean_tokens, spread=week.SPREAD, has_loads=has_loads)
     server.keeps_bodies, asked = False, dict[str, None]()

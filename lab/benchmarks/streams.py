@@ -1,4 +1,4 @@
-"""What watching each reply saves, and what it costs. Time is not compressed, and settings are the defaults."""
+"""Measure what streaming each reply saves and what it costs, in real time and mostly with default settings."""
 
 import time
 from collections.abc import Iterator
@@ -25,7 +25,10 @@ def hang(folder: Path) -> Iterator[str]:
 
 
 def client_cpu(folder: Path) -> Iterator[str]:
-    """At 5,000 tokens/s. A router's chat stream has a chunk for each token, as SGLang's has by default."""
+    """Measure the client's CPU use at 5,000 tokens/s.
+
+    Behind a router, the chat stream has a chunk for each token, which is SGLang's default.
+    """
     hardware, source = Hardware(slots=50, speed=100), prompts(folder, 1000)
     ways = {
         "streamed": ([], "auto", 1),
@@ -46,7 +49,11 @@ def client_cpu(folder: Path) -> Iterator[str]:
 
 
 def memory(folder: Path) -> Iterator[str]:
-    """At 5,000 tokens/s in all, 16,000 tokens take 53 minutes. So each reply gets its first 15,000 at once."""
+    """Measure the client's peak memory with 1,024 long replies in flight.
+
+    At 5,000 tokens/s in total, replies of 16,000 tokens would take 53 minutes. So each reply gets its first 15,000
+    tokens at once.
+    """
     with stand_in(Hardware(speed=5, head_start=15_000), mean_tokens=16_000, spread=0) as url:
         cost = run(folder, url, "--input", prompts(folder, IN_FLIGHT), "--concurrency", IN_FLIGHT)
         peak = stats(url)["peak"]

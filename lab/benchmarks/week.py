@@ -1,7 +1,7 @@
 """The schedules of `bad_week` and `real_week`: the servers, the prompts, and what goes wrong when.
 
-Each was fixed before the pipeline was tuned against it. Change one only together with every figure that comes from it,
-and with docs/performance.md.
+Each schedule was fixed before the pipeline was tuned against it. If you change a schedule, measure every figure that
+comes from it again, and update docs/performance.md.
 """
 
 import math
@@ -34,7 +34,7 @@ DAY = 86_400
 REAL_SECONDS = 1 * DAY  # for each seed
 REAL_PROMPTS = 40_000  # more than the server gets through
 REAL_EVENTS = 2
-REAL_SPELL_SECONDS = (300, 3 * 3600)  # log-uniform
+REAL_SPELL_SECONDS = (300, 3 * 3600)  # the range of a trouble's duration, which is drawn log-uniformly
 REAL_LOOP_SHARE = 0.01
 PROMPT_TOKENS = 500
 
@@ -43,7 +43,7 @@ class Trouble(StrEnum):
     HANG = "hang"  # ends in a restart
     NO_PARSER = "no_parser"  # begins and ends with a restart
     PARTIAL = "partial"  # half of the job's prompts are answered without reasoning
-    GIBBERISH = "gibberish"  # in the job's replies; short ones are fine
+    GIBBERISH = "gibberish"  # affects the job's replies, but not the probe's
     PROXY = "proxy"  # cuts connections that are silent for IDLE_TIMEOUT; the server itself is healthy
     SIGTERM = "SIGTERM"
     SIGKILL = "SIGKILL"
@@ -70,7 +70,10 @@ def bad_week(seed: int, servers: int, dialect: frozenset[str] = frozenset()) -> 
 
 
 def real_week(seed: int) -> "Week":
-    """Seeds 1 to 3 take the five faults of a server and the two signals in turn, so that together they have all."""
+    """Return the schedule of `real_week` for this seed.
+
+    The seeds take the five server faults and the two signals in turn, so seeds 1 to 3 together cover all of them.
+    """
     random, stretch = Random(seed), REAL_SECONDS / REAL_EVENTS
     faults, signals = list(Trouble)[:5], list(Trouble)[5:]
     events = [Event(random.uniform(0, REAL_SECONDS), 0, signals[seed % 2], 0)]
@@ -84,12 +87,12 @@ def real_week(seed: int) -> "Week":
 
 
 def long_prompts(seed: int, count: int) -> list[str]:
-    """The stand-in has a token for each byte."""
+    """Return prompts of PROMPT_TOKENS bytes each. The stand-in's tokenizer makes one token of each byte."""
     return [f"Question {seed}.{number} ".ljust(PROMPT_TOKENS, ".") for number in range(count)]
 
 
 class Week:
-    """One run's servers. `move_to` applies the schedule to them."""
+    """The servers, prompts and scheduled events of one benchmark run. `move_to` applies the events to the servers."""
 
     def __init__(
         self,
@@ -112,7 +115,7 @@ class Week:
         self._spells: list[Trouble | None] = [None] * len(servers)
         self._now = 0.0
         self._asked: Counter[str] = Counter()
-        self._flaws: dict[str, set[str]] = {}  # of each prompt's latest reply
+        self._flaws: dict[str, set[str]] = {}  # the faults of each prompt's latest reply
 
     @property
     def generated(self) -> int:
@@ -124,7 +127,7 @@ class Week:
         return [server for server, spell in states if server.is_up and spell in (None, Trouble.PROXY)]
 
     def move_to(self, now: float) -> list[Trouble]:
-        """Returns the signals that have become due."""
+        """Give the servers the troubles that are scheduled for `now`, and return the signals that have become due."""
         spells: list[Trouble | None] = [None] * len(self.servers)
         signals: list[Trouble] = []
         for event in self.events:
@@ -151,7 +154,7 @@ class Week:
             return set()
         if prompt == self.poison:
             return {"crash"}
-        if not body["continued"]:  # a continued reply goes on as it began
+        if not body["continued"]:  # a continued reply keeps the faults with which it began
             self._asked[prompt] += 1
             self._flaws[prompt] = set()
             if Random(f"{prompt} {self._asked[prompt]}").random() < self._loop_share:

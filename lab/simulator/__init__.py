@@ -1,1 +1,4 @@
-"""The real `run` command on a virtual clock, against stand-ins in its own process. A day takes minutes."""
+"""Run the real `run` command on a virtual clock, against stand-ins in the same process.
+
+A simulated day takes minutes.
+"""

@@ -1,4 +1,4 @@
-"""Play one scenario, typing the command again until the job is done, and check what must always hold."""
+"""Play one scenario, repeating the `run` command until the job is done, and check the invariants."""
 
 import asyncio
 import json
@@ -18,9 +18,11 @@ from pipeline.store.rejects import read_discarded
 from pipeline.store.unfinished import read_unfinished
 
 GRACE = 30
-CLOSING_SECONDS = 1.1  # after --grace
-LONGEST_FREE_SLOT = 15  # seconds
-LONGEST_UNTOLD_HANG = 150  # seconds; or four times --silence more, where a hung server looks the same as a full one
+CLOSING_SECONDS = 1.1  # how long a run may take to exit once --grace has passed
+LONGEST_FREE_SLOT = 15  # seconds for which a server may have a free slot while work is waiting
+# Seconds within which the run must report a hang. On routes where a hung server looks the same as a full server, the
+# run gets four times --silence more.
+LONGEST_UNTOLD_HANG = 150
 MOST_RUNS = 40
 LONGEST_RUN = 12 * 3600  # seconds
 
@@ -34,7 +36,7 @@ class Result:
 
 
 def play(scenario: Scenario, folder: Path, show: Callable[[object], object] = print) -> Result:
-    """Run the scenario's job to its end. Raises an AssertionError for the first invariant that is broken."""
+    """Run the scenario's job to its end. Raise AssertionError for the first invariant that is broken."""
     show(scenario)
     (folder / "d.jsonl").write_text("".join(json.dumps(row) + "\n" for row in scenario.rows()))
     stage, dataset, outcomes = Stage(scenario), Folder(folder / "out", "d"), list[Outcome]()
@@ -51,7 +53,8 @@ def play(scenario: Scenario, folder: Path, show: Callable[[object], object] = pr
             (folder / "config.json").write_text(json.dumps(scenario.config(len(outcomes))))
             budget = ("--token-budget", scenario.token_budget) if scenario.token_budget and not outcomes else ()
             before, aborted = _tokens_in(dataset), _aborted(stage)
-            # A change of the variants makes earlier runs' unfinished replies useless. A kill is not the cause.
+            # When the variants change, earlier runs' unfinished replies become useless. Do not blame a kill for that
+            # loss.
             outdated = _unfinished_tokens(dataset) if len(scenario.shares) > 1 else 0
             stage.on_new_run()
             outcome = simulation.run("--config", folder / "config.json", *scenario.flags, *budget, limit=LONGEST_RUN)
@@ -91,7 +94,7 @@ def _aborted(stage: Stage) -> int:
 
 
 def _tokens_in(dataset: Folder) -> int:
-    """Stored, discarded and unfinished."""
+    """Return the tokens that OUT accounts for: the stored, the discarded and the unfinished tokens."""
     if not dataset.path.exists():
         return 0
     return tokens_kept(dataset) + sum(read_discarded(dataset).values())
@@ -104,7 +107,7 @@ def _unfinished_tokens(dataset: Folder) -> int:
 def _check_exit_code(
     stage: Stage, simulation: Simulation, outcome: Outcome, dataset: Folder, token_budget: int | None
 ) -> None:
-    """Each exit code needs its documented cause in this very run."""
+    """Check that the documented cause of the exit code occurred during this run."""
     is_signalled = simulation.signalled_at is not None
     if simulation.signalled_at is not None:
         assert simulation.now - simulation.signalled_at <= GRACE + CLOSING_SECONDS, "the signal was obeyed too late"
@@ -126,7 +129,7 @@ def _received(outcome: Outcome) -> int:
 
 
 def _check_tokens(outcome: Outcome, accounted_for: int, allowed_loss: int) -> None:
-    """OUT accounts for every token that the run received, except for the few that a kill may lose."""
+    """Check that OUT accounts for every token that the run received, except for the few that a kill may lose."""
     received = _received(outcome)
     said = f"{received} tokens came, and OUT accounts for {accounted_for}"
     if outcome.code == KILLED:
@@ -136,7 +139,11 @@ def _check_tokens(outcome: Outcome, accounted_for: int, allowed_loss: int) -> No
 
 
 def _check_no_harm(scenario: Scenario, outcome: Outcome, cancelled: int) -> None:
-    """Work may move from a server that is silent for --silence to one that has room, since that cannot lose."""
+    """Check that a run without faults paused no server, cancelled no request and discarded no tokens needlessly.
+
+    The run may move a request from a server that has been silent for --silence to a server that has room, because that
+    move costs nothing.
+    """
     assert "Paused" not in outcome.err, outcome.err
     assert not cancelled or (len(scenario.hardware) > 1 and "Silent" in outcome.err), f"{cancelled} were cancelled"
     summary = "" if outcome.code == KILLED else outcome.out
@@ -147,14 +154,19 @@ def _check_no_harm(scenario: Scenario, outcome: Outcome, cancelled: int) -> None
 
 
 async def _watch_slots(scenario: Scenario, stage: Stage, simulation: Simulation, number: int) -> None:
-    """A server counts from its first whole reply to the job, after the start of a run and after each fault."""
+    """Check that the run does not leave a slot of this server free for long while work is waiting.
+
+    After the start of a run, and after each fault, the check begins only once the server has finished a new reply for
+    the job.
+    """
     server, free_for, replies_before = stage.servers[number], 0, 0
     while scenario.concurrency == "auto" and not scenario.token_budget:
         await asyncio.sleep(1)
         is_faulty = not server.is_up or any(fault.server == number for fault in stage.active)
         if is_faulty or not simulation.is_running or simulation.signalled_at is not None:
             replies_before = server.finished + len(server.engine.running) + len(server.engine.waiting)
-        # Work certainly waits while a prompt has never been sent. One that met a crash may wait for an empty server.
+        # Work is certainly waiting only if some prompt has never been sent. A prompt that was in flight during a crash
+        # does not count, because it may be waiting for an empty server.
         is_wasting = server.finished > replies_before and len(stage.asked) < len(scenario.turns) and _has_room(server)
         free_for = free_for + 1 if is_wasting else 0
         assert free_for <= LONGEST_FREE_SLOT, f"server {number} has had a free slot until {simulation.now:.0f} s"
@@ -166,7 +178,7 @@ def _has_room(server: SimulatedServer) -> bool:
 
 
 async def _watch_hangs(scenario: Scenario, stage: Stage, simulation: Simulation, number: int) -> None:
-    """The user is told of a hung server that holds requests of the job, whatever its load endpoint says."""
+    """Check that the run reports a hung server that holds the job's requests, whatever its load endpoint says."""
     server, hung_for = stage.servers[number], 0
     is_blind = scenario.route == "whole behind a router" or (scenario.route == "whole" and not scenario.has_loads)
     while True:

@@ -1,4 +1,4 @@
-"""An event loop whose clock jumps to the next timer. It has no threads, so a scenario repeats exactly."""
+"""An event loop whose clock jumps to the next timer. It uses no threads, so a scenario repeats exactly."""
 
 import asyncio
 import math
@@ -10,7 +10,7 @@ START = 1000.0
 
 
 class Hung(BaseException):
-    """The simulated time is up, or nothing is left that could ever happen."""
+    """Raised when the simulated time limit is reached, or when no timer is left that could wake the loop."""
 
 
 class _Selector(selectors.DefaultSelector):
@@ -20,7 +20,7 @@ class _Selector(selectors.DefaultSelector):
         self.limit = math.inf
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if len(self.get_map()) > 1:  # the planner's child process is at work, and the clock stands meanwhile
+        if len(self.get_map()) > 1:  # the planner's child process is working, so wait for it with the clock stopped
             return super().select(0 if timeout == 0 else None)
         if timeout is None or self.now + timeout > self.limit:
             self.limit = math.inf

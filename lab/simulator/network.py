@@ -1,4 +1,4 @@
-"""A stand-in that lives on the simulator's loop, and the product's connection to it."""
+"""A stand-in that runs on the simulator's event loop, and the connection through which the pipeline calls it."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -24,12 +24,12 @@ class SimulatedServer(StandIn):
     poll: float = 1
     restart_seconds: float = 600
     stream_interval: int = 64
-    on_missed: Callable[[Json], None] = lambda body: None  # a request that came while it was down
-    reports_all_as_running: bool = False  # its load endpoint counts the waiting requests as running
+    on_missed: Callable[[Json], None] = lambda body: None  # called for a request that comes while the server is down
+    reports_all_as_running: bool = False  # if true, the load endpoint counts the waiting requests as running
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.connections: dict[asyncio.Timeout, None] = {}  # expiring one closes it
+        self.connections: dict[asyncio.Timeout, None] = {}  # a connection is closed by expiring its timeout
 
     async def handle(self, request: Call) -> Response | EndOfStream:
         response = await super().handle(request)

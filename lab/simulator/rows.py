@@ -25,7 +25,10 @@ def read_view(out: Path) -> list[dict[str, Any]]:
 
 
 def check_rejects(scenario: Scenario, dataset: Folder) -> set[str]:
-    """Check that exactly the bad prompts were rejected. Return the good turns that a random fault has cost as well."""
+    """Check that exactly the bad prompts were rejected.
+
+    A random fault may get good turns rejected too. Those turns are allowed, and are returned.
+    """
     rejected = Counter(reject.last_message for reject in read_rejects(dataset))
     unlucky = set(rejected) - scenario.bad_turns if scenario.has_random_faults else set()
     bad = (scenario.bad_turns | unlucky) - _turns_after(scenario, unlucky)
@@ -36,7 +39,8 @@ def check_rejects(scenario: Scenario, dataset: Folder) -> set[str]:
 def check_rows(scenario: Scenario, dataset: Folder, unlucky: set[str]) -> int:
     """Check that each good turn is stored once, with the right ids and mask. Return the rows' output tokens.
 
-    What is expected depends on the prompts alone, so a job that was stopped must end as an unbroken job does.
+    The expected rows depend only on the prompts, so a job that was stopped must end with the same rows as a job that
+    ran without a break.
     """
     rows = read_view(dataset.out)
     texts = [json.loads(row["new_messages"])[-1]["content"] for row in rows]

@@ -1,4 +1,4 @@
-"""What a seed decides: the hardware, the route, the prompts, the faults, and the stops."""
+"""A scenario: the hardware, route, prompts, faults and stops of a simulated job, all drawn from one seed."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from lab.standin.calls import Json
 from lab.standin.engine import KIMI, Hardware
 from pipeline.store.layout import Folder
 
-# Each way to the token ids: the kind of server, and the run's flags.
+# For each route to the token ids: the faults that choose the kind of server, and the flags of the run.
 ROUTES: dict[str, tuple[set[str], list[str]]] = {
     "generate": (set(), []),
     "incremental": ({"incremental"}, []),
@@ -25,7 +25,8 @@ ROUTES: dict[str, tuple[set[str], list[str]]] = {
 }
 SPREAD = 0.7  # the sigma of the log-normal lengths of replies
 CONTINUING = ("generate", "incremental")
-# These strike the job's requests, and spare the probe's. "half" takes the reasoning from half of them, at random.
+# These faults affect the job's requests but not the probe's. With "half", a random half of the replies have no
+# reasoning.
 OF_THE_JOB = ("500", "502", "503", "400", "skips_thinking", "half", "gibberish", "stream_ends", "lost")
 OF_THE_SERVER = ("crash", "hang", "hang and restart", "blip", "no_parser", "other model", "proxy", "429")
 # "streams nothing" is a hang in which the server still admits requests, so its load endpoint counts them as running.
@@ -50,12 +51,13 @@ class Scenario:
     concurrency: str
     mean_tokens: int
     restart_seconds: float
-    turns: list[int]  # of each prompt
-    bad_prompts: dict[int, str]  # the fault that each always gets, at its last turn
+    turns: list[int]  # the number of turns in each prompt
+    bad_prompts: dict[int, str]  # by prompt number, the fault that the prompt always gets at its last turn
     faults: list[Fault]
-    stops: list[tuple[float, str]]  # when, and "terminate" or "kill"
-    token_budget: int | None  # of the first run
-    shares: list[float] = field(default_factory=list)  # of a variant with thinking off. Each run takes the next.
+    stops: list[tuple[float, str]]  # the time of each stop, and "terminate" or "kill"
+    token_budget: int | None  # applies to the first run only
+    # The share of a variant with thinking off, for each run in turn. Any later runs keep the last share.
+    shares: list[float] = field(default_factory=list)
 
     @classmethod
     def of(cls, seed: int) -> "Scenario":
@@ -139,7 +141,7 @@ class Stage:
     def on_new_run(self) -> None:
         self.met = {fault.kind for fault in self.active}
         self.met.update("crash" for server in self.servers if not server.is_up)
-        self.met.update("blip" for server in self.servers if server.resets)  # it strikes the next request
+        self.met.update("blip" for server in self.servers if server.resets)  # a blip still hits the next GET
 
     def _server(self, number: int, hardware: Hardware) -> SimulatedServer:
         scenario = self._scenario
@@ -174,7 +176,7 @@ class Stage:
         kinds = self._kinds(server) & set(OF_THE_JOB)
         if "half" in kinds and self._random.random() < 0.5:
             kinds.add("skips_thinking")
-        if body["continued"]:  # a reply goes on as it began
+        if body["continued"]:  # a continued reply keeps the reasoning with which it began
             return kinds - {"skips_thinking"}
         if "skips_thinking" in kinds and not body["chat_template_kwargs"]["thinking"]:
             return kinds - {"skips_thinking"} | {"empty_answer"}
@@ -182,7 +184,7 @@ class Stage:
 
     def _begin(self, fault: Fault, simulation: Simulation) -> None:
         if fault.kind == "other model" and not Folder(simulation.out, "d").has_rows():
-            return  # an empty OUT rightly takes any model
+            return  # an empty OUT accepts any model, so this would not be a fault
         simulation.at(fault.start + fault.seconds, partial(self._end, fault))
         self.active.append(fault)
         self.met.add(fault.kind)

@@ -1,4 +1,4 @@
-"""Simulated servers and a virtual clock. The real `run` command is run against them while scripts inject faults."""
+"""Run the real `run` command against simulated servers on a virtual clock, while scripts inject faults."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ class Simulation:
         self.out = out
         self.servers = servers
         self.is_running = False
-        self.signalled_at: float | None = None  # in the present run
+        self.signalled_at: float | None = None  # when the present run was sent a signal
         self.said = io.StringIO()  # what the present run has written to stderr so far
         self.before_kill: Callable[[], object] = lambda: None
         self._loop = VirtualLoop()
@@ -59,7 +59,7 @@ class Simulation:
         return self._loop.time() - START
 
     def at(self, seconds: float, action: Callable[[], object]) -> None:
-        """Do something at this time, counted from the simulation's start."""
+        """Schedule `action` for this many seconds after the simulation's start."""
 
         def act() -> None:
             for server in self.servers:
@@ -90,7 +90,10 @@ class Simulation:
                 task.cancel()
 
     def run(self, *flags: object, limit: float = LONGEST_RUN) -> Outcome:
-        """Raises if the run takes over `limit` seconds, leaves a task behind, or leaves an exception unretrieved."""
+        """Run the `run` command with these flags, and return its outcome.
+
+        Raise if the run takes over `limit` seconds, leaves a task behind, or leaves an exception unretrieved.
+        """
         by_url = {server.url: server for server in self.servers}
         runtime = Runtime(self._loop.run_until_complete, lambda url: InProcessConnection(by_url[url]))
         out, err, started = io.StringIO(), io.StringIO(), self.now
@@ -132,5 +135,5 @@ class Simulation:
 
 
 def _copy(source: str, target: str) -> None:
-    """Shards never change, so a link will do."""
+    """Copy a file. A shard is hard-linked instead, because shards never change."""
     (os.link if source.endswith(".arrow") else shutil.copy2)(source, target)

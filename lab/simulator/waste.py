@@ -1,6 +1,6 @@
 """Bounds on the tokens that a kill may lose, and on the tokens that each fault may waste.
 
-Both are taken from the servers' own books and from the scenario, so they do not depend on what the run believes.
+Both bounds come from the servers' own counters and from the scenario, so they do not depend on what the run reports.
 """
 
 from collections import deque
@@ -13,16 +13,16 @@ from pipeline.core.config import Generation
 KILL_SECONDS = 12  # docs/recovery.md promises that a kill loses "the last 10 s or so" of each reply
 CHUNK = 64  # tokens of a reply that a server may have generated and not yet sent
 INTERRUPTED_REPLY = 4 * CHUNK  # one chunk, and the tokens that no identity check had confirmed yet
-CUT_REPLY = 800  # a stream goes wrong at token 200, and the rules read it every 256 tokens
+CUT_REPLY = 800  # tokens until a bad stream is cut: it goes wrong at token 200, and is checked every 256 tokens
 SHORT_BAD_REPLY = 32
-REQUESTS_UNTIL_NOTICED = 18  # bad replies beyond those of the requests that the server already had
-SECONDS_PER_CONTROL_REQUEST = 30  # to a server that is ejected
-CONTROL_REQUESTS = 3  # whole replies, for each fault and each bad prompt
+REQUESTS_UNTIL_NOTICED = 18  # further bad replies until the run notices a fault, beyond the requests in flight
+SECONDS_PER_CONTROL_REQUEST = 30  # the interval between control requests to an ejected server
+CONTROL_REQUESTS = 3  # each fault and each bad prompt may waste this many full-length replies
 MOST_TRIES = 17
 
 
 class RecentTokens:
-    """How many tokens the servers had generated at each of the last seconds. Call `sample` once a second."""
+    """Records the servers' token totals over the last few seconds. Call `sample` once a second."""
 
     def __init__(self, servers: list[SimulatedServer]) -> None:
         self._servers = servers
@@ -36,7 +36,7 @@ class RecentTokens:
         generated_then, ended_then = self._samples[0]
         generated, _ = self._totals()
         if scenario.route not in CONTINUING:
-            return generated - ended_then  # each reply that was in flight lately starts again
+            return generated - ended_then  # every reply that was recently in flight must start again
         return generated - generated_then + CHUNK * sum(server.engine.peak for server in self._servers)
 
     def _totals(self) -> tuple[int, int]:
@@ -51,7 +51,7 @@ class RecentTokens:
 def most_waste(scenario: Scenario, in_flight: list[int], stops: int) -> int:
     """Return the most tokens that the job may generate and not store.
 
-    `in_flight` is the most requests that each server had at once, and `stops` how many runs ended with work pending.
+    `in_flight` holds each server's peak number of requests, and `stops` is how many runs ended with work pending.
     """
     bounds = _Bounds(scenario)
     of_faults = sum(bounds.of_fault(fault, in_flight[fault.server]) for fault in scenario.faults)
@@ -85,11 +85,11 @@ class _Bounds:
                 tokens = bad_replies * INTERRUPTED_REPLY
             case "skips_thinking":
                 tokens = bad_replies * SHORT_BAD_REPLY
-            case "half":  # every retry and every control request is another throw of the dice
+            case "half":  # every retry and every control request may fail again, at random
                 tokens = len(self._lengths) * MOST_TRIES * SHORT_BAD_REPLY + self.longest(bad_replies)
-            case "no_parser" | "other model":  # each restarts the server twice
+            case "no_parser" | "other model":  # each of these faults restarts the server twice
                 tokens = 2 * self.of_interruption(in_flight)
-            case "proxy":  # it cuts a request that has been silent for a minute, and may cut each retry too
+            case "proxy":  # the proxy cuts a request that has been silent for a minute, and may cut each retry too
                 tokens = (1 + round(fault.seconds / 60)) * self.of_interruption(in_flight)
             case "crash" | "hang" | "hang and restart" | "streams nothing":
                 tokens = self.of_interruption(in_flight)
@@ -100,9 +100,9 @@ class _Bounds:
     def of_bad_prompt(self, kind: str, in_flight: int) -> int:
         attempts = MOST_TRIES if self._scenario.faults else Generation().attempts
         match kind:
-            case "crash":  # three crashes find a poison prompt, or four with whole replies
+            case "crash":  # finding a poison prompt takes three crashes, or four with whole replies
                 tokens = 4 * self.of_interruption(in_flight)
-            case "late_loop":  # its last try may run to the end, since a loop can end by itself
+            case "late_loop":  # the last try may run to max_tokens, because a loop can end by itself
                 tokens = attempts * self._degenerate_reply + Generation().max_tokens
             case "empty_answer":
                 tokens = attempts * SHORT_BAD_REPLY

@@ -1,1 +1,1 @@
-"""A stand-in for SGLang, for faults and load. tests/test_contract.py holds it to the real one."""
+"""A fake SGLang server for tests of faults and load. tests/test_contract.py checks it against real SGLang."""

@@ -13,7 +13,7 @@ class Call:
     path: str
     headers: Mapping[str, str]
     body: Json
-    send: Callable[[Sequence[Json]], Awaitable[None]]  # events of a stream; with none, only its headers
+    send: Callable[[Sequence[Json]], Awaitable[None]]  # sends stream events; an empty list sends only the headers
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Response:
 
 @dataclass(frozen=True)
 class EndOfStream:
-    is_marked: bool = True  # by a [DONE] event
+    is_marked: bool = True  # whether the stream ends with a [DONE] event
 
 
 class Cut(Exception):
-    """The connection closes with no response, or within one."""
+    """Raised to close the connection before the response, or in the middle of it."""

@@ -1,12 +1,13 @@
-"""A simulated GPU under SGLang's scheduler, as SGLang 0.5.23's source has it.
+"""A simulated GPU with a scheduler that follows the source code of SGLang 0.5.23.
 
-- One first-come queue. A request is admitted when a slot is free, and the KV pool has room for it beside a reserve for
-  each running reply.
-- A prefill holds up all decoding.
-- When the pool overflows, the reply with the fewest tokens is retracted to the back of the queue.
+- Requests wait in one first-come, first-served queue. A request is admitted when a slot is free and the KV pool has
+  room for the request, after a reserve has been set aside for each running reply.
+- No request decodes during a prefill.
+- When the KV pool overflows, the reply with the fewest tokens is retracted: it goes to the back of the queue.
 
-All running requests gain tokens at the same rate. So one counter, `_step`, stands for all of them, and a heap says at
-which step each needs attention. The engine jumps from event to event, so it runs on a virtual clock too.
+All running requests gain tokens at the same rate, so one counter, `_step`, tracks the progress of all of them. A heap
+of alarms holds the steps at which a request ends or reaches a length that a caller waits for. The engine jumps from
+event to event, so it also works on a virtual clock.
 """
 
 import asyncio
@@ -19,11 +20,11 @@ from dataclasses import dataclass
 from random import Random
 
 SHORTEST_TICK = 0.002  # seconds
-PROBE_TOKENS = 64  # a reply of this length or less is taken for a probe
-RESERVE = 4096  # tokens for each running reply at most, times a ratio
+PROBE_TOKENS = 64  # a reply of this length or less is assumed to answer a probe
+RESERVE = 4096  # the most tokens that are reserved for a running reply, before scaling by `Engine._ratio`
 FIRST_RATIO, LEAST_RATIO, RATIO_STEPS = 0.7, 0.098, 600
 RETRACT_STEPS = 20
-OTHERS_PROMPT, OTHERS_REPLY = 500, 2500  # mean tokens of another client's request
+OTHERS_PROMPT, OTHERS_REPLY = 500, 2500  # mean lengths, in tokens, of another client's requests
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,10 @@ class Hardware:
     speed: float = 0  # tokens per second for a request that runs alone; 0 answers at once
     kv_tokens: int = 100_000_000
     max_queue: int | None = None
-    head_start: int = 0  # tokens that a request has at once, so that a benchmark need not wait for them
+    head_start: int = 0  # tokens that each reply gets at once, so that a benchmark need not wait for them
     batch_cost: float = 0  # in a batch of n, each request is n ** batch_cost times slower
     prefill_speed: float = math.inf  # tokens per second
-    compile_seconds: float = 0  # at the first request that is no probe
+    compile_seconds: float = 0  # a single pause to compile kernels, at the first request that is not a probe
     others: int = 0  # requests that another client keeps open
 
 
@@ -53,27 +54,33 @@ class Job:
     max_tokens: int
     is_first_turn: bool = False
     is_others: bool = False
-    first_step: float | None = None  # None unless it is running
-    held: int = 0  # the tokens it has, while it is not running
+    # The value of `Engine._step` at which the job had no tokens; None unless it is running.
+    first_step: float | None = None
+    held: int = 0  # the tokens generated so far; only valid while the job is not running
     has_ended: bool = False
-    awaited: int = 0  # `reached` is set when it has made this many tokens
+    awaited: int = 0  # `reached` is set when the job has generated this many tokens
     reached: asyncio.Event | None = None
 
 
 class Engine:
-    """Make it on the event loop that will run it. It looks at `is_frozen` at least every `poll` seconds."""
+    """The scheduler and its GPU. Create the engine on the event loop that will run it.
+
+    Nothing is generated while `is_frozen()` is true. While it has requests, the engine checks that at least every
+    `poll` seconds.
+    """
 
     def __init__(self, hardware: Hardware, is_frozen: Callable[[], bool], poll: float) -> None:
         self.hardware = hardware
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, None] = {}
         self.peak = self.started = self.retractions = 0
-        self.busy: float | None = None  # the share of slots in use, from when all were taken until the last first turn
+        # The mean share of slots in use, from when all slots were first taken until the latest first turn started.
+        self.busy: float | None = None
         self._loop = asyncio.get_running_loop()
         self._is_frozen, self._poll = is_frozen, poll
         self._ended_tokens = 0
         self._step = 0.0  # the tokens that a request would have if it had run from the start
-        self._base = 0.0  # the KV pool holds this, plus `_step` for each running request
+        self._base = 0.0  # the KV pool's usage is `_base`, plus `_step` for each running request
         self._ratio = FIRST_RATIO
         self._is_batch_full = False  # as in SGLang, admission is tried again only when the batch has shrunk
         self._stall = 0.0  # seconds until decoding goes on
@@ -94,12 +101,12 @@ class Engine:
 
     @property
     def jobs(self) -> list[Job]:
-        """Another thread may ask."""
+        """Return the running and the waiting jobs. This is safe to call from another thread."""
         return [*self.running.copy(), *self.waiting.copy()]
 
     @property
     def generated(self) -> int:
-        """Tokens of finished and unfinished requests, without the other client's."""
+        """Return the tokens generated for finished and unfinished requests, not counting the other client's."""
         return self._ended_tokens + sum(self.made(job) for job in self.jobs if not job.is_others)
 
     def is_full(self) -> bool:
@@ -107,7 +114,7 @@ class Engine:
         return room is not None and len(self.running) + len(self.waiting) >= self.hardware.slots + room
 
     def made(self, job: Job) -> int:
-        """The tokens that `job` has so far."""
+        """Return the number of tokens that `job` has generated so far."""
         first_step = job.first_step
         return job.held if first_step is None else min(int(self._step - first_step + 1e-6), job.tokens)
 
@@ -118,7 +125,7 @@ class Engine:
         self.advance()
 
     async def reach(self, job: Job, tokens: int) -> None:
-        """Wait until `job` has made this many tokens."""
+        """Wait until `job` has generated this many tokens."""
         if job.has_ended or (job.first_step is not None and self.made(job) >= tokens):
             return
         job.awaited, job.reached = tokens, asyncio.Event()
@@ -136,7 +143,7 @@ class Engine:
             self.advance()
 
     def advance(self) -> None:
-        """Catch up with the clock, an event at a time."""
+        """Simulate the time that has passed since the last call, one event at a time."""
         seconds, self._ticked = self._loop.time() - self._ticked, self._loop.time()
         while not self._is_frozen():
             self._admit()

@@ -1,4 +1,4 @@
-"""One request for a generation, on either route, from its arrival until its connection closes."""
+"""Handle one generation request, to chat or to /generate, from its arrival until its connection closes."""
 
 import asyncio
 from typing import TYPE_CHECKING
@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 
 STATUSES = {"400", "429", "500", "502", "503", "504"}
 _RENAMED = {"max_new_tokens": "max_tokens", "sampling_seed": "seed", "min_new_tokens": "min_tokens"}
-# The template drops reasoning and tool schemas. So that a /generate request can be shown as the chat request it came
-# from, the stand-ins of one process share what /tokenize was asked, by prompt.
+# The chat request that /tokenize received, keyed by the prompt ids that it returned. All stand-ins of a process share
+# this table. It lets a /generate request be shown as the original chat request, which the ids alone cannot restore
+# because the template drops reasoning and tool schemas.
 TOKENIZED: dict[tuple[int, ...], Json] = {}
 
 
@@ -24,10 +25,11 @@ def is_thinking(body: Json, faults: set[str]) -> bool:
 
 
 def as_chat_body(given: Json, preamble: str, tokenized: dict[tuple[int, ...], Json]) -> Json:
-    """A /generate request in the shape of a chat request."""
+    """Return a /generate request in the shape of a chat request."""
     ids = given["input_ids"]
     length = language.prompt_length(ids)
-    # A </think> straight after the prompt belongs to it, unless only the prompt with an open block was asked for.
+    # A </think> straight after the prompt is part of the prompt (thinking is off). The exception is a prompt that
+    # /tokenize has only produced without that tag: there the tag is the start of the output to continue.
     only_open_is_known = tuple(ids[:length]) in tokenized and tuple(ids[: length + 1]) not in tokenized
     is_closed = ids[length : length + 1] == [CLOSE] and not only_open_is_known
     prompt = ids[: length + is_closed]
@@ -50,7 +52,8 @@ class Generation:
     def __init__(self, server: "StandIn", call: Call) -> None:
         self._server, self._call = server, call
         self._is_chat = call.path != "/generate"
-        tokenized = TOKENIZED if server.keeps_bodies else {}  # one that adds nothing would find only other servers'
+        # A server that keeps no bodies adds nothing to TOKENIZED, and would find only other servers' entries there.
+        tokenized = TOKENIZED if server.keeps_bodies else {}
         body = {**call.body, "continued": []} if self._is_chat else as_chat_body(call.body, server.preamble, tokenized)
         self._body: Json = {**body, "path": call.path, "headers": call.headers}
         self._has_sent = False
@@ -62,7 +65,7 @@ class Generation:
         try:
             async with self._idle:
                 return await self._answer(await self._faults())
-        except TimeoutError:  # as nginx: a 504 if nothing was sent yet, or else a cut connection
+        except TimeoutError:  # like nginx, answer 504 if nothing was sent yet, and otherwise cut the connection
             if self._has_sent:
                 raise Cut from None
             return Response("504 Gateway Time-out", 504)
@@ -141,7 +144,7 @@ class Generation:
         return None
 
     async def _generate(self, wording: wire.Wire) -> Response | EndOfStream:
-        """Hold a slot of the engine until the reply ends, or the connection does."""
+        """Generate and send the reply. The request leaves the engine when the reply ends or the connection closes."""
         server, engine, question = self._server, self._server.engine, wording.question
         tokens = len(wording.reply.ids)
         if question.faults & {"stream_error", "stream_ends"}:
@@ -175,7 +178,7 @@ class Generation:
         interval = server.stream_interval
         if not self._is_chat:
             interval = ("drops_interval" not in server.faults and self._body.get("stream_interval")) or interval
-            await self._send()  # /generate sends its headers at once, and chat with the first token
+            await self._send()  # /generate sends its headers at once, whereas chat sends them with the first token
         for tokens in [*range(server.hardware.head_start or 1, job.tokens, interval), job.tokens]:
             await server.engine.reach(job, tokens)
             await self._send(*wording.events(tokens, server.weight_version))

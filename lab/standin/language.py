@@ -18,7 +18,7 @@ FIRST_BYTE, FIRST_WORD = 16, 272
 _TAG = re.compile("(" + "|".join(map(re.escape, TAGS)) + ")")
 _random = Random(0)
 WORDS = [" " + "".join(_random.choices("etaoinshrdlucmfwyp", k=_random.randint(1, 5))) for _ in range(30_000)]
-# Long replies are slices of one text, so that making them costs next to nothing.
+# Long replies are slices of one prepared text, so that generating them takes almost no CPU time.
 _PROSE_IDS = [FIRST_WORD + int(len(WORDS) ** _random.random()) - 1 for _ in range(100_000)]
 _PROSE = "".join(WORDS[token - FIRST_WORD] for token in _PROSE_IDS)
 _OFFSETS = [0, *accumulate(len(WORDS[token - FIRST_WORD]) for token in _PROSE_IDS)]
@@ -42,7 +42,7 @@ def encode(text: str) -> list[int]:
 
 
 def to_bytes(ids: list[int], skip_special: bool = False) -> bytes:
-    """An id outside the vocabulary gives nothing."""
+    """Return the bytes of these tokens. An id outside the vocabulary is skipped."""
     pieces = _PLAIN_PIECES if skip_special else _PIECES
     return b"".join(map(pieces.get, ids, repeat(b"")))
 
@@ -58,13 +58,16 @@ def render(body: dict[str, Any], preamble: str, thinking: bool) -> list[int]:
 
 
 def prompt_length(ids: list[int]) -> int:
-    """Where the template opens the reply. What follows is a closed think block, or output to be continued."""
+    """Return the number of ids up to and including the <think> with which the template opens the reply.
+
+    Any further ids are the </think> that turns thinking off, or output that is to be continued.
+    """
     openings = (end for end in range(len(ids), 1, -1) if ids[end - 1] == OPEN and ids[end - 2] == START)
     return next(openings, len(ids))
 
 
 def unrender(prompt: list[int], preamble: str) -> dict[str, Any]:
-    """The messages and tools that render as `prompt`, as far as the template keeps them."""
+    """Return the messages and tools from which `prompt` was rendered, as far as the template preserves them."""
     head, *turns = decode(prompt).removeprefix(preamble).split("<|im_start|>")
     parts = [turn.removesuffix("<|im_end|>").partition(" ") for turn in turns[:-1]]
     if not parts:
@@ -78,7 +81,7 @@ class Said:
     reasoning: str
     answer: str | None  # None: the reasoning is never closed
     calls: list[dict[str, Any]] = field(default_factory=list)
-    ids: list[int] | None = None  # where they are not simply the text's
+    ids: list[int] | None = None  # the reply's token ids, if they differ from the encoding of its text
 
     def text(self, thinking: bool) -> str:
         marked = toy_language.marked(self.calls) if self.calls else ""
@@ -115,7 +118,7 @@ def _prose(text: str, mean_tokens: int, spread: float) -> Said:
     tokens = min(max(round(random.lognormvariate(math.log(mean_tokens) - spread**2 / 2, spread)), 8), 16_000) - 2
     start = random.randrange(len(_PROSE_IDS) - tokens)
     middle, end = start + tokens * 3 // 4, start + tokens
-    # Among hundreds of prompts, two would draw the same slice. So each reply opens with three words of its own.
+    # Among hundreds of prompts, two could draw the same slice. So each reply opens with three random words.
     opening = random.choices(range(FIRST_WORD, FIRST_WORD + len(WORDS)), k=3)
     ids = [*opening, *_PROSE_IDS[start + 3 : middle], CLOSE, *_PROSE_IDS[middle:end], END]
     reasoning = decode(opening) + _PROSE[_OFFSETS[start + 3] : _OFFSETS[middle]]

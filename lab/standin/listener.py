@@ -1,4 +1,4 @@
-"""A stand-in on a loopback port, in a thread of its own."""
+"""Serve a stand-in over HTTP on a loopback port, in a separate thread."""
 
 import asyncio
 import threading
@@ -68,7 +68,7 @@ class Listener:
 
         body = orjson.loads(await request.read() or b"{}")
         with suppress(Cut, ConnectionError):
-            if self._is_crashing:  # its settings may already be those of the next start
+            if self._is_crashing:  # do not answer, because the server may already have the settings of its next start
                 raise Cut
             response = await self._server.handle(Call(request.method, request.path, dict(request.headers), body, send))
             if isinstance(response, EndOfStream):

@@ -1,4 +1,4 @@
-"""The stand-in in a process of its own, so that its CPU time is not the client's."""
+"""Run the stand-in in a separate process, so that its CPU time is not counted as the client's."""
 
 import json
 import sys
@@ -17,7 +17,7 @@ from pipeline.client.connection import allow_connections
 
 @contextmanager
 def stand_in(hardware: Hardware, **settings: Any) -> Iterator[str]:
-    """Yields its URL."""
+    """Start a stand-in in a child process, and yield its URL."""
     port = free_port()
     command = [sys.executable, "-m", __name__, json.dumps([asdict(hardware), {**settings, "port": port}])]
     with running(command, f"http://127.0.0.1:{port}/health", {"PYTHONPATH": str(ROOT)}):

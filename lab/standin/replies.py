@@ -1,4 +1,7 @@
-"""What the stand-in's model and parsers make of a request, sound or with faults. wire.py puts it on the wire."""
+"""Build the reply that the stand-in's model and parsers give to a request, with or without faults.
+
+wire.py then formats that reply as a response.
+"""
 
 import json
 import re
@@ -11,9 +14,9 @@ from lab.standin import language
 from lab.standin.language import CLOSE, END, PAD, Said
 
 CALLS_BEGIN = language.TAGS[language.CALLS]
-LOOP_TOKENS = 60  # the period of "late_loop"
+LOOP_TOKENS = 60  # the length of the passage that the "late_loop" fault repeats
 _CALL = re.compile(r"<\|tool_call_begin\|>(functions\.(.+?):\d+)<\|tool_call_argument_begin\|>(.*?)<\|tool_call_end\|>")
-# Faults of the model, as what it says.
+# The faults of the model that replace its whole reply, each with what the model says instead.
 SAYINGS = {
     "skips_thinking": Said("", "Five."),
     "blank_reasoning": Said("\n \n", "Five."),
@@ -33,7 +36,7 @@ SAYINGS = {
 
 @dataclass(frozen=True)
 class Question:
-    """A request for a generation, by either route."""
+    """A generation request, to chat or to /generate."""
 
     body: dict[str, Any]  # shaped like a chat request
     prompt: list[int]
@@ -45,9 +48,9 @@ class Question:
 
 @dataclass(frozen=True)
 class Reply:
-    ids: list[int]  # without those that were continued
+    ids: list[int]  # the new tokens only, without the output that the request asked to continue
     finish: str  # "stop", "length" or "abort"
-    spoken: list[int]  # `ids` without the stop token and without corrupt ids: what the text is made of
+    spoken: list[int]  # the ids from which the text is decoded: `ids` without the stop token or any corruption
 
 
 @dataclass(frozen=True)
@@ -56,12 +59,15 @@ class Message:
 
     reasoning: str
     content: str
-    content_start: int  # its offset in the text
+    content_start: int  # the offset of `content` in the reply's text
     calls: list[dict[str, Any]]
 
 
 def reply_to(question: Question, said: Said, fault_at: int) -> Reply:
-    """`said` is the healthy reply. A reply depends on nothing but the question, so any server can continue it."""
+    """Return the reply that results from applying the question's faults to `said`, the healthy reply.
+
+    The reply does not depend on the server's state, so any server can continue it.
+    """
     faults = question.faults
     said = next((SAYINGS[fault] for fault in faults if fault in SAYINGS), said)
     if said.ids and question.thinking:
@@ -74,11 +80,12 @@ def reply_to(question: Question, said: Said, fault_at: int) -> Reply:
         ids = [CLOSE, *(token for token in ids if token != CLOSE)]
     if faults & {"gibberish", "late_loop"}:
         ids = _degenerate(question, said, fault_at)
-    if said.ids and ids[: len(question.continued)] != question.continued:  # as a real model, it does not recover
+    # A real model does not recover when it is asked to continue a bad reply, so the stand-in does not either.
+    if said.ids and ids[: len(question.continued)] != question.continued:
         ids = question.continued + _gibberish(Random(0), question.max_tokens)
     ids = ids[len(question.continued) :] or [END]
     finish = "stop" if ids[-1] == END and len(ids) <= question.max_tokens else "length"
-    if "runs_past_turn" in faults:  # the server knows no stop token
+    if "runs_past_turn" in faults:  # imitate a server that does not know the stop token
         ids, finish = ids[:-1], "length"
     if "abort" in faults:
         ids, finish = ids[:3], "abort"
@@ -87,7 +94,10 @@ def reply_to(question: Question, said: Said, fault_at: int) -> Reply:
 
 
 def _degenerate(question: Question, said: Said, fault_at: int) -> list[int]:
-    """Sound reasoning for `fault_at` tokens, or until a long reply's reasoning ends. Then gibberish or a loop."""
+    """Return ids that start as normal reasoning and then turn into gibberish or a loop.
+
+    The change comes after `fault_at` tokens, or where a long reply's reasoning ends if that is sooner.
+    """
     random = Random(zlib.crc32(language.to_bytes(question.prompt)))
     start = said.ids[: min(said.ids.index(CLOSE), fault_at)] if said.ids else language.prose_ids(random, fault_at)
     tokens = len(question.continued) + question.max_tokens
@@ -139,10 +149,11 @@ def message_of(question: Question, reply: Reply) -> Message:
 
 
 class Parsers:
-    """/separate_reasoning and /parse_function_call.
+    """The endpoints /separate_reasoning and /parse_function_call.
 
-    As on SGLang, they use the parser that the request names, whichever the server was started with. A parser fault of
-    a single /generate request takes effect when that reply's text comes here.
+    As in SGLang, they use the parser that the request names, regardless of the parser that the server was started with.
+    If a single /generate request has a parser fault, the fault takes effect when the client sends that reply's text to
+    these endpoints.
     """
 
     def __init__(self) -> None:

@@ -1,31 +1,37 @@
-"""The stand-in: its settings, which may be changed while it runs, its books, and its small endpoints.
+"""The stand-in server: its settings, which may be changed while it runs, its counters, and its simple endpoints.
 
-A fault is a word in `faults` (every request) or in what `faults_of(body)` returns (one request).
+A fault is named by a string. The faults in `faults` apply to every request, and those that `faults_of(body)` returns
+apply to that request only.
 
-The kind of server, in `faults` only:
-    router           only chat, /v1/models and the info pages
+Faults that choose the kind of server, which work only in `faults`:
+    router           serves only chat, /v1/models and the info pages
     vllm             vLLM's dialect, with ids in each chunk of a stream; no /generate and no parser endpoints
     no_ids           chat gives no ids; no /generate and no /tokenize, unless `keeps_generate` is given too
     no_stream_ids    a chat stream gives no ids
     no_tokenize      /tokenize refuses messages, as before SGLang 0.5.23
-    incremental      a /generate stream has only what is new in each chunk
+    incremental      each chunk of a /generate stream holds only the new text and ids
     drops_interval   a request's stream_interval is ignored, as behind sglang-router
-    old_info         only the /get_* names of the info pages
-    no_info, deterministic
-    hang             nothing is generated until it is lifted; everything else still answers
-Its settings:        no_parser, wrong_parser, no_tool_parser, thinking_off
-What the model says: `replies.SAYINGS`, eos_in_think, no_reasoning (a whole reply that is all answer);
-                     gibberish and late_loop, from token `fault_at` to max_tokens
-The reply's form:    abort, nan, miscount, zeros, tokens_after_stop, bad_id, huge_id, object_arguments, html;
-                     stream_drops_arguments (a chat stream names each call, and only the ids hold its arguments)
-The connection:
-    400, 429, 500, 502, 503, 504   that status, with Retry-After if `retry_after` is set
-    echo             with a status, the error message quotes the last message of the request
-    queue_full       a 503, or on a stream its form inside HTTP 200
-    hold             the request waits until the fault is lifted
-    lost             the request never gets anything
-    stream_error     an error event after half of the reply, or after `fault_at` tokens if that is sooner
-    stream_ends      the stream just ends there
+    old_info         the info pages exist only under their old names, which start with /get_
+    no_info          there are no info pages
+    deterministic    the info page says that deterministic inference is on
+    hang             nothing is generated until the fault is removed, but the other endpoints still answer
+Faults of the server's settings:
+    no_parser, wrong_parser, no_tool_parser, thinking_off
+Faults in what the model says:
+    the keys of `replies.SAYINGS`, and eos_in_think
+    no_reasoning     the reply has its full length, but all of it is answer
+    gibberish, late_loop   the reply degenerates from token `fault_at` until max_tokens
+Faults in the form of the reply:
+    abort, nan, miscount, zeros, tokens_after_stop, bad_id, huge_id, object_arguments, html
+    stream_drops_arguments   a chat stream names each tool call, but only the ids hold the call's arguments
+Faults of the connection:
+    400, 429, 500, 502, 503, 504   the response has that status, and Retry-After if `retry_after` is set
+    echo             together with a status fault, the error message quotes the last message of the request
+    queue_full       the response is a 503; a stream gets HTTP 200 and reports the 503 in an event
+    hold             the request waits until the fault is removed
+    lost             the request is never answered
+    stream_error     an error event comes after half of the reply, or after `fault_at` tokens if that is sooner
+    stream_ends      the stream ends at that same point, without an error event
     crash            the server goes down, and is back after `restart_seconds`
 """
 
@@ -55,20 +61,19 @@ class StandIn:
     model: str = "stand-in"
     model_path: str = "models/stand-in"
     weight_version: str = "default"
-    sampling_defaults: str | None = (
-        "openai"  # what its info page says. With "model", SGLang's chat applies the model's.
-    )
-    preferred_sampling: Json | None = None  # the same for --preferred-sampling-params
-    preamble: str = ""  # its chat template starts with this
+    # The info page reports this value. With "model", real SGLang's chat applies the model's own sampling defaults.
+    sampling_defaults: str | None = "openai"
+    preferred_sampling: Json | None = None  # what the info page reports for --preferred-sampling-params
+    preamble: str = ""  # the text with which the chat template starts
     context: int = 32768
     key: str | None = None
-    mean_tokens: int = 0  # of a reply to an unknown prompt; 0 gives one sentence
+    mean_tokens: int = 0  # the mean length of a reply to an unknown prompt; with 0, the reply is one sentence
     spread: float = 1.0  # sigma of the log-normal lengths
     stream_interval: int = 8  # tokens in a chunk, unless a /generate request asks otherwise. SGLang's default is 1.
     fault_at: int = 200  # the token at which a reply goes wrong
     retry_after: float | None = None
     restart_seconds: float = 0.5
-    idle_timeout: float | None = None  # of a proxy in front of it, in seconds
+    idle_timeout: float | None = None  # seconds of silence after which a simulated proxy cuts the connection
     has_loads: bool = True
     port: int = field(default_factory=free_port)
     keeps_bodies: bool = True
@@ -79,14 +84,14 @@ class StandIn:
         self.url = f"http://127.0.0.1:{self.port}"
         self.parsers = Parsers()
         self.is_up = False
-        self.paths: Counter[str] = Counter()  # requests of any kind
-        self.bodies: list[Json] = []  # one for each generation request, with "path", "headers" and "continued"
+        self.paths: Counter[str] = Counter()  # the number of requests to each path
+        self.bodies: list[Json] = []  # each generation request's body, plus "path", "headers" and "continued"
         self.held = 0  # requests that are waiting under "hold"
         self.aborted_by_prompt: Counter[str] = Counter()  # requests whose connection closed before their reply ended
-        self.finished = 0  # replies that were longer than a probe's
+        self.finished = 0  # finished replies, not counting those short enough to be a probe's
         self.crashes = 0
         self.generated_by_prompt: Counter[str] = Counter()  # tokens of ended requests, by their last message
-        self._engines: list[Engine] = []  # one for each start
+        self._engines: list[Engine] = []  # a new engine is added each time the server starts
 
     @property
     def engine(self) -> Engine:
@@ -102,7 +107,7 @@ class StandIn:
 
     @property
     def generated(self) -> int:
-        """Tokens in all, across restarts, those of running requests included."""
+        """Return the total of generated tokens, across restarts and including those of running requests."""
         return sum(engine.generated for engine in self._engines)
 
     def __enter__(self) -> Self:
@@ -117,7 +122,7 @@ class StandIn:
         self._listener.start()
 
     def stop(self) -> None:
-        """The requests in flight are dropped."""
+        """Stop the server, and drop the requests in flight."""
         self._listener.stop()
 
     def crash(self) -> None:
@@ -125,7 +130,7 @@ class StandIn:
         self._listener.crash()
 
     def boot(self) -> None:
-        """Start with an empty engine. Call this on the event loop that serves."""
+        """Start with an empty engine. Call this on the event loop that handles the requests."""
 
         def is_frozen() -> bool:
             return "hang" in self.faults or not self.is_up or engine is not self.engine

@@ -1,4 +1,4 @@
-"""A reply as SGLang words it on each route, whole or as a stream's events. With the fault "vllm", as vLLM does."""
+"""Format a reply as SGLang does on each route, whole or as stream events. The fault "vllm" gives vLLM's format."""
 
 import codecs
 from typing import Any
@@ -17,14 +17,14 @@ def error(message: str, status: int) -> Json:
 
 
 class Wire:
-    """One reply. A stream is `events(n)` for a rising n, which ends at the reply's length."""
+    """Formats one reply. To stream it, call `events(n)` with a growing n, until n is the reply's length."""
 
     def __init__(self, question: Question, reply: Reply, skip_special: bool = False) -> None:
         self.question, self.reply, self.faults = question, reply, question.faults
         self._skip_special = skip_special
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")  # holds back half a character
-        self._sent = 0  # tokens
-        self._text = ""  # of those tokens
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")  # holds back an incomplete character
+        self._sent = 0  # the number of tokens sent so far
+        self._text = ""  # the text of the tokens sent so far
 
     def whole(self, weight_version: str) -> Json:
         raise NotImplementedError
@@ -33,7 +33,7 @@ class Wire:
         raise NotImplementedError
 
     def _move_to(self, tokens: int) -> bool:
-        """Decode up to this token, and say whether that is the end."""
+        """Decode the reply up to this many tokens, and return whether that is the end of the reply."""
         is_last = tokens == len(self.reply.ids)
         new = language.to_bytes(self.reply.spoken[self._sent : tokens], self._skip_special)
         self._text += self._decoder.decode(new, is_last)
@@ -45,7 +45,7 @@ class Wire:
 
 
 class GenerateWire(Wire):
-    """/generate. Each event holds all the text and all the ids so far, or with "incremental" only the new ones."""
+    """The format of /generate. Each event holds all text and ids so far, or only the new ones with "incremental"."""
 
     def whole(self, weight_version: str) -> Json:
         return self.events(len(self.reply.ids), weight_version)[0]
@@ -76,13 +76,13 @@ class GenerateWire(Wire):
 
 
 def generate_queue_full() -> Json:
-    """On a /generate stream, a full queue is an abort with a status, not an `error` event."""
+    """Return the event by which a /generate stream reports a full queue: an abort with a status, not an `error`."""
     finish = {"type": "abort", "status_code": 503, "message": QUEUE_FULL}
     return {"text": "", "output_ids": [], "meta_info": {"finish_reason": finish, "completion_tokens": 0}}
 
 
 class ChatWire(Wire):
-    """/v1/chat/completions. Each event holds what is new."""
+    """The format of /v1/chat/completions. Each event holds only what is new since the previous event."""
 
     def __init__(self, question: Question, reply: Reply) -> None:
         super().__init__(question, reply)
@@ -121,7 +121,7 @@ class ChatWire(Wire):
         return events + self._last_events() if is_last else events
 
     def _delta(self, start: int, end: int) -> Json:
-        """The reasoning and the content that lie between these offsets of the text."""
+        """Return the reasoning and the content that lie between these offsets of the reply's text."""
         split = self._message
         parts = {
             self._reasoning_key: split.reasoning[start:end],

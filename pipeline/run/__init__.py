@@ -172,5 +172,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _main(argv: Sequence[str] | None, runtime: "Runtime | None") -> int:
-    """The simulator enters here."""
+    """Run the command with the given runtime. The simulator calls this to supply its own clock and connections."""
     return cli.execute(_parser(), lambda flags: _run(flags, runtime), argv)

@@ -1,7 +1,7 @@
-"""One dataset's pending conversations: planned, less stored, less rejected, by id.
+"""The pending conversations of one dataset: those that are planned, and are neither stored nor rejected.
 
-A conversation that is set aside comes again once a few hundred others have ended (the reject limit's window), or when
-no other conversation is left.
+A conversation that keeps failing is set aside. It is tried again once a few hundred other conversations have ended (the
+reject limit's window), or when no other conversation is left.
 """
 
 import asyncio
@@ -52,15 +52,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PendingConversation:
-    """A conversation to generate, or to go on with."""
+    """A conversation that a worker is to generate, either from its start or from where it was left."""
 
     prompt: Prompt
     sample: int
     stored: list[Row] = field(default_factory=list)  # the turns that are stored already, and stay as they are
     start: Unfinished | None = None  # the partial reply of the next turn, to be continued
-    replaces: Row | None = None  # a truncated turn, which stays unless the next turn succeeds
+    replaces: Row | None = None  # the truncated turn that --redo continues; it is kept if the redo fails
     is_reopened: bool = False
-    history: History | None = None  # what is known of the next turn, if it has failed before
+    history: History | None = None  # the earlier failures of the next turn, if it has any
     is_rejected: bool = False  # the next turn is rejected, so only the conversation's ending is left to store
 
     @property
@@ -77,8 +77,8 @@ class Backlog:
         self.reject_limit = RejectLimit(dataset.name, 0, 0, job.max_reject_rate)
         self.plan: Plan | None = None
         self.done = 0  # conversations that earlier runs have stored
-        self.known_good: list[Request] = []  # a few of those conversations, for control requests
-        self.waiting = 0  # conversations that no worker has taken, without those that are set aside
+        self.known_good: list[Request] = []  # requests of a few stored conversations, for use as control requests
+        self.waiting = 0  # conversations that no worker has taken yet, not counting those that are set aside
         self.unsettled = 0  # conversations that are waiting, set aside or being generated
         self._job = job
         self._size = 0  # conversations in this run's share of the plan
@@ -90,13 +90,17 @@ class Backlog:
         self._histories: dict[str, History] = {}
         self._retried: set[str] = set()  # conversations that --retry-rejected has made pending
         self._rejected_turns: set[tuple[str, int]] = set()
-        # Each conversation that is set aside, after the value of `reject_limit.ended` at which it is due.
+        # The conversations that are set aside, each with the value of `reject_limit.ended` at which it is due again.
         self._set_aside: deque[tuple[int, PendingConversation]] = deque()
         self._quarantined = 0
 
     @property
     def priority(self) -> tuple[bool, float]:
-        """The lowest value goes next: a dataset with begun conversations, or else the one that is furthest behind."""
+        """Return the sort key that decides which dataset starts a conversation next. The lowest key goes first.
+
+        Datasets with a conversation that is already begun, or is due again, come first. Among equals, the dataset that
+        is furthest behind comes first.
+        """
         return self._begun <= 0 and not self.has_due, 1 - self.waiting / max(self._size, 1)
 
     @property
@@ -109,7 +113,7 @@ class Backlog:
         )
 
     def open(self) -> None:
-        """Mend the folder. If the frozen plan still holds, find what is pending."""
+        """Repair the dataset's folder, and find the pending conversations if the saved plan is still current."""
         for verdict in mend(self.folder, self._job.shard_rows or SHARD_ROWS):
             log.warning(
                 "%s: quarantined %s (%s). %d of its %d rows will be generated again.",
@@ -147,13 +151,17 @@ class Backlog:
         self._rejected_turns = {(each.conversation_id, each.turn) for each in read_rejects(self.folder) if each.turn}
         self.known_good = self._stored_requests(wanted, inventory.done - reopened)
         self.reject_limit = RejectLimit(self.dataset.name, len(planned), self.done, self._job.max_reject_rate)
-        # Twenty shards or more, so that the last tenth of OUT, on which a trainer validates, holds every dataset.
+        # Aim for twenty shards or more. A trainer validates on the last tenth of OUT, which should hold every dataset.
         self.writer.shard_rows = self._job.shard_rows or min(max(wanted * self.dataset.samples // 20, 16), SHARD_ROWS)
         self.waiting = self.unsettled = len(pending) + len(reopened)
         self.plan = plan
 
     async def take(self) -> PendingConversation | None:
-        """Return the next waiting conversation. None if that one is set aside, or if the rest was quarantined."""
+        """Return the next waiting conversation.
+
+        Return None if that conversation has failed before and is therefore set aside, or if the remaining conversations
+        were quarantined.
+        """
         if not self._batch:
             self._batch.extend(await asyncio.to_thread(list, islice(self._tasks, min(BATCH, self.waiting))))
         if not self._batch:
@@ -185,7 +193,7 @@ class Backlog:
         return self._set_aside.popleft()[1]
 
     async def remember(self, conversation_id: str, history: History) -> None:
-        """Store what this run has learnt of a failing turn, so that a later run need not learn it again."""
+        """Store the history of a failing turn, so that a later run knows how the turn has already failed."""
         await asyncio.to_thread(add_attempt, self.folder, conversation_id, asdict(history))
 
     def settle(self) -> None:
@@ -209,14 +217,21 @@ class Backlog:
         yield from self._from_plan(wanted, fresh)
 
     def _from_plan(self, wanted: int, ids: set[str]) -> Iterator[PendingConversation]:
-        """Every prompt's first sample comes before any second one, so that an early stop leaves the most variety."""
+        """Yield the planned conversations that have these ids.
+
+        Every prompt's first sample comes before any second sample, so that an early stop leaves the most variety.
+        """
         for sample in range(self.dataset.samples if ids else 0):
             for line in read_lines(self.folder.path, wanted):
                 if conversation_id(id_of(line), sample) in ids:
                     yield PendingConversation(decode(line), sample)
 
     def _to_reopen(self, inventory: Inventory, among: Container[str]) -> Iterator[list[Row]]:
-        """Stored conversations whose failed turn is no longer rejected, and with --redo those that were truncated."""
+        """Yield the rows of each stored conversation that is to be continued.
+
+        These are the conversations whose failed turn is no longer rejected and, with --redo, the truncated
+        conversations.
+        """
         rejected = {reject.conversation_id for reject in read_rejects(self.folder) if reject.turn}
         cut_short = sum(tally.endings.get(Ending.TURN_FAILED, 0) for tally in inventory.tallies)
         if cut_short > len(rejected & inventory.done):

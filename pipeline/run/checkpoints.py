@@ -16,7 +16,7 @@ class Checkpoints:
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        # Each turn that is being generated, and the partial reply that it began with.
+        # Each turn that is being generated, with the partial reply from which that turn started.
         self._turns: dict[Turn, Unfinished | None] = {}
         # Partial replies that shutdown cancelled and that are not saved yet, keyed by conversation id.
         self._left: dict[str, Unfinished] = {}
@@ -30,7 +30,7 @@ class Checkpoints:
             del self._turns[turn]
 
     def leave(self, turn: Turn) -> None:
-        """Keep the partial reply of a turn that shutdown has ended. The next `save` stores all of them at once."""
+        """Keep the partial reply of a turn that shutdown has cancelled, until the next `save` stores it."""
         if (reply := turn.unfinished()) and reply is not self._turns[turn]:
             self._left[reply.conversation_id] = reply
 

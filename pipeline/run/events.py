@@ -1,4 +1,4 @@
-"""Tell the user what a run is doing: a heartbeat for `status`, and an --on-event command when the state changes."""
+"""Tell the user what a run is doing: write a heartbeat for `status`, and run --on-event when the state changes."""
 
 import asyncio
 import contextlib
@@ -18,8 +18,8 @@ from pipeline.store.heartbeat import BEAT_SECONDS, Heartbeat
 from pipeline.store.speed import write_speed
 
 COMMAND_SECONDS = 30  # a command that takes longer is killed
-EXIT_SECONDS = 10  # when the run ends, the waiting events get this long, and then the last event does
-MOST_WAITING = 100  # events; beyond this the oldest are dropped
+EXIT_SECONDS = 10  # time for the queued events when the run ends; the last event may then take as long again
+MOST_WAITING = 100  # events in the queue; beyond this, the oldest are dropped
 KEY_VARIABLE = "OPENAI_API_KEY"
 STDERR = 2
 WHOLE_JOB = Share()
@@ -27,7 +27,10 @@ log = logging.getLogger(__name__)
 
 
 class Announcer:
-    """Writes the heartbeat and sends the events, within `async with`. A failure of either does not end the run."""
+    """Writes the heartbeat and sends the events. Use it in `async with`.
+
+    The run continues even if the heartbeat cannot be written or an event cannot be sent.
+    """
 
     def __init__(self, out: Path, command: str | None, share: Share = WHOLE_JOB) -> None:
         self._out = out
@@ -46,7 +49,10 @@ class Announcer:
         return self
 
     async def start_heartbeat(self, best_speed: Callable[[], float]) -> None:
-        """Start the heartbeat. Call this once the run holds its datasets, so that `status` ignores a refused run."""
+        """Start the heartbeat.
+
+        Call this only after the run has locked its datasets, so that `status` does not show a run that was refused.
+        """
         if not self._beating:
             self._best_speed = best_speed
             self._beating = asyncio.create_task(self._beat(await asyncio.to_thread(Heartbeat, self._out, self._share)))
@@ -71,7 +77,7 @@ class Announcer:
             self.send("resumed" if state == State.RUNNING else state.value, message)
 
     def send(self, event: str, message: str) -> None:
-        """Queue an event and leave the state as it is."""
+        """Queue an event for the --on-event command, without changing the run's state."""
         if self._hook:
             now = datetime.now(UTC).isoformat(timespec="seconds")
             self._hook.add(
@@ -111,7 +117,7 @@ class _Hook:
             self._sending = asyncio.create_task(self._send_waiting())
 
     async def close(self) -> None:
-        """Send the waiting events. The last says how the run ended, so it is sent even if others must be skipped."""
+        """Send the queued events. If time runs out, skip to the last event, because it says how the run ended."""
         if not self._sending:
             return
         try:
@@ -142,7 +148,7 @@ class _Hook:
             stdin=asyncio.subprocess.PIPE,
             stdout=STDERR,  # the run's stdout is for its results
             env={name: value for name, value in os.environ.items() if name != KEY_VARIABLE},
-            start_new_session=True,  # Ctrl-C does not reach it, and its children can be killed with it
+            start_new_session=True,  # so Ctrl-C does not reach the command, and we can kill it with its children
         )
         try:
             await process.communicate(line)
@@ -155,7 +161,7 @@ class _Hook:
 
 
 def _why_it_ended(error: BaseException | None) -> str:
-    """Return the message of the `stopped` event. An error that may quote a prompt is only named."""
+    """Return the message of the `stopped` event. An error's text is left out if it might quote a prompt."""
     if isinstance(error, UsageError):  # an error about a source can show the start of a row
         return "The run has stopped because a flag, the config or the input is wrong. Its output says which."
     if isinstance(error, PipelineError | OSError):

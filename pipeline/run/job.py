@@ -15,7 +15,7 @@ from pipeline.core.records import Share
 
 @dataclass(frozen=True)
 class Runtime:
-    """What the simulator replaces in a run: the event loop with its clock, and the connections to servers."""
+    """The parts of a run that the simulator replaces: the event loop with its clock, and the server connections."""
 
     run: Callable[[Coroutine[Any, Any, None]], None] = run_coroutine
     connect: Callable[[str], Connection] = Connection
@@ -37,7 +37,7 @@ class Job:
     accept_changes: bool = False
     max_reject_rate: float = 0.25
     on_event: str | None = None
-    deadline: float | None = None  # Unix time by which the run has ended
+    deadline: float | None = None  # the Unix time by which the run must have ended
     token_budget: int | None = None
     share: Share = field(default_factory=Share)
 
@@ -53,13 +53,13 @@ class RunStats:
     received: int = 0  # output tokens that the servers sent, kept or not
     truncated: int = 0
     compared_samples: int = 0  # long first replies that were compared with another sample of their prompt
-    identical_samples: int = 0  # those of them that had the same token ids
+    identical_samples: int = 0  # how many of the compared replies had the same token ids as the other sample
     retried: Counter[str] = field(default_factory=Counter)
     rejected: Counter[str] = field(default_factory=Counter)
     endings: Counter[str] = field(default_factory=Counter)
     discarded: Counter[str] = field(default_factory=Counter)  # tokens, by reason
     set_aside: Counter[str] = field(default_factory=Counter)  # conversations that wait for their last try, by reason
-    bottlenecks: Counter[str] = field(default_factory=Counter)  # for how many ticks each limit held the speed
+    bottlenecks: Counter[str] = field(default_factory=Counter)  # how many ticks each bottleneck limited the speed
 
     @property
     def finished(self) -> int:

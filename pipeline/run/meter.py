@@ -1,4 +1,4 @@
-"""Progress and speed. On stderr it is a bar on a terminal, and a log line now and then anywhere else."""
+"""Show progress and speed on stderr: as a bar on a terminal, and otherwise as an occasional log line."""
 
 import logging
 import sys
@@ -12,9 +12,9 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from pipeline.core import clock
 
-LONGEST_SILENCE = 60  # seconds between log lines; the first ones come sooner
+LONGEST_SILENCE = 60  # the most seconds between log lines; the intervals are shorter at the start of a run
 RATE_SPAN = 300  # seconds over which the displayed speed is averaged
-SAMPLES = 7200  # an hour of a run's calls to `show`
+SAMPLES = 7200  # calls to `show` that are remembered, which is an hour at two calls a second
 log = logging.getLogger("pipeline")
 
 
@@ -34,7 +34,7 @@ class Meter(ExitStack):
         return self
 
     def best_speed(self) -> float:
-        """Return the most tokens per second that the run held for a quarter of its time, or of its last hour."""
+        """Return the best tokens per second over any quarter of the run so far. Only the last hour is considered."""
         samples = [sample for sample in list(self._samples)[:: len(self._samples) // 100 + 1] if sample[2]]
         spans = zip(samples, samples[len(samples) // 4 + 1 :], strict=False)
         return max(((after[2] - before[2]) / (after[0] - before[0]) for before, after in spans), default=0)
@@ -51,7 +51,7 @@ class Meter(ExitStack):
             log.info("%s/%s prompts, %s%s", f"{finished:,}", f"{total:,}", self._describe(total, rejected), note)
 
     def _describe(self, total: int, rejected: int) -> str:
-        """Return the recent speed and the time left. The time left assumes `best_speed`, as that of `status` does."""
+        """Return the recent speed and the time left as text. As in `status`, the time left assumes `best_speed`."""
         now, finished, tokens = self._samples[-1]
         then, _, tokens_then = self._samples[bisect_left(self._samples, (now - RATE_SPAN,))]
         text = f"{(tokens - tokens_then) / max(now - then, 1e-3):,.0f} tokens/s, {rejected:,} rejected"

@@ -1,4 +1,4 @@
-"""--ray: the ranks of a job as Ray tasks. Ray places and retries them, and the progress is read from OUT."""
+"""Run a job's ranks as Ray tasks (--ray). Ray places and retries the tasks, and progress is read from OUT."""
 
 import asyncio
 import logging
@@ -26,12 +26,12 @@ async def run_on_ray(job: Job, stats: RunStats, world_size: int | None, start_lo
     ray = _connect()
     try:
         job = replace(job, out=job.out.absolute())
-        await run_job(job, stats, plan_only=True)  # here, where the sources are
+        await run_job(job, stats, plan_only=True)  # plan on the driver, because the sources are there
         ranks = world_size or sum(node["Alive"] and node["Resources"].get("CPU", 0) > 0 for node in ray.nodes())
         remote = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_rank)
         budget = job.token_budget and max(job.token_budget // ranks, 1)
         jobs = [replace(job, retry_rejected=False, token_budget=budget, share=Share(n, ranks)) for n in range(ranks)]
-        # The key is an argument, since Ray writes a runtime_env to its logs.
+        # The API key is passed as an argument and not in a runtime_env, because Ray writes a runtime_env to its logs.
         tasks = [remote.remote(each, api_key(), start_logging) for each in jobs] if stats.total else []
         stopper = Stopper(job.grace)
         with stopper.on_signals():
@@ -59,7 +59,7 @@ def _connect() -> Any:
 def _rank(job: Job, key: str, start_logging: Callable[[], None]) -> tuple[RunStats, BaseException | None]:
     os.environ["OPENAI_API_KEY"] = key
     start_logging()
-    logging.getLogger("pipeline").setLevel(logging.WARNING)  # the driver has the one progress bar
+    logging.getLogger("pipeline").setLevel(logging.WARNING)  # only the driver shows progress
     stats = RunStats()
     if not job.out.is_dir():
         return stats, UsageError(f"A Ray node cannot see {job.out}. Put --out on a file system that all nodes share.")
@@ -81,7 +81,7 @@ async def _follow(ray: Any, job: Job, tasks: list[Any], stopper: Stopper) -> Non
             if stopper.reason and not cancelled:
                 cancelled = True
                 for task in tasks:
-                    ray.cancel(task)  # a rank takes this as Ctrl-C
+                    ray.cancel(task)  # the rank handles the cancellation like Ctrl-C
 
 
 def _collect(ray: Any, task: Any, stats: RunStats, stopper: Stopper) -> None:

@@ -1,4 +1,7 @@
-"""--dry-run: what a run would do. It needs no server, writes nothing, and reads only the start of a Hub source."""
+"""Describe what a run would do (--dry-run).
+
+The preview needs no server, writes nothing, and reads only the start of a source on the Hub.
+"""
 
 import json
 from collections import Counter
@@ -41,20 +44,20 @@ from pipeline.store.inventory import take_inventory
 from pipeline.store.layout import Folder
 from pipeline.store.removed import read_removed
 
-SHOWN = 300  # characters of each text
+SHOWN = 300  # characters that are shown of each text in the sample request
 HUB_PROMPTS = 200
 
 
 @dataclass(frozen=True)
 class _Draft:
-    """A plan that is not written."""
+    """A dataset's plan as the preview sees it. It is held in memory and is never written to OUT."""
 
     census: Census
     ids: list[str]
     within_limit: list[str]
     first_line: bytes | None
     news: Sequence[str] = ()
-    cost: str | None = None  # of planning a source on the Hub
+    cost: str | None = None  # what planning would cost, if the source is on the Hub
     is_partial: bool = False
 
 
@@ -64,7 +67,7 @@ def preview(
     exclusions, removed = change.applied_to(out), read_removed(out)
     gates = {dataset.name: Gate(exclusions, dataset.keep_secrets, removed) for dataset in datasets}
     plans = {dataset.name: current_plan(out / dataset.name, dataset, gates[dataset.name]) for dataset in datasets}
-    for dataset in datasets:  # a wrong local source shows before another is read through
+    for dataset in datasets:  # check every local source first, so that a mistake is reported before any long read
         if not plans[dataset.name] and not is_on_hub(dataset) and (error := check_source(dataset).error):
             raise error
     earlier: dict[str, list[str]] = {}
@@ -134,7 +137,7 @@ def _details(dataset: Dataset, draft: _Draft) -> Iterator[str]:
     yield from draft.news
     if draft.cost:
         yield draft.cost
-    if draft.census.read:  # an older plan did not record its columns
+    if draft.census.read:  # plans from older versions did not record their columns
         yield draft.census.columns()
     yield from draft.census.lines()
     for examples in draft.census.examples.values():

@@ -1,4 +1,4 @@
-"""Keep one model, chat template and thinking mode to an OUT, and record what made its data."""
+"""Keep different models, chat templates and thinking modes from mixing in an OUT, and record what made the data."""
 
 import asyncio
 import logging
@@ -38,10 +38,10 @@ class Provenance:
         self._job = job
         self._admitted: set[str] = set()
         self._turn = asyncio.Lock()
-        self.started = False  # from here on another model pauses its server, and does not end the run
+        self.started = False  # once true, a server with a different model is paused instead of ending the run
 
     async def admit(self, diagnosis: Diagnosis) -> Finding | None:
-        """Return why this server may not add to OUT although it has passed the probe, or None if it may."""
+        """Return why this server, which has passed the probe, must not add data to OUT. Return None if it may."""
         async with self._turn:
             try:
                 found = await self._compare(diagnosis)
@@ -57,7 +57,7 @@ class Provenance:
         return Finding(Problem.OTHER_MODEL, seen, CURE)
 
     async def record(self, dataset: Dataset) -> None:
-        """Note the dataset's source and settings for the card, and say how they differ from the last run's."""
+        """Record the dataset's source and settings for the card, and warn if the settings have changed."""
         current = {
             "generation": dataset.generation.model_dump(mode="json"),
             "variants": [variant.model_dump(mode="json") for variant in dataset.variants],
@@ -79,7 +79,7 @@ class Provenance:
         await asyncio.to_thread(update_settings, self._job.out, change)
 
     async def _compare(self, diagnosis: Diagnosis) -> str:
-        """Return how the server differs from the models that OUT has accepted. Empty if the server may be used."""
+        """Return how the server differs from the models that OUT has accepted, or "" if the server may be used."""
         assert diagnosis.capabilities
         identity, route = diagnosis.capabilities.identity, diagnosis.capabilities.client.route
         known = (
@@ -97,7 +97,10 @@ class Provenance:
         return "; ".join(found[0])
 
     def _start(self, settings: Settings, identity: Identity) -> None:
-        """The first server to pass its probe decides what OUT holds."""
+        """Record the model and the thinking modes, if OUT has none yet. With --accept-changes, add new modes too.
+
+        The first server that passes its probe thereby decides which model OUT holds.
+        """
         if not settings.identities:
             folders = [folder for folder in all_folders(self._job.out) if folder.has_rows()]
             if folders and not (self._job.accept_changes or self.started):
@@ -118,9 +121,9 @@ def _accept(settings: Settings, identity: Identity) -> None:
 
 
 def _complete(settings: Settings, index: int, identity: Identity) -> None:
-    """Add what a matching identity lacks, so that a later change shows.
+    """Fill in what the stored identity at `index` lacks from the matching server, so that a later change is noticed.
 
-    One from `ingest` has only a template and a name. One from format 1 has no weight version.
+    An identity that `ingest` stored has only a template and a name. An identity from format 1 has no weight version.
     """
     for known in settings.identities[index : index + 1]:
         if known.get("provisional"):
@@ -130,7 +133,7 @@ def _complete(settings: Settings, index: int, identity: Identity) -> None:
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
-    """The settings that differ, and what follows from that. Empty if none do."""
+    """Return a message that names the changed settings and their consequences, or "" if nothing has changed."""
     old, new = before["generation"], now["generation"]
     changed = [key for key in new if old.get(key, new[key]) != new[key]]
     old, new = without_credentials(old), without_credentials(new)
@@ -148,7 +151,7 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
 
 
 def _own_settings(recorded: dict[str, Any]) -> list[tuple[float, dict[str, Any]]]:
-    """Each variant's share, and the settings in which it differs from its dataset."""
+    """Return each variant's share, with the settings in which the variant differs from its dataset."""
     base = recorded["generation"]
     return [
         (variant["share"], {key: value for key, value in variant["generation"].items() if base.get(key) != value})

@@ -1,4 +1,4 @@
-"""A run: claim and mend the datasets, plan, probe, and keep the pool fed until nothing is pending.
+"""Carry out a run: lock and repair the datasets, plan, probe the servers, and generate until nothing is pending.
 
 The run makes one pass over what is pending. It makes another pass only if rows were quarantined meanwhile, either by
 `validate --quarantine` or because a server's chat template changed.
@@ -42,9 +42,9 @@ from pipeline.store.recording import check_modes
 from pipeline.store.writer import Writer
 
 SPARE_WORKERS = 48
-MOST_PARKED = 1000  # workers that wait for evidence or an empty server, and are replaced by others meanwhile
+MOST_PARKED = 1000  # the most extra workers that replace those waiting for evidence or for an empty server
 LAST_CHECKS = 1  # second that the identity and template checks get after --grace has passed
-LAST_WRITES = 30  # seconds for the workers to store what they have, once no request is out
+LAST_WRITES = 30  # seconds that the workers get to store their results after the last request has ended
 log = logging.getLogger(__name__)
 
 Tasks = set[asyncio.Task[None]]
@@ -89,7 +89,7 @@ class _Run:
         self._budget = Budget(job.token_budget, job.deadline and job.deadline - time.time(), max_tokens)
         self._provenance = Provenance(job)
         self._meter = Meter()
-        self._backlogs: list[Backlog] = []  # of the present pass
+        self._backlogs: list[Backlog] = []  # one for each dataset, rebuilt in every pass
         self._introduced: set[Backlog] = set()
         self._planning_errors: list[PipelineError] = []
         self._planning: Tasks = set()
@@ -167,7 +167,7 @@ class _Run:
                 f"{url} has changed its chat template during this run. Its {rows:,} rows since the last good check "
                 "went to quarantine, and their prompts are pending again."
             )
-            if isinstance(self._stopper.reason, BudgetSpent):  # which would otherwise end the run with exit 0
+            if isinstance(self._stopper.reason, BudgetSpent):  # a spent budget would otherwise end the run with exit 0
                 cure = "Restart the server with the template that it had before, then run the same command again."
                 self._stopper.stop(NoServerError(f"{seen}\n{cure}"))
             else:
@@ -182,7 +182,7 @@ class _Run:
             task.add_done_callback(lambda _: self._pool.notify())
         return task
 
-    # Feeding
+    # Planning, and starting workers
 
     async def _feed(self, exits: AsyncExitStack) -> None:
         for backlog in self._backlogs:
@@ -197,7 +197,7 @@ class _Run:
             self._start(self._receive_plans(planner), self._planning)
         if tools:
             self._pool.require_tools()
-        # The Hub takes minutes to read, and a wrong server should not wait that long to be found.
+        # Reading from the Hub takes minutes, so probe the servers now and report an unfit server at once.
         if not self._plan_only and (self._job.accept_changes or any(map(is_on_hub, stale))):
             await self._connect()
 
@@ -215,7 +215,7 @@ class _Run:
         async for outcome in planner.outcomes():
             for line in outcome.lines:
                 log.info("%s: %s", outcome.name, line)
-            if outcome.error:  # a source that fails late must not idle the GPUs
+            if outcome.error:  # the other datasets continue, so that one failed source does not leave the GPUs idle
                 self._planning_errors.append(outcome.error)
                 if len(backlogs) > 1:
                     log.warning("%s\nThe other datasets go on.", outcome.error)
@@ -230,7 +230,7 @@ class _Run:
         self._pool.notify()
 
     def _next_backlog(self) -> Backlog | None:
-        """Return the dataset whose conversation is to start now. None if there is no room or nothing is ready."""
+        """Return the backlog from which to start a conversation, or None if there is no room or nothing is ready."""
         # Twice the slots, so that a request is ready for each slot while other workers wait for an fsync or a retry.
         most = 2 * self._pool.capacity + SPARE_WORKERS + min(self._pool.parked, MOST_PARKED)
         if self._plan_only or len(self._workers) >= most:
@@ -277,7 +277,7 @@ class _Run:
             self._stopper.stop(BudgetSpent("--token-budget is spent."), self._budget.ends_at)
 
     def _discard(self, reason: str, tokens: int) -> None:
-        """Count the tokens of a control request. They belong to no dataset, so they are booked to the first."""
+        """Count a control request's tokens as discarded. They belong to no dataset, so the first dataset gets them."""
         if tokens:
             self._stats.discarded[reason] += tokens
             for backlog in self._backlogs[:1]:
@@ -327,22 +327,26 @@ class _Run:
         await asyncio.gather(*(server.template.check() for server in self._pool.servers))
 
     async def _interrupt_requests_in_time(self) -> None:
-        """Let the requests in flight run until the deadline. What is unfinished then is stored and continued later."""
+        """Let the requests in flight run until the deadline, and then interrupt those that are left.
+
+        A request whose partial reply can be continued is interrupted at once, unless an error or a signal stopped the
+        run.
+        """
         pool, stopper, stop = self._pool, self._stopper, Preempted("stopped")
         if isinstance(stopper.reason, BudgetSpent | None):
             for sent in pool.requests:
                 if sent.capabilities.keeps_interrupted_replies:
                     sent.interrupt(stop)
-        for backlog in self._backlogs:  # first, in case a kill follows the signal
+        for backlog in self._backlogs:  # save before waiting, in case SIGKILL follows the signal
             await backlog.checkpoints.save()
-        seconds = None if stopper.reason else self._job.grace  # a stop brings its own deadline
+        seconds = None if stopper.reason else self._job.grace  # after a stop, `stopper.overdue` is the deadline
         await pool.until(lambda: not self._workers or stopper.overdue.is_set(), seconds)
         for sent in pool.requests:
             sent.interrupt(stop)
 
 
 def _quarantine_recent(job: Job, url: str, since_ms: int) -> int:
-    """Quarantine this run's conversations that the server has worked on since then, and return the number of rows."""
+    """Quarantine this run's conversations that the server worked on since `since_ms`. Return the number of rows."""
     folders = [Folder(job.out, dataset.name) for dataset in job.datasets]
     return sum(each.bad_rows for folder in folders for each in quarantine_recent(folder, job.share, url, since_ms))
 
@@ -360,7 +364,10 @@ async def _cancel(*groups: Tasks) -> None:
 
 
 def _still_pending(failures: list[Failed]) -> PipelineError:
-    """Return the error for prompts that used up their tries: the server is at fault, or no prompt has ever worked."""
+    """Return the error for prompts that used up their tries and stay pending.
+
+    A prompt stays pending if the server is to blame for its failure, or if no prompt of the job has worked yet.
+    """
     blamed = (each.failure for each in failures)
     if all(meaning_of(failure).owner == Owner.SERVER or failure.reason == Reason.CRASHES_SERVER for failure in blamed):
         seen = f"{len(failures):,} prompts are still pending, because the server kept failing them."

@@ -1,4 +1,4 @@
-"""Notice when the samples of each prompt come out identical, say so, and stop before many more copies are paid for.
+"""Detect when the samples of a prompt are identical. Warn, and stop the run before it pays for many more copies.
 
 A copy is still the model's own reply, so it is stored. Generating it again would only give the same copy.
 """
@@ -10,7 +10,7 @@ from pipeline.core.records import Row
 from pipeline.rules.copies import IdenticalSamples
 from pipeline.run.job import RunStats
 
-# Both count copies in a row. A few prompts may leave the model no choice of words, but not hundreds in a row.
+# Both limits count consecutive copies. A few prompts may have only one likely reply, but not hundreds in a row.
 WARN_AFTER, STOP_AFTER = 8, 200
 _CAUSE = (
     "The likely cause is a server that decodes greedily whatever the temperature, as some kinds of speculative "
@@ -40,7 +40,7 @@ class SampleWatch:
             log.warning("%s The run stops if %s in a row are. %s", _seen(f"The last {WARN_AFTER}"), STOP_AFTER, _CAUSE)
 
     def stop_if_all_are_copies(self) -> None:
-        """Raise NoServerError once further samples can be expected to be copies too."""
+        """Raise NoServerError after so many consecutive copies that further samples would probably be copies too."""
         if self._copies_in_a_row >= STOP_AFTER:
             seen = _seen(f"The last {self._copies_in_a_row:,}")
             raise NoServerError(

@@ -1,4 +1,4 @@
-"""What a run says when it ends."""
+"""The summary that a run prints when it ends."""
 
 from pipeline.client.load import MORE_KV
 from pipeline.core.records import Reason
@@ -9,7 +9,7 @@ from pipeline.run import samples
 from pipeline.run.job import Job, RunStats
 from pipeline.scheduling.concurrency import Bottleneck
 
-ALARMING_SHARE = 0.01  # of rejected prompts
+ALARMING_SHARE = 0.01  # the summary starts with a warning if a larger share of the prompts was rejected
 _CURES = {
     Bottleneck.KV_POOL: MORE_KV,
     Bottleneck.SLOTS: "Raise --max-running-requests.",

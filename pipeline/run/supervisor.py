@@ -1,4 +1,7 @@
-"""Twice a second: show the progress, tell the job's state, and stop while what is in flight still fits on the disk."""
+"""Watch over a run: show its progress and publish its state twice a second, and check the free disk space.
+
+The run is stopped while the disk still has room for the replies in flight.
+"""
 
 import asyncio
 import itertools
@@ -18,9 +21,9 @@ from pipeline.scheduling.server import InFlight
 from pipeline.scheduling.silence import BLIND_SILENCE
 
 TICK = 0.5  # seconds
-DISK_EVERY = 10  # ticks
-BYTES_PER_TOKEN = 24  # of a journal line and of the shard that follows it, with room to spare
-BYTES_PER_CHARACTER = 16  # the same for a prompt, whose ids are not known yet: a token for each character at worst
+DISK_EVERY = 10  # ticks between checks of the free disk space
+BYTES_PER_TOKEN = 24  # in the journal and in the shard together, with room to spare
+BYTES_PER_CHARACTER = 16  # of a prompt, whose ids are not known yet; at worst each character is a token
 
 
 class Supervisor:

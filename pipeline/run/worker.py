@@ -1,4 +1,7 @@
-"""One conversation, from its first pending turn to its ending. Each turn is on disk before the next is asked."""
+"""Generate one conversation, from its first pending turn to its ending.
+
+Each turn is stored on disk before the next turn is requested.
+"""
 
 import logging
 import time
@@ -29,7 +32,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunState:
-    """What all workers of a run use."""
+    """The state that all workers of a run share."""
 
     stats: RunStats
     budget: Budget
@@ -81,12 +84,12 @@ class Worker:
         self._state.samples.stop_if_all_are_copies()
 
     async def _apply_reject_limit(self, failure: Failed | None) -> None:
-        """Count how the conversation ended, and stop the run if too many have failed on servers that pass a check."""
+        """Count how the conversation ended, and stop the run if too many conversations fail on healthy servers."""
         limit = self._backlog.reject_limit
         limit.on_end(failure)
         if failure and not limit.is_checking_servers and limit.is_exceeded:
             limit.is_checking_servers = True
-            await self._pool.check_servers()  # the failures on a server that fails its check are excused
+            await self._pool.check_servers()  # failures on a server that fails this check do not count
             if limit.is_exceeded:
                 raise limit.trip()
             limit.is_checking_servers = False
@@ -189,7 +192,8 @@ class Worker:
             self._state.unresolved[self._key] = failed.record
             backlog.settle()
         if turn.history.strikes and (self._pending.history or not isinstance(failed, Rejected)):
-            # A later run then gives the turn all its tries again, but only after the other prompts.
+            # Clear the strikes, so that a later run gives the turn all its tries again, but only after the other
+            # prompts.
             await backlog.remember(name, replace(turn.history, strikes={}))
 
     async def _reject(self, failed: TurnFailed) -> None:
@@ -206,7 +210,7 @@ class Worker:
             self._log("rejected", failed.failure)
             backlog.settle()
         elif self._counts_for_reject_limit and not meaning_of(failed.failure).is_free:
-            # The conversation ends later, since the reject limit may yet withdraw the reject.
+            # Store the conversation's ending later, because the reject is withdrawn if the reject limit stops the run.
             backlog.set_aside(replace(self._pending, stored=self._rows, is_rejected=True))
         else:
             await self._finish(Ending.TURN_FAILED)
@@ -224,7 +228,7 @@ class Worker:
             reason=failed.failure.reason,
             detail=failed.failure.full_detail,
             last_message=self._conversation.history[-1]["content"][:2000],
-            reasoning=reply.reasoning if reply else so_far,  # a reply that was cut early has not been split
+            reasoning=reply.reasoning if reply else so_far,  # an interrupted reply has only its unsplit text
             content=reply.content if reply else None,
             finish_reason=reply.finish_reason if reply else None,
             server=failed.sent.server.url,

@@ -30,7 +30,7 @@ def _parser() -> cli.Parser:
     parser.add_keep_secrets()
     add = parser.add_argument_group("prompts").add_argument
     add("--input", metavar="FILE", help="a file, folder or glob in place of a configured dataset, named after its stem")
-    add("--column", metavar="NAME", help="the column of --input that holds the prompt; a.b is a nested one")
+    add("--column", metavar="NAME", help="the column of --input that holds the prompt; write a.b for a nested column")
     add("--template", metavar="TEXT", help='the prompt from several columns of --input: "{passage}\\n\\n{question}"')
     add("--turns", choices=("all", "first", "last", "random"), help="which turns of --input to generate (default: all)")
     add("--samples", type=cli.whole(1), metavar="N", help="conversations for each prompt (default: 1)")
@@ -41,14 +41,16 @@ def _parser() -> cli.Parser:
     add("--plan-only", action="store_true", help="freeze the plan and stop; needs no server")
     add = parser.add_argument_group("running").add_argument
     add("--concurrency", type=_concurrency, metavar="N|auto", help="requests in flight per server (default: auto)")
-    add("--shard-rows", type=cli.whole(1), metavar="N", help="default: a twentieth of the dataset, from 16 to 1,000")
-    add("--wait", type=cli.seconds, metavar="SECONDS", help="for an unfit server (default: 0; 1800 once generating)")
+    add("--shard-rows", type=cli.whole(1), metavar="N", help="rows in a shard (default: 5%% of all, from 16 to 1,000)")
+    wait = "how long to wait for a server that fails the probe (default: 0, and 1800 once the run is generating)"
+    add("--wait", type=cli.seconds, metavar="SECONDS", help=wait)
     add("--accept-changes", action="store_true", help="add to OUT although the model or the thinking mode differs")
     add("--on-event", metavar="COMMAND", help="run when the job pauses, stalls or ends, with JSON on its stdin")
     add = parser.add_argument_group("stopping").add_argument
     add("--max-hours", type=cli.positive, metavar="H", help="end cleanly within this time")
     add("--token-budget", type=cli.whole(1), metavar="N", help="end cleanly after this many output tokens")
-    add("--grace", type=cli.seconds, default=30, metavar="SECONDS", help="for replies in flight (default: 30)")
+    grace = "how long the replies in flight may go on after a signal (default: 30)"
+    add("--grace", type=cli.seconds, default=30, metavar="SECONDS", help=grace)
     add(
         "--max-reject-rate",
         type=cli.number(0, 1),

@@ -49,7 +49,7 @@ HUB_PROMPTS = 200
 
 
 @dataclass(frozen=True)
-class _Draft:
+class _UnwrittenPlan:
     """A dataset's plan as the preview sees it. It is held in memory and is never written to OUT."""
 
     census: Census
@@ -75,28 +75,30 @@ def preview(
     for dataset in datasets:
         folder, gate = Folder(out, dataset.name), gates[dataset.name]
         try:
-            draft = _draft(folder, dataset, plans[dataset.name], gate, limit)
+            unwritten = _unwritten_plan(folder, dataset, plans[dataset.name], gate, limit)
         except HubUnreachable as failure:
             unreachable.append(str(failure))
             continue
-        yield f"{dataset.name}: {_headline(folder, dataset, draft, limit, share)}"
-        details = [*changes(folder.path, dataset, gate), *_details(dataset, draft)]
-        details += shared_prompts(set(draft.ids), earlier)
+        yield f"{dataset.name}: {_headline(folder, dataset, unwritten, limit, share)}"
+        details = [*changes(folder.path, dataset, gate), *_details(dataset, unwritten)]
+        details += shared_prompts(set(unwritten.ids), earlier)
         yield from (f"  {line}" for line in details)
-        if draft.first_line:
-            yield f"  sample request: {_sample_request(model, dataset, draft.first_line)}"
-        earlier[dataset.name] = draft.ids
+        if unwritten.first_line:
+            yield f"  sample request: {_sample_request(model, dataset, unwritten.first_line)}"
+        earlier[dataset.name] = unwritten.ids
     if unreachable:
         raise UsageError("\n".join(unreachable))
 
 
-def _draft(folder: Folder, dataset: Dataset, plan: Plan | None, gate: Gate, limit: int | None) -> _Draft:
+def _unwritten_plan(
+    folder: Folder, dataset: Dataset, plan: Plan | None, gate: Gate, limit: int | None
+) -> _UnwrittenPlan:
     if plan:
         barred = barred_lines(folder.path, plan, gate)
         planned = read_lines(folder.path, plan.wanted(dataset, None))
         ids, first = _ids_and_first(line for line in planned if id_of(line) not in barred)
         within_limit = [one for one in prompt_ids(folder.path, plan.wanted(dataset, limit)) if one not in barred]
-        return _Draft(Census.from_json(plan.census), ids, within_limit, first, describe_screening(barred))
+        return _UnwrittenPlan(Census.from_json(plan.census), ids, within_limit, first, describe_screening(barred))
     census, files = Census(), source_files(dataset)
     readings = read_prompts(dataset, census, files)
     sample, earlier = start_sample(folder, dataset, census, gate)
@@ -107,7 +109,7 @@ def _draft(folder: Folder, dataset: Dataset, plan: Plan | None, gate: Gate, limi
     ids, first = _ids_and_first(sample.lines(readings, None))
     news = [] if is_partial else describe_new_plan(folder, earlier, set(ids), sample.barred)
     ids = ids[: dataset.count]
-    return _Draft(census, ids, ids[:limit], first, news, cost, is_partial)
+    return _UnwrittenPlan(census, ids, ids[:limit], first, news, cost, is_partial)
 
 
 def _ids_and_first(lines: Iterator[bytes]) -> tuple[list[str], bytes | None]:
@@ -115,17 +117,17 @@ def _ids_and_first(lines: Iterator[bytes]) -> tuple[list[str], bytes | None]:
     return ([id_of(first), *map(id_of, lines)] if first else []), first
 
 
-def _headline(folder: Folder, dataset: Dataset, draft: _Draft, limit: int | None, share: Share) -> str:
-    if draft.is_partial:
+def _headline(folder: Folder, dataset: Dataset, unwritten: _UnwrittenPlan, limit: int | None, share: Share) -> str:
+    if unwritten.is_partial:
         most = min(filter(None, (dataset.count, limit)), default=None)
         check_samples(dataset, 1)
         amount = f"Up to {_amount(most * dataset.samples, dataset)}" if most else "All of its prompts are"
-        return f"only its first {draft.census.rows:,} rows were read. {amount} to generate."
+        return f"only its first {unwritten.census.rows:,} rows were read. {amount} to generate."
     inventory = take_inventory(folder)
-    check_samples(dataset, len(draft.within_limit))
-    own = filter(share.owns, draft.within_limit)
+    check_samples(dataset, len(unwritten.within_limit))
+    own = filter(share.owns, unwritten.within_limit)
     pending = sum(not inventory.settled(conversation_id(one, n)) for one in own for n in range(dataset.samples))
-    return f"{draft.census.summary(len(draft.ids), dataset.count)[0]}. {_amount(pending, dataset)} to generate."
+    return f"{unwritten.census.summary(len(unwritten.ids), dataset.count)[0]}. {_amount(pending, dataset)} to generate."
 
 
 def _amount(conversations: int, dataset: Dataset) -> str:
@@ -133,20 +135,20 @@ def _amount(conversations: int, dataset: Dataset) -> str:
     return f"{conversations:,}{unit}"
 
 
-def _details(dataset: Dataset, draft: _Draft) -> Iterator[str]:
-    yield from draft.news
-    if draft.cost:
-        yield draft.cost
-    if draft.census.read:  # plans from older versions did not record their columns
-        yield draft.census.columns()
-    yield from draft.census.lines()
-    for examples in draft.census.examples.values():
+def _details(dataset: Dataset, unwritten: _UnwrittenPlan) -> Iterator[str]:
+    yield from unwritten.news
+    if unwritten.cost:
+        yield unwritten.cost
+    if unwritten.census.read:  # plans from older versions did not record their columns
+        yield unwritten.census.columns()
+    yield from unwritten.census.lines()
+    for examples in unwritten.census.examples.values():
         yield from (f"excluded, for example: {example}" for example in examples)
     if dataset.variants:
-        counts = Counter(id(dataset.generation_for(prompt_id)) for prompt_id in draft.ids)
+        counts = Counter(id(dataset.generation_for(prompt_id)) for prompt_id in unwritten.ids)
         labels = {id(v.generation): f"variant {n} (share {v.share:g})" for n, v in enumerate(dataset.variants, 1)}
         for generation in dataset.generations:
-            amount = "" if draft.is_partial else f"{counts[id(generation)]:,} prompts, "
+            amount = "" if unwritten.is_partial else f"{counts[id(generation)]:,} prompts, "
             yield f"{labels.get(id(generation), 'no variant')}: {amount}{_settings(generation)}"
 
 

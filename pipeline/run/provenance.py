@@ -23,7 +23,7 @@ from pipeline.store.layout import all_folders
 from pipeline.store.recording import note_config, update_settings
 from pipeline.store.settings import SETTINGS, Settings
 
-CURE = "That data must not mix: use another --out. If it is the same model all the same, pass --accept-changes."
+CURE = "That data must not mix: use another --out. If this really is the same model, pass --accept-changes."
 log = logging.getLogger(__name__)
 
 

@@ -37,7 +37,12 @@ class SampleWatch:
         stats.identical_samples += is_copy
         self._copies_in_a_row = self._copies_in_a_row + 1 if is_copy else 0
         if self._copies_in_a_row == WARN_AFTER:
-            log.warning("%s The run stops if %s in a row are. %s", _seen(f"The last {WARN_AFTER}"), STOP_AFTER, _CAUSE)
+            log.warning(
+                "%s The run stops after %s such samples in a row. %s",
+                _seen(f"The last {WARN_AFTER}"),
+                STOP_AFTER,
+                _CAUSE,
+            )
 
     def stop_if_all_are_copies(self) -> None:
         """Raise NoServerError after so many consecutive copies that further samples would probably be copies too."""
@@ -45,7 +50,7 @@ class SampleWatch:
             seen = _seen(f"The last {self._copies_in_a_row:,}")
             raise NoServerError(
                 f"{seen} The run has stopped, and the other samples stay pending.\n{_CAUSE}\n"
-                "Mend that and run the same command again, or pass --samples 1."
+                "Fix the cause and run the same command again, or pass --samples 1."
             )
 
 

@@ -15,7 +15,7 @@ _CURES = {
     Bottleneck.SLOTS: "Raise --max-running-requests.",
     Bottleneck.SERVER: "`doctor` on SGLang's own URL shows its limits.",
     Bottleneck.CLIENT: "Split the job with --rank and --world-size.",
-    Bottleneck.CONCURRENCY: "Raise it, or leave it at auto.",
+    Bottleneck.CONCURRENCY: "Raise --concurrency, or leave it at auto.",
     Bottleneck.WORK: "",
 }
 

@@ -59,7 +59,7 @@ def uninterrupted(question: str) -> list[int] | None:
     from lab.standin import language, replies
 
     if question.endswith("at length"):
-        return [*language.encode(replies.SAYINGS["thinks_long"].text(thinking=True)), language.END]
+        return [*language.encode(replies.long_reply_to(question).text(thinking=True)), language.END]
     return language.reply_to({"messages": [{"role": "user", "content": question}]}, MEAN_TOKENS, spread=1).ids
 
 
@@ -97,7 +97,7 @@ def soak(folder: Path, kills: int, seed: int) -> Figures:
     sent, stored = Counter[str](), set[str]()
     killed = in_mid_reply = continued = regenerated = 0
     with StandIn(Hardware(slots=CONCURRENCY, speed=SPEED), mean_tokens=MEAN_TOKENS) as server:
-        server.faults_of = lambda body: ["thinks_long"] if last_text(body).endswith("at length") else []
+        server.faults_of = lambda body: ["thinks_long_about_it"] if last_text(body).endswith("at length") else []
         run = [sys.executable, "-m", "pipeline.run", "--input", "soak.jsonl", "--out", "out", "--base-url", server.url]
         run += ["--concurrency", str(CONCURRENCY), "--shard-rows", "30", "--grace", "0"]
         while True:

@@ -63,6 +63,11 @@ class Message:
     calls: list[dict[str, Any]]
 
 
+def long_reply_to(text: str) -> Said:
+    """Return a long reply that no other question gets, so that the rule against copied replies passes it."""
+    return Said(" ".join([text, *(f"Step {n} holds." for n in range(200))]), "Five.")
+
+
 def reply_to(question: Question, said: Said, fault_at: int) -> Reply:
     """Return the reply that results from applying the question's faults to `said`, the healthy reply.
 
@@ -70,6 +75,8 @@ def reply_to(question: Question, said: Said, fault_at: int) -> Reply:
     """
     faults = question.faults
     said = next((SAYINGS[fault] for fault in faults if fault in SAYINGS), said)
+    if "thinks_long_about_it" in faults:
+        said = long_reply_to(question.body["messages"][-1]["content"])
     if said.ids and question.thinking:
         ids = said.ids
     else:

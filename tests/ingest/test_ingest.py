@@ -391,7 +391,7 @@ def test_on_sglang_exported_text_is_ingested_with_the_stored_ids(tmp_path, sglan
     made, again = Project(tmp_path, sglang), Project(tmp_path, sglang)
     again.out = tmp_path / "again"
     made.configure(max_tokens=128).prompts(toy_prompts(300)).run()
-    assert made("export", "--format", "messages", "--to", tmp_path / "text").code == 0
+    assert made("export", "--format", "messages", "--force", "--to", tmp_path / "text").code == 0
     ingest(again, map(json.loads, (tmp_path / "text/train.jsonl").open()), real.toy_model())
     stored = {row["id"]: row for row in made.rows() if row["finish_reason"] != "length"}
     rows = again.rows()

@@ -184,7 +184,10 @@ def test_a_conversation_stays_on_its_server_while_there_is_other_work_for_the_re
     project = simulate(one, two).prompts(dialogues(120, 3))
     project.run("--concurrency", 8)
     project.assert_complete(360)
-    assert len({(row["prompt_id"], row["server"]) for row in project.rows()}) <= 120 + 8
+    last_start = max(row["created_ms"] for row in project.rows() if row["turn"] == 0)
+    with_other_work = [row for row in project.rows() if row["created_ms"] <= last_start]
+    assert len(with_other_work) > 300
+    assert len({(row["prompt_id"], row["server"]) for row in with_other_work}) == 120
     assert set(Counter(row["server"] for row in project.rows())) == {one.url, two.url}
 
 

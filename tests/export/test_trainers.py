@@ -27,7 +27,7 @@ def exported(tmp_path_factory, sglang):
         return result.out.splitlines()[-1]
 
     commands = {name: export(name, "specforge", "--draft-vocab-size", size) for name, size in DRAFT_SIZES.items()}
-    return project, {**commands, **{kind: export(kind, kind) for kind in ("speculators", "torchspec", "messages")}}
+    return project, {**commands, **{kind: export(kind, kind, "--force") for kind in ("speculators", "torchspec", "messages")}}
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Measure the figures in docs/performance.md. All the benchmarks together take about three hours and 3 GB of disk."""
+"""Measure the figures in docs/performance.md. All the benchmarks together take about three hours and 14 GB of disk."""
 
 import argparse
 import os
@@ -16,7 +16,17 @@ def main() -> None:
     environments.enter_product("dev")
     import psutil
 
-    from lab.benchmarks import bad_week, budget, gate_cost, quarantine_memory, removal_cost, simulated, streams, tuning
+    from lab.benchmarks import (
+        bad_week,
+        budget,
+        convert_memory,
+        gate_cost,
+        quarantine_memory,
+        removal_cost,
+        simulated,
+        streams,
+        tuning,
+    )
 
     every_part = (
         *simulated.PARTS,
@@ -24,6 +34,7 @@ def main() -> None:
         *removal_cost.PARTS,
         *quarantine_memory.PARTS,
         *gate_cost.PARTS,
+        *convert_memory.PARTS,
         *streams.PARTS,
         *budget.PARTS,
         *tuning.PARTS,

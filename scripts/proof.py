@@ -1,7 +1,8 @@
 """Train a general drafter on a CPU, fine-tune it on other traffic, and compare the two drafters on real SGLang.
 
-With no flags it uses the toy model, takes minutes, and exits 1 if a check of the served drafters fails. With
---conversations it uses a small real model, takes hours, and gives the learning curve.
+With no flags it uses the toy model, and takes minutes. It then also trains and serves a drafter of each other kind, and
+exits 1 if a check of any served drafter fails. With --conversations it uses a small real model, takes hours, and gives
+the learning curve.
 """
 
 import argparse
@@ -46,11 +47,17 @@ def _report(result: dict[str, Any]) -> Iterator[str]:
 
 def _checks(result: dict[str, Any]) -> Iterator[tuple[bool, str]]:
     """Yield, for each check of the toy experiment, whether it passed and a sentence that describes it."""
-    tuned, drafts, round_trip = result["drafters"]["tuned-100"], result["drafts"], result["round_trip"]
-    yield tuned["traffic"]["against"]["interval"][0] > 0, "the fine-tuned drafter is accepted more than the general one"
+    gain = result["drafters"]["tuned-100"]["traffic"]["against"]
+    yield gain["interval"][0] > 0, "the fine-tuned drafter is accepted more than the general one"
+    for kind, found in result["kinds"].items():
+        yield from ((holds, f"{kind}: {what}") for holds, what in _checks_of_a_kind(found))
+
+
+def _checks_of_a_kind(found: dict[str, Any]) -> Iterator[tuple[bool, str]]:
+    drafts, round_trip = found["drafts"], found["round_trip"]
     same, asked = drafts["same_as_without_drafter"], drafts["replies"]
     yield same == asked, f"{same} of {asked} greedy replies equal those with no drafter"
-    measured, counted = tuned["traffic"]["accept_length"], tuned["server_accept_length"]
+    measured, counted = found["traffic"]["accept_length"], found["server_accept_length"]
     yield abs(measured / counted - 1) <= 0.01, f"`measure` says {measured:.3f}, and the server's total {counted:.3f}"
     for fault, matches in drafts["matches"].items():
         said = f"{matches} of {asked} replies accept the drafts that speculators' model predicts"

@@ -1,6 +1,6 @@
 """Predict, with speculators' own model, how many drafts SGLang accepts in each verify pass of a greedy reply.
 
-usage: python -m lab.proof.prediction TARGET CHECKPOINT REPLIES [FAULT...] (in the trainers' environment)
+usage: python -m lab.proof.prediction TARGET CHECKPOINT REPLIES (in the trainers' environment)
 
 CHECKPOINT is the one that speculators wrote, and REPLIES is from `measure --write-replies`. A correct conversion makes
 SGLang's histogram of each reply equal the prediction. A fault makes the two models differ as a wrong conversion would,
@@ -14,29 +14,8 @@ from typing import Any
 
 import torch
 import transformers
-from speculators.models.eagle3 import Eagle3DraftModel
-from speculators.models.eagle3.config import Eagle3SpeculatorConfig
 
-
-def load_drafter(checkpoint: str, target: Any, fault: str) -> Any:
-    config = Eagle3SpeculatorConfig.from_pretrained(checkpoint)
-    config.transformer_layer_config._attn_implementation = "sdpa"
-    drafter = Eagle3DraftModel.from_pretrained(checkpoint, config=config, dtype=torch.float32).float().eval()
-    drafter.embed_tokens.weight.copy_(target.model.embed_tokens.weight)  # SGLang uses the target's, not the saved copy
-    if drafter.d2t is None:  # a full vocabulary
-        drafter.d2t = torch.zeros(drafter.draft_vocab_size, dtype=torch.long)
-    if fault == "layer_ids":
-        drafter.config.eagle_aux_hidden_state_layer_ids = [layer + 1 for layer in drafter.target_layer_ids]
-    elif fault == "norm_before_fc":
-        drafter.input_norm = None
-    elif fault == "norm_output":
-        drafter.config.norm_output = False
-    elif fault == "vocabulary":
-        draft_ids = torch.arange(len(drafter.d2t))
-        drafter.d2t = (draft_ids + drafter.d2t).roll(1) - draft_ids
-    elif fault != "none":
-        raise SystemExit(f"There is no fault named {fault}.")
-    return drafter
+from lab.proof.predictors import BlockPredictor, Eagle3Predictor
 
 
 def run_target(target: Any, ids: list[int], steps: int) -> tuple[list[int], Any]:
@@ -50,34 +29,33 @@ def run_target(target: Any, ids: list[int], steps: int) -> tuple[list[int], Any]
     return ids, [torch.cat(layer, dim=1) for layer in zip(*pieces, strict=True)]
 
 
-def histogram(drafter: Any, ids: list[int], states: Any, prompt_tokens: int, steps: int) -> list[int]:
-    """Return how many verify passes accept 0, 1, 2... drafts."""
-    tokens = torch.tensor([ids[1:]])
-    features = torch.cat([states[layer][:, :-1] for layer in drafter.target_layer_ids], dim=-1)
-    drafted = drafter(features, tokens, torch.zeros_like(tokens), ttt_steps=steps)
-    drafts = [(step[0] + drafter.d2t[step[0]]).tolist() for step in drafted]
-    counts = [0] * (steps + 1)
-    newest = prompt_tokens  # the position of the newest committed token
-    while newest < len(ids) - steps - 1:
-        accepted = next((n for n in range(steps) if drafts[n][newest - 1] != ids[newest + 1 + n]), steps)
+def histogram(predictor: Eagle3Predictor | BlockPredictor, ids: list[int], states: Any, prompt: int) -> list[int]:
+    """Return how many verify passes accept 0, 1, 2... drafts, for a reply that follows `prompt` tokens."""
+    steps = predictor.steps
+    newest, end = prompt, len(ids) - steps - 1  # `newest` is the position of the newest committed token
+    drafts, counts = predictor.drafts(ids, states, range(newest, end)), [0] * (steps + 1)
+    while newest < end:
+        accepted = next((n for n in range(steps) if drafts[newest][n] != ids[newest + 1 + n]), steps)
         counts[accepted] += 1
         newest += accepted + 1
     return counts
 
 
 def main() -> None:
-    model, checkpoint, path, *faults = sys.argv[1:]
+    model, checkpoint, path = sys.argv[1:]
     torch.set_grad_enabled(False)
     target = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    drafters = {fault: load_drafter(checkpoint, target, fault) for fault in ("none", *faults)}
-    steps = drafters["none"].config.speculators_config.proposal_methods[0].speculative_tokens
+    is_eagle3 = json.loads(Path(checkpoint, "config.json").read_text())["speculators_model_type"] == "eagle3"
+    kind: Any = Eagle3Predictor if is_eagle3 else BlockPredictor
+    predictors = {fault: kind(checkpoint, target, fault) for fault in ("none", *kind.FAULTS)}
+    steps = predictors["none"].steps
     replies = [reply for reply in map(json.loads, Path(path).read_bytes().splitlines()) if reply["verify_passes"]]
-    matches = dict.fromkeys(drafters, 0)
+    matches = dict.fromkeys(predictors, 0)
     for reply in replies:
         ids, states = run_target(target, reply["prompt_ids"] + reply["output_ids"], steps)
         served = reply["histogram"] + [0] * (steps + 1 - len(reply["histogram"]))  # SGLang leaves off trailing zeros
-        for fault, drafter in drafters.items():
-            matches[fault] += histogram(drafter, ids, states, len(reply["prompt_ids"]), steps) == served
+        for fault, predictor in predictors.items():
+            matches[fault] += histogram(predictor, ids, states, len(reply["prompt_ids"])) == served
     print(json.dumps({"replies": len(replies), "matches": matches}))
 
 

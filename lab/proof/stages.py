@@ -2,6 +2,8 @@
 
 `general` is trained from scratch on general prompts. Each `tuned-N` is `general`, fine-tuned on N% of the traffic, and
 `scratch` is trained on all of the traffic alone. `round-trip` is `general` after a fine-tuning of no steps.
+
+With the toy model, a drafter of each block kind is also trained on the traffic, and has a round trip of its own.
 """
 
 import json
@@ -29,7 +31,18 @@ ON_A_CPU = (
 )
 # SGLang updates its own average acceptance only when it writes a log line, so it is told to log every pass.
 MEASURED_SERVER = ("--skip-server-warmup", "--decode-log-interval", "1")
-FAULTS = ("layer_ids", "norm_before_fc", "norm_output", "vocabulary")
+# What each block drafter's layers have beyond the config that `export` writes. Together they use every setting that a
+# conversion could get wrong. DFlash2's sliding layer sees its whole block, and DSpark's is causal.
+_SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 16}
+_YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 1024}
+BLOCK_LAYERS: dict[str, dict[str, Any]] = {
+    "dflash": {
+        "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0, "attention_factor": 1.2, "attn_factor": 1.2}
+    },
+    "dflash2": _SLIDING,
+    "dspark": _SLIDING,
+}
+SMALL_BLOCKS = ("--max-anchors", "64", "--markov-rank", "16", "--selector-rank", "16", "--epochs", "4")
 IN_FLIGHT = 128
 
 
@@ -56,9 +69,13 @@ class Proof:
         else:
             exports["scratch"] = (*holdouts["traffic"], *new, "--loss-tokens", tokens)
         drafters = {name: self._drafter(name, flags) for name, flags in exports.items()}
-        result = {"drafters": drafters, "curve": self._report([name for name in drafters if name != "round-trip"])}
+        result: dict[str, Any] = {
+            "drafters": drafters,
+            "curve": self._report([name for name in drafters if name != "round-trip"]),
+        }
         if self.experiment.is_toy:
-            result.update(drafts=self._once("predict", self._predict), round_trip=self._round_trip())
+            result["kinds"] = {"eagle3": self._checks("tuned-100", drafters["tuned-100"], "general", "round-trip")}
+            result["kinds"].update({kind: self._block_drafter(kind, holdouts["traffic"]) for kind in BLOCK_LAYERS})
         files.write_json(self.work / "result.json", result)
         return result
 
@@ -93,6 +110,16 @@ class Proof:
         launch = self._once(f"convert {name}", lambda: convert(folder / "checkpoints", folder / "drafter"))
         return {"printed": printed, **self._once(f"measure {name}", lambda: self._measure(name, launch))}
 
+    def _block_drafter(self, kind: str, holdout: tuple[object, ...]) -> dict[str, Any]:
+        """Make a new drafter of this kind and its round trip, and return the results of their checks."""
+        made = self._drafter(kind, (*holdout, "--drafter-kind", kind))
+        self._drafter(f"{kind}-round-trip", (*holdout, "--from-drafter", self.work / "drafters" / kind / "drafter"))
+        return self._checks(kind, made, kind, f"{kind}-round-trip")
+
+    def _checks(self, name: str, made: dict[str, Any], original: str, round_trip: str) -> dict[str, Any]:
+        drafts = self._once(f"predict {name}", lambda: self._predict(name))
+        return {**made, "drafts": drafts, "round_trip": self._round_trip(original, round_trip)}
+
     def _train(self, folder: Path, printed: list[str]) -> None:
         """Train one drafter. speculators resumes by itself. The traffic's exports share their hidden states."""
         states = self.work / ("general" if folder.name == "general" else "traffic") / "hidden_states"
@@ -101,7 +128,11 @@ class Proof:
             flags += ["--lr", "3e-3", "--epochs", "2"]
         elif "--from-pretrained" not in printed:
             flags += ["--epochs", "2"]
-        log = train(printed, folder / "checkpoints", *(["--dry-run"] if folder.name == "round-trip" else flags))
+        if changes := BLOCK_LAYERS.get(folder.name):
+            config = folder / "draft_config.json"
+            files.write_json(config, {**files.read_json(folder / "export" / config.name), **changes})
+            flags += [*SMALL_BLOCKS, "--draft-config", str(config), "--hidden-states-path", f"{states}-of-blocks"]
+        log = train(printed, folder / "checkpoints", *(["--dry-run"] if folder.name.endswith("round-trip") else flags))
         (folder / "training.log").write_text(log)
 
     def _measure(self, name: str, launch: list[str]) -> dict[str, Any]:
@@ -111,9 +142,11 @@ class Proof:
         with real.sglang(*experiment.server_flags, *launch, *MEASURED_SERVER, model=experiment.model) as url:
             found = {"traffic": self._measure_on("traffic", name, url, "--no-split", "--write-replies", replies)}
             (state,) = get_json(f"{url}/get_server_info")["internal_states"]
-            if experiment.is_toy:  # this comes last, because its second round changes the server's average
+            if experiment.is_toy and not name.endswith(
+                "round-trip"
+            ):  # this comes last, because its second round changes the server's average
                 found["parts"] = self._measure_on("traffic", name, url)["parts"]
-            elif name in ("general", "tuned-100"):
+            elif not experiment.is_toy and name in ("general", "tuned-100"):
                 found["general"] = self._measure_on("general", name, url)
         return {**found, "server_accept_length": state["avg_spec_accept_length"]}
 
@@ -131,20 +164,20 @@ class Proof:
         measured = (folder / f"{name}.json" for name in names)
         return pipeline("report", "--out", folder / "out", "--to", self.work / "report.html", "--measured", *measured)
 
-    def _predict(self) -> dict[str, Any]:
-        """Compare the fine-tuned drafter's replies with speculators' prediction, and with the replies in OUT."""
-        tuned = self.work / "drafters/tuned-100"
-        paths = (self.experiment.model, tuned / "checkpoints/checkpoint_best", tuned / "replies.jsonl")
+    def _predict(self, name: str) -> dict[str, Any]:
+        """Compare a drafter's replies with speculators' prediction, and with the replies in OUT."""
+        folder = self.work / "drafters" / name
+        paths = (self.experiment.model, folder / "checkpoints/checkpoint_best", folder / "replies.jsonl")
         # OUT holds the greedy reply that the server gave to each held-out prompt with no drafter.
         stored = {
             row["prompt_id"]: row["input_ids"].tolist() for row in stored_rows(self.work / "traffic/out").values()
         }
-        same = sum(reply["prompt_ids"] + reply["output_ids"] == stored[reply["id"]] for reply in self._replies(tuned))
-        return {**with_trainers("-m", "lab.proof.prediction", *paths, *FAULTS), "same_as_without_drafter": same}
+        same = sum(reply["prompt_ids"] + reply["output_ids"] == stored[reply["id"]] for reply in self._replies(folder))
+        return {**with_trainers("-m", "lab.proof.prediction", *paths), "same_as_without_drafter": same}
 
-    def _round_trip(self) -> dict[str, Any]:
-        """Compare the general drafter with its copy that went through --from-drafter and `convert` untrained."""
-        folders = [self.work / "drafters" / name for name in ("general", "round-trip")]
+    def _round_trip(self, *names: str) -> dict[str, Any]:
+        """Compare a drafter with its copy that went through --from-drafter and `convert` untrained."""
+        folders = [self.work / "drafters" / name for name in names]
         before, after = (
             {name: tensor.read().tobytes() for name, tensor in open_checkpoint(folder / "drafter").tensors.items()}
             for folder in folders

@@ -1,8 +1,9 @@
-"""Lets the unmodified SGLang 0.5.23 wheel run an EAGLE-3 drafter on a CPU, without compiled kernels.
+"""Lets the unmodified SGLang 0.5.23 wheel run a drafter on a CPU, without compiled kernels.
 
 This file supplies two things: the index bookkeeping that SGLang leaves to sgl_kernel, and attention for the
 speculative passes. The models, the weight loader, the scheduler, the draft loop and the counters are SGLang's own.
 It drafts chains only (--speculative-eagle-topk 1), and SGLang verifies greedily on a CPU at any temperature.
+cpu_blocks.py adds what only the block drafters need.
 """
 
 import sys
@@ -91,14 +92,14 @@ KERNELS = {
 
 
 def _attend(backend: Any, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, lengths: Tensor) -> Tensor:
-    """Store k and v, then compute causal attention.
+    """Store k and v, then compute attention. It is causal, except in a layer that lets a block see itself whole.
 
     Every request brings the same number of new tokens, and `lengths` counts each request's tokens including those.
     """
     import torch
 
     pool = backend.token_to_kv_pool
-    location = import_module("sglang.srt.mem_cache.memory_pool").KVWriteLoc(batch.out_cache_loc, None)
+    location = import_module("sglang.srt.mem_cache.memory_pool").KVWriteLoc(batch.out_cache_loc)
     pool.set_kv_buffer(layer, location, k, v)
     queries = q.reshape(len(lengths), -1, layer.tp_q_head_num, layer.qk_head_dim)
     keys, values = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
@@ -110,7 +111,7 @@ def _attend(backend: Any, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: An
             query,
             keys.index_select(0, slots).float().transpose(0, 1)[None],
             values.index_select(0, slots).float().transpose(0, 1)[None],
-            attn_mask=_mask(queries.shape[1], length, layer.sliding_window_size),
+            attn_mask=_mask(queries.shape[1], length, layer.sliding_window_size, layer.attn_type.name == "DECODER"),
             scale=layer.scaling,
             enable_gqa=True,
         )
@@ -119,12 +120,12 @@ def _attend(backend: Any, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: An
 
 
 @lru_cache(4096)
-def _mask(queries: int, length: int, window: int | None) -> Tensor:
+def _mask(queries: int, length: int, window: int | None, causal: bool) -> Tensor:
     """Return the mask to add to the scores of the last `queries` tokens. A window of None or -1 means no window."""
     import torch
 
     distance = torch.arange(length - queries, length)[:, None] - torch.arange(length)
-    visible = (distance >= 0) & (distance <= (length if window in (None, -1) else window))
+    visible = (distance >= (0 if causal else -queries)) & (distance <= (length if window in (None, -1) else window))
     return torch.where(visible, 0.0, -torch.inf).float()
 
 
@@ -190,6 +191,7 @@ def _skip_latent_attention(module: Any) -> None:
 
 
 PATCHES = {
+    **import_module("cpu_blocks").PATCHES,
     "sglang.srt.models.deepseek_v2": _skip_latent_attention,
     "sglang.srt.layers.attention.torch_native_backend": _add_speculative_passes,
     "sglang.srt.speculative.draft_utils": _add_draft_backends,

@@ -1,4 +1,4 @@
-"""Turn a speculators EAGLE-3 checkpoint into a drafter that SGLang serves, and print the launch command."""
+"""Turn a trainer's checkpoint into a drafter that SGLang serves, and print the launch command."""
 
 import shlex
 from argparse import Namespace

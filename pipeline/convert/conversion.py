@@ -41,7 +41,7 @@ def convert(path: Path, to: Path | None) -> Converted:
     training, trained_on = history.read_training(checkpoint)
     _require_room_for_the_rows(checkpoint, training)
     with new_folder(to, "nothing is overwritten") as temporary:
-        for weights in weight_files(source):
+        for weights in (*weight_files(source), *filter(Path.exists, map(source.joinpath, checkpoint.OTHER_FILES))):
             files.copy(weights, temporary / weights.name)
         files.write_json(temporary / CONFIG, checkpoint.sglang_config(target, training))
         if trained_on:

@@ -80,6 +80,8 @@ class Family:
     weights: WeightNames = WeightNames()
     # True if the chat template is known to leave the reasoning out when it renders a finished answer.
     template_drops_reasoning: bool = False
+    architecture: str | None = None  # as in config.json; None if the family's models differ in it
+    mask_token_id: int | None = None  # what the family's public block drafters put in the place of a token to come
     # What stands in for config.json if that file cannot be read. It is empty if the family's models differ in size.
     known_config: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
@@ -104,7 +106,7 @@ _DSML_CALLS = ToolMarkup("<｜DSML｜invoke", "</｜DSML｜invoke>", "<｜DSML�
 _KIMI_WEIGHTS = WeightNames("language_model.model.embed_tokens.weight", "language_model.lm_head.weight")
 # The part of Kimi-K2's config.json that a trainer needs.
 _KIMI_K2_CONFIG = {
-    **{"architectures": ["DeepseekV3ForCausalLM"], "auto_map": {}},
+    "auto_map": {},
     **{"vocab_size": 163840, "hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 61},
     **{"num_attention_heads": 64, "kv_lora_rank": 512, "rms_norm_eps": 1e-5},
     **{"max_position_embeddings": 262144, "rope_theta": 50000.0},
@@ -125,13 +127,20 @@ _KIMI = Family(
     thinking_switch="thinking",
     template_drops_reasoning=True,
 )
-_KIMI_K2 = replace(_KIMI, name="Kimi-K2", pattern=r"kimi.?k2", known_config=_KIMI_K2_CONFIG)
+_KIMI_K2 = replace(
+    _KIMI,
+    name="Kimi-K2",
+    pattern=r"kimi.?k2",
+    architecture="DeepseekV3ForCausalLM",
+    mask_token_id=163838,
+    known_config=_KIMI_K2_CONFIG,
+)
 KIMI_K2_5 = replace(
     _KIMI_K2,
     name="Kimi-K2.5 and later",
     pattern=r"kimi.?k2.?[5-9]",
     weights=_KIMI_WEIGHTS,
-    known_config={**_KIMI_K2_CONFIG, "architectures": ["KimiK25ForConditionalGeneration"]},
+    architecture="KimiK25ForConditionalGeneration",
 )
 _DEEPSEEK = Family(
     "DeepSeek-V3.1",
@@ -168,6 +177,7 @@ FAMILIES = (
         ThinkTags("<|open|>think<|sep|>", "<|close|>think<|sep|>", answer_is_plain=False),
         thinking_switch="thinking",
         weights=_KIMI_WEIGHTS,
+        architecture="KimiK3ForConditionalGeneration",
     ),
     KIMI_K2_5,
     replace(_KIMI_K2, name="Kimi-K2-Instruct", pattern=r"kimi.?k2.instruct", reasons=False),
@@ -196,6 +206,7 @@ FAMILIES = (
         reasoning_parser="deepseek-v41",
         tool_parser="deepseekv41",
         tool_markup=replace(_DSML_CALLS, call_start="<｜DSML｜ invoke", call_end="</｜DSML｜ invoke>"),
+        architecture="DeepseekV4ForCausalLM",
     ),
     replace(
         _DEEPSEEK,
@@ -203,6 +214,7 @@ FAMILIES = (
         pattern=r"deepseek.*v4",
         reasoning_parser="deepseek-v4",
         tool_parser="deepseekv4",
+        architecture="DeepseekV4ForCausalLM",
         tool_markup=_DSML_CALLS,
     ),
     replace(
@@ -249,6 +261,7 @@ FAMILIES = (
         "minimax-m2",
         ToolMarkup("<minimax:tool_call>", "</minimax:tool_call>", followed_by=r"\s*<invoke"),
         TurnMarkers((), ()),
+        architecture="MiniMaxM2ForCausalLM",
     ),
     # The names below cover many versions and fine-tunes with different chat templates, so SGLang chooses the parsers.
     Family(
@@ -283,6 +296,17 @@ REPLY_PART_STARTS = tuple(markers.reply_part_start for markers in TURN_MARKERS i
 # SGLang runs these architectures with its code for DeepSeek-V2. Each entry is the start of an architecture's name.
 # This goes by architecture and not by family, because the two do not line up: Kimi-K2 is a DeepseekV3ForCausalLM.
 _DEEPSEEK_V2_CODE = ("DeepseekV2", "DeepseekV3", "KimiK2", "Glm4MoeLite", "GlmMoeDsa", "MistralLarge3")
+# A drafter reads the model's hidden states, which SGLang's code for the model hands out through a method that is named
+# set_HOOK_layers_to_capture. Most architectures have the hooks eagle3 and dflash. These have other hooks, or none.
+DRAFTER_HOOKS = {
+    **dict.fromkeys(("DeepseekV4ForCausalLM", "KimiLinearForCausalLM"), ("dspark",)),
+    **dict.fromkeys(("KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration"), ("dflash", "dspark")),
+    **dict.fromkeys(("Glm4MoeForCausalLM", "MiniMaxM2ForCausalLM", "Llama4ForConditionalGeneration"), ("eagle3",)),
+    **dict.fromkeys(("Qwen2ForCausalLM", "Qwen2MoeForCausalLM", "Qwen2_5_VLForConditionalGeneration"), ("eagle3",)),
+    **dict.fromkeys(("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"), ("eagle3",)),
+    **dict.fromkeys(("GemmaForCausalLM", "Gemma2ForCausalLM", "Glm4ForCausalLM", "MixtralForCausalLM"), ()),
+    **dict.fromkeys(("KimiVLForConditionalGeneration", "PhiMoEForCausalLM"), ()),
+}
 
 
 def family_of(*names: str | None) -> Family | None:
@@ -297,6 +321,11 @@ def family_of(*names: str | None) -> Family | None:
 def runs_on_deepseek_v2_code(architectures: Iterable[str]) -> bool:
     """Say whether SGLang runs the model with its DeepSeek-V2 code, which has multi-head latent attention (MLA)."""
     return any(name.startswith(_DEEPSEEK_V2_CODE) for name in architectures)
+
+
+def drafter_hooks(architectures: Iterable[str | None]) -> frozenset[str] | None:
+    """Return the model's hooks for drafters, or None if the table does not list any of its architectures."""
+    return next((frozenset(DRAFTER_HOOKS[name]) for name in architectures if name in DRAFTER_HOOKS), None)
 
 
 def any_of(markers: Iterable[str | None]) -> str:

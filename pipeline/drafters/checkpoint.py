@@ -1,4 +1,4 @@
-"""Find a drafter's folder, and open it as the kind of drafter that its config describes."""
+"""The kinds of drafter. Find a drafter's folder, and open it as the kind of drafter that its config describes."""
 
 from pathlib import Path
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import orjson
 
 from pipeline.core.errors import UsageError
+from pipeline.drafters.dflash import DFlash, DFlash2
+from pipeline.drafters.dspark import DSpark
 from pipeline.drafters.eagle3 import Eagle3
 from pipeline.drafters.interface import CONFIG, Checkpoint
+from pipeline.drafters.target import TargetModel
 
-KINDS: tuple[type[Checkpoint], ...] = (Eagle3,)
+KINDS: tuple[type[Checkpoint], ...] = (DFlash, DFlash2, DSpark, Eagle3)  # EAGLE-3 is last, as it is the least choosy
 DEFAULT_KIND: type[Checkpoint] = Eagle3  # the kind of a new drafter
 BEST = "checkpoint_best"  # a link that speculators keeps in its --save-path
 
@@ -23,8 +26,38 @@ def open_checkpoint(path: Path) -> Checkpoint:
             return checkpoint
     found = config.get("speculators_model_type") or config.get("architectures") or "of no known kind"
     raise UsageError(
-        f"{folder} is not an {' or '.join(kind.KIND for kind in KINDS)} drafter: it is {found!s:.80}. "
-        "Name a drafter's folder, or the --save-path of `speculators train --speculator-type eagle3`."
+        f"{folder} is not a drafter of a known kind ({', '.join(kind.KIND for kind in KINDS)}): it is {found!s:.80}. "
+        "Name a drafter's folder, or the --save-path of `speculators train`."
+    )
+
+
+def kind_named(name: str) -> type[Checkpoint]:
+    """Return the kind that --drafter-kind names. "EAGLE-3" and "eagle3" are the same."""
+    for kind in KINDS:
+        if name.lower() in (kind.NAME, kind.KIND.lower()):
+            return kind
+    names = ", ".join(sorted(kind.NAME for kind in KINDS))
+    raise UsageError(f"--drafter-kind {name!r} is not a kind of drafter. Choose from: {names}.")
+
+
+def likely_mistakes(algorithm: str | None) -> str | None:
+    """Return what a wrong conversion usually gets wrong for the kind that SGLang serves with this algorithm."""
+    return next((kind.LIKELY_MISTAKES for kind in KINDS if (algorithm or "").upper() == kind.ALGORITHM), None)
+
+
+def why_not_servable(kind: type[Checkpoint], target: TargetModel) -> str | None:
+    """Return a sentence that names the other kinds if SGLang cannot serve this kind for the model, and else None."""
+    if (hooks := target.drafter_hooks) is None or hooks.intersection(kind.HOOKS):
+        return None
+    others = " or ".join(other.NAME for other in KINDS if hooks.intersection(other.HOOKS))
+    return (
+        f"SGLang 0.5.23 and 1.0.1 cannot serve a drafter of the kind {kind.KIND} for {target.path}, because their code "
+        "for that model does not hand out the hidden states that this kind reads. "
+        + (
+            f"They can serve a drafter from `export --drafter-kind {others}`."
+            if others
+            else "No other kind works either."
+        )
     )
 
 

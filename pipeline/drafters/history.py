@@ -32,7 +32,7 @@ def read_training(checkpoint: Checkpoint) -> tuple[Training, set[str]]:
     """
     flags = _training_flags(checkpoint.folder)
     metrics = files.read_json(checkpoint.folder / "val_metrics.json")
-    accuracy = metrics.get("full_acc_0_epoch") if isinstance(metrics, dict) else None
+    accuracy = metrics.get(checkpoint.accuracy_metric) if isinstance(metrics, dict) else None
     training = Training(accuracy=accuracy if isinstance(accuracy, float) else None)
     trained_on = read_trained(checkpoint.folder) or set()
     if name := flags.get("--from-pretrained"):

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -18,10 +19,12 @@ from pydantic import BaseModel, ValidationError
 from pipeline.core.errors import PipelineError, UsageError
 from pipeline.drafters.notes import Notes, Training
 from pipeline.drafters.target import TargetModel
-from pipeline.drafters.weights import SINGLE, Tensor, Weights, read_tensors, weight_files
+from pipeline.drafters.weights import SINGLE, TARGET_COPIES, Tensor, Weights, read_tensors, weight_files
 
 CONFIG = "config.json"
 SHOWN_PROBLEMS = 8
+# The trainer's defaults, a rate of 1e-3 and 20 epochs, suit a new drafter. A trained drafter would forget what it knew.
+FINE_TUNING = ("--lr", "1e-4", "--epochs", "3")
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -33,6 +36,10 @@ class Recipe:
     layer_ids: list[int]  # the model's layers whose hidden states the drafter reads; empty if they are not known
     flags: list[str]  # the flags that are particular to the kind
     draft_config: dict[str, Any] | None = None  # for --draft-config, if the trainer's own choice of shape will not do
+
+    def batch_flags(self, loss_tokens: int) -> list[str]:
+        """Return the flags that depend on how many loss tokens an average batch has."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,15 @@ class Trainable:
 class Checkpoint(ABC):
     """A drafter's folder, in the trainer's layout or in SGLang's. Its weights are read on first use."""
 
+    NAME: ClassVar[str]  # the value of --drafter-kind, and of the trainer's --speculator-type
     KIND: ClassVar[str]  # the name of the kind, for messages
+    ALGORITHM: ClassVar[str]  # the value of SGLang's --speculative-algorithm
+    HOOKS: ClassVar[
+        tuple[str, ...]
+    ]  # SGLang can serve the kind for a model that has any of these hooks; see families.py
+    HAS_OWN_VOCABULARY: ClassVar[bool]  # False if the drafter always uses the model's head
+    LIKELY_MISTAKES: ClassVar[str]  # what a wrong conversion of this kind usually gets wrong, as a phrase for messages
+    OTHER_FILES: ClassVar[tuple[str, ...]] = ()  # what SGLang reads in the folder besides the config and the weights
 
     folder: Path
 
@@ -59,8 +74,13 @@ class Checkpoint(ABC):
 
     @classmethod
     @abstractmethod
-    def recipe_for_new(cls, target: TargetModel, draft_vocab_size: int) -> Recipe:
-        """Return how to train a new drafter of this kind for the model."""
+    def recipe_for_new(cls, target: TargetModel, draft_vocab_size: int | None) -> Recipe:
+        """Return how to train a new drafter of this kind. The size is None unless the kind has its own vocabulary."""
+
+    @classmethod
+    @abstractmethod
+    def usual_flags(cls, path: str) -> list[str]:
+        """Return SGLang's --speculative flags for a drafter of this kind that has the default settings."""
 
     @property
     @abstractmethod
@@ -86,6 +106,11 @@ class Checkpoint(ABC):
     @abstractmethod
     def dtype(self) -> str:
         """Return the dtype that the drafter's config states."""
+
+    @property
+    @abstractmethod
+    def accuracy_metric(self) -> str:
+        """Return the key in the trainer's val_metrics.json that says how often the first draft token was right."""
 
     @abstractmethod
     def check(self, target: TargetModel) -> None:
@@ -150,6 +175,34 @@ class Checkpoint(ABC):
         The trainer stores the hidden states that go into fc.weight, and one more of the size that comes out.
         """
         return 2 * sum(fc.shape) if (fc := self.tensors.get("fc.weight")) else None
+
+    @property
+    def parameters(self) -> int:
+        """Return the number of values that a draft is computed from, which stands for the cost of the drafter."""
+        return sum(prod(tensor.shape) for name, tensor in self.tensors.items() if name not in TARGET_COPIES)
+
+    def refuse_config(self, problems: Iterable[str]) -> None:
+        """Raise an error that lists what SGLang would compute differently from the trainer, if there is anything."""
+        if found := list(problems):
+            raise UsageError(
+                f"SGLang would misread {self.folder / CONFIG}, and not compute what the drafter was trained to:"
+                f"{indented(found)}\nNothing was written."
+            )
+
+    def refuse_misfits(self, misfits: Iterable[str]) -> None:
+        """Raise an error that lists the signs that the drafter was made for another model, if there are any."""
+        if found := list(misfits):
+            raise UsageError(
+                f"{self.folder} is a drafter for another model:{indented(found)}\nName a drafter for this model."
+            )
+
+    def refuse_fine_tuning(self, name: str, reasons: Iterable[str]) -> None:
+        """Raise an error that lists why the drafter called `name` cannot be fine-tuned, if there is any reason."""
+        if found := list(reasons):
+            raise UsageError(
+                f"{name} cannot be fine-tuned for this model and served by SGLang:{indented(found)}\n"
+                "Name another drafter, or leave out --from-drafter to train a new one. Nothing was written."
+            )
 
     def refuse_weights(self, problems: Iterable[str]) -> None:
         """Raise an error that lists these problems with the weights, if there are any."""

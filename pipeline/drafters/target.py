@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.core import files
 from pipeline.core.errors import PipelineError
-from pipeline.core.families import FAMILIES, Family, WeightNames, family_of
+from pipeline.core.families import FAMILIES, Family, WeightNames, drafter_hooks, family_of
 from pipeline.drafters.weights import Tensor, read_tensors, weight_files
 
 USUAL_DTYPE = "bfloat16"  # assumed for a model whose config.json is not on this machine
@@ -25,6 +25,20 @@ class TargetModel:
     @property
     def vocab_size(self) -> int | None:
         return self.config.get("vocab_size")
+
+    @property
+    def layers(self) -> int | None:
+        return self.config.get("num_hidden_layers")
+
+    @property
+    def drafter_hooks(self) -> frozenset[str] | None:
+        """Return the hooks for drafters that SGLang's code for the model has, or None if they are not known."""
+        return drafter_hooks(self.architectures or [self.family.architecture if self.family else None])
+
+    @property
+    def captures_its_last_layer(self) -> bool:
+        """Say whether SGLang can give a drafter the output of the last layer. Only its hook for DSpark can."""
+        return "dspark" in (self.drafter_hooks or ())
 
     @property
     def needs_remote_code(self) -> bool:
@@ -66,7 +80,8 @@ def find_target_model(path: str, served_names: Sequence[str], download: bool) ->
         return _from_config(path, config, served_names)
     if not (family := _most_specific_family(path, *served_names)):
         return TargetModel(path)
-    return TargetModel(path, family.known_config.get("architectures", []), family.known_config, family, family.weights)
+    architectures = [family.architecture] if family.architecture else []
+    return TargetModel(path, architectures, family.known_config, family, family.weights)
 
 
 def _from_config(path: str, config: Mapping[str, Any], served_names: Sequence[str]) -> TargetModel:

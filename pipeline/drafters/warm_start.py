@@ -23,6 +23,7 @@ class WarmStart:
     """The drafter of --from-drafter, as `export` needs it."""
 
     name: str
+    kind: type[Checkpoint]
     vocabulary: NDArray[np.int64]  # the ids of the model's tokens that the drafter can propose
     is_reduced: bool  # whether that is only a part of the model's vocabulary
     recipe: Recipe
@@ -30,10 +31,10 @@ class WarmStart:
     warnings: Callable[[int], Iterable[str]]  # takes the length of the job's longest row
 
 
-def load_warm_start(name: str, target: TargetModel) -> WarmStart:
+def load_warm_start(name: str, target: TargetModel, check: Callable[[Checkpoint], None]) -> WarmStart:
     """Check the drafter in the folder or Hub repository `name`, and prepare it for fine-tuning.
 
-    The config is checked before the weights are downloaded.
+    The config is checked, by the caller's `check` too, before the weights are downloaded.
     """
     if not target.config:
         raise UsageError(
@@ -44,11 +45,13 @@ def load_warm_start(name: str, target: TargetModel) -> WarmStart:
     is_local = path.exists()
     checkpoint = open_checkpoint(path if is_local else _download(name, [CONFIG]))
     trainable = checkpoint.trainable(name, target)
+    check(checkpoint)
     if not is_local:
-        _download(name, ["model*.safetensors", INDEX, trained.FILE])
+        _download(name, ["model*.safetensors", INDEX, trained.FILE, *checkpoint.OTHER_FILES])
     weights = checkpoint.trainable_weights(target)
     return WarmStart(
         name=name if not is_local else path.resolve().name,  # no path of this machine, as the card may be published
+        kind=type(checkpoint),
         vocabulary=checkpoint.vocabulary,
         is_reduced="d2t" in weights,
         recipe=trainable.recipe,
@@ -91,7 +94,9 @@ def _write(trainable: Trainable, weights: Weights, trained_on: set[str], folder:
     """Write the checkpoint. A reduced vocabulary's map is also written as the two files that the trainer asks for."""
     folder.mkdir()
     write_tensors(folder / SINGLE, weights)
-    files.write_json(folder / CONFIG, trainable.config)
+    # The trainer keeps the weights in the config's dtype. In bfloat16, a small fine-tuning step would be rounded away.
+    for_the_trainer = {"speculators_model_type": trainable.recipe.speculator_type, "dtype": "float32"}
+    files.write_json(folder / CONFIG, {**trainable.config, **for_the_trainer})
     for name in ("d2t", "t2d"):
         if isinstance(values := weights.get(name), np.ndarray):
             np.save(folder / f"{name}.npy", values)

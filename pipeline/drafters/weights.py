@@ -1,6 +1,6 @@
 """Read and write safetensors files without torch, a block of rows at a time, so that memory stays flat."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
@@ -26,6 +26,10 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{name: np.dtype(code) for name, code in {"BOOL": "?", "I32": "<i4", "I64": "<i8"}.items()},
 }
 BLOCK = 1 << 22  # how many values are in memory at a time
+# A trainer may save these copies of the model's weights. SGLang takes the embedding from the model, and does not need
+# the other two.
+TARGET_COPIES = ("embed_tokens.weight", "verifier_lm_head.weight", "verifier_norm.weight")
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,26 @@ def read_tensors(paths: list[Path]) -> dict[str, Tensor]:
                 found = file.get_slice(name)
                 tensors[name] = Tensor(path, name, found.get_dtype(), tuple(found.get_shape()))
     return tensors
+
+
+def shape_problems(
+    tensors: Mapping[str, Tensor], expected: Mapping[str, Shape], ignored: Collection[str]
+) -> Iterator[str]:
+    """Yield a sentence for each tensor that is missing, unknown, of the wrong shape or not finite.
+
+    SGLang skips a tensor that it does not know, and leaves a missing tensor at its initial values. The server then runs
+    without an error, and the only sign is that fewer drafts are accepted.
+    """
+    for name, shape in expected.items():
+        if name not in tensors:
+            yield f"{name} is missing."
+        elif tensors[name].shape != shape:
+            yield f"{name} has the shape {list(tensors[name].shape)}, and the config asks for {list(shape)}."
+        elif not tensors[name].is_finite:
+            yield f"{name} holds NaN or infinity: the training diverged."
+    for name in sorted(tensors.keys() - {*expected, *ignored}):
+        if not name.endswith(".inv_freq"):  # SGLang computes that tensor itself
+            yield f"{name} has no place in the config, so SGLang would skip it."
 
 
 def write_tensors(path: Path, weights: Weights) -> None:

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from pipeline.store.settings import Settings
 
 FORMATS = ("speculators", "specforge", "torchspec", "messages")
-DRAFT_VOCAB_SIZE = 32000
 LARGEST_VOCABULARY = 10_000_000  # far above that of any model
 
 
@@ -28,11 +27,16 @@ def _parser() -> cli.Parser:
     add("--format", choices=FORMATS, type=str.lower, default=FORMATS[0], help="default: speculators")
     add("--to", type=cli.path, metavar="DIR", help="a new folder (default: beside OUT, named after the format)")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--from-drafter", metavar="DIR|HUB_ID", help="fine-tune this EAGLE-3 drafter, with its own vocabulary")
+    add("--from-drafter", metavar="DIR|HUB_ID", help="fine-tune this drafter, whatever its kind")
     add("--draft-vocab-size", type=vocabulary, metavar="N", help="default: 32000, or all of a smaller vocabulary")
     add = parser.add_argument
+    add("--drafter-kind", metavar="KIND", help="of a new drafter: eagle3 (the default), dflash, dflash2 or dspark")
     add("--target-vocab-size", type=vocabulary, metavar="N", help="default: from the model's config.json")
-    add("--force", action="store_true", help="write --format messages although the template will drop the reasoning")
+    add(
+        "--force",
+        action="store_true",
+        help="go on although the template drops the reasoning, or the drafter does not suit the model",
+    )
     add("--config", type=cli.path, metavar="FILE", help="read its exclude and keep_secrets (default: that of `run`)")
     parser.add_datasets()
     parser.add_exclude()
@@ -123,38 +127,31 @@ def _options(
     flags: Namespace, out: Path, settings: "Settings", folders: Sequence["Folder"], configs: Sequence["Config"]
 ) -> "Options":
     """Turn the flags into the export's options, and refuse flags that contradict each other or the model."""
-    from pipeline.drafters.checkpoint import DEFAULT_KIND
     from pipeline.drafters.target import find_target_model
-    from pipeline.drafters.warm_start import load_warm_start
     from pipeline.export import mix
+    from pipeline.export.drafter_choice import choose_drafter
     from pipeline.export.training_set import Options
     from pipeline.export_files import holdout_file
 
-    if flags.from_drafter and flags.format != "speculators":
-        raise UsageError(f"--from-drafter makes a checkpoint for speculators. Leave out --format {flags.format}.")
     shares = mix.parse(flags.mix, sorted({folder.name for folder in folders})) if flags.mix else None
     needs_size = flags.format == "specforge" and not flags.target_vocab_size
     model_path = settings.identities[0].get("model_path") or settings.identities[0]["model"]
-    target = find_target_model(model_path, settings.models, download=needs_size or bool(flags.from_drafter))
+    needs_config = needs_size or bool(flags.from_drafter or flags.drafter_kind)
+    target = find_target_model(model_path, settings.models, download=needs_config)
     target_size = flags.target_vocab_size or target.vocab_size
     if needs_size and not target_size:
         raise UsageError(
             "--format specforge needs the size of the model's vocabulary, but the config.json of "
             f"{one_line(target.path)} cannot be read. Pass --target-vocab-size with the `vocab_size` of that file."
         )
-    draft_size = flags.draft_vocab_size or min(DRAFT_VOCAB_SIZE, target_size or DRAFT_VOCAB_SIZE)
-    if target_size and draft_size > target_size:
-        raise UsageError(
-            f"--draft-vocab-size {draft_size} is larger than the model's vocabulary of {target_size}. Lower it."
-        )
-    warm_start = None if flags.from_drafter is None else load_warm_start(flags.from_drafter, target)
+    drafter = choose_drafter(flags, target, target_size, settings.models)
     return Options(
         to=flags.to or out.resolve().with_name(f"{out.resolve().name}-{flags.format}"),
         format=flags.format,
         target=target,
         target_vocab_size=target_size,
-        draft_vocab_size=draft_size,
-        recipe=warm_start.recipe if warm_start else DEFAULT_KIND.recipe_for_new(target, draft_size),
+        draft_vocab_size=drafter.draft_vocab_size,
+        recipe=drafter.recipe,
         seed=flags.seed,
         max_length=flags.max_length,
         drop_truncated=flags.drop_truncated,
@@ -171,7 +168,7 @@ def _options(
             if flags.keep_secrets or all(config.datasets.get(folder.name, config).keep_secrets for config in configs)
         },
         force=flags.force,
-        warm_start=warm_start,
+        warm_start=drafter.warm_start,
     )
 
 

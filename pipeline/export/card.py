@@ -122,12 +122,7 @@ def _figures(options: Options, contents: Contents) -> list[str]:
             f"Rows cut at {options.max_length:,} tokens: {contents.cut_rows:,}. "
             f"Rows dropped because they cannot be cut to that length: {dropped:,}."
         )
-    start = options.warm_start
-    ids = start.vocabulary if start else contents.vocabulary.most_common(options.draft_vocab_size)
-    whose = f"The drafter to fine-tune is {one_line(public_name(start.name))}. Its" if start else "A draft"
-    lines.append(
-        f"{whose} vocabulary of {len(ids):,} covers {contents.vocabulary.coverage(ids):.2%} of the loss tokens."
-    )
+    lines += _drafter(options, contents)
     if retokenized := +Counter({name: totals.retokenized for name, totals in contents.datasets.items()}):
         lines.append(
             f"{retokenized.total():,} rows are retokenized ({one_line(counted(retokenized))}): their ids were built "
@@ -143,6 +138,18 @@ def _figures(options: Options, contents: Contents) -> list[str]:
             "generate more of that dataset or lower its share."
         )
     return lines
+
+
+def _drafter(options: Options, contents: Contents) -> list[str]:
+    """Return a line that names the drafter to fine-tune and says what its vocabulary covers, if either applies."""
+    start, size = options.warm_start, options.draft_vocab_size
+    said = [f"The drafter to fine-tune is {one_line(public_name(start.name))}."] if start else []
+    if size:
+        coverage = contents.vocabulary.coverage(start.vocabulary if start else contents.vocabulary.most_common(size))
+        said.append(f"{'Its' if start else 'A draft'} vocabulary of {size:,} covers {coverage:.2%} of the loss tokens.")
+    elif start:
+        said.append(f"It is of the kind {start.kind.KIND}.")
+    return [" ".join(said)] if said else []
 
 
 def _opening(data: str) -> list[str]:

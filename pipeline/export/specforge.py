@@ -23,7 +23,7 @@ def write(folder: Path, conversations: Iterable[list[Record]], options: Options,
             mask = np.frombuffer(mask_of(record), np.uint8)
             row = {"id": record["id"], "input_ids": record["input_ids"], "loss_mask": mask}
             file.write(orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
-    assert options.target_vocab_size, "the command refuses this format if the size is not known"
+    assert options.target_vocab_size and options.draft_vocab_size, "the command refuses this format without them"
     draft_ids = contents.vocabulary.most_common(options.draft_vocab_size)
     d2t = draft_ids - np.arange(len(draft_ids))  # draft id + d2t[draft id] = target id
     t2d = np.isin(np.arange(options.target_vocab_size), draft_ids)

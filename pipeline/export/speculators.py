@@ -33,7 +33,8 @@ def write(folder: Path, conversations: Iterable[list[Record]], options: Options,
         # token_freq.pt is left out, because the trainer would use it to build a new vocabulary map for the old head.
         options.warm_start.write(folder / DRAFTER)
         return
-    torch_file.save_plain(folder / "token_freq.pt", contents.vocabulary.frequencies())
+    if options.draft_vocab_size:
+        torch_file.save_plain(folder / "token_freq.pt", contents.vocabulary.frequencies())
     if config := options.recipe.draft_config:
         files.write_json(folder / DRAFT_CONFIG, config)
 
@@ -46,6 +47,7 @@ def next_step(options: Options, contents: Contents) -> tuple[str, str]:
     if target.needs_remote_code:
         command.append("--trust-remote-code")
     command += ["--data-path", str(options.to), "--total-seq-len", str(length), *_file_flags(options), *recipe.flags]
+    command += recipe.batch_flags(math.ceil(length * contents.loss_tokens / contents.tokens))
     states = "the hidden states"
     if recipe.layer_ids:
         command += ["--target-layer-ids", *map(str, recipe.layer_ids)]

@@ -26,7 +26,7 @@ class Options:
     format: str
     target: TargetModel
     target_vocab_size: int | None  # None if neither the user nor the model's config.json gives it
-    draft_vocab_size: int
+    draft_vocab_size: int | None  # None if the drafter uses the model's whole vocabulary
     recipe: Recipe  # how speculators is to train the drafter
     seed: int
     max_length: int | None

@@ -31,7 +31,7 @@ def _parser() -> cli.Parser:
     add("--temperature", type=float, metavar="T")
     add("--reasoning", choices=("required", "none"))
     add = parser.add_argument_group("results").add_argument
-    add("--against", type=cli.path, metavar="FILE", help="compare, prompt by prompt, with an earlier --json")
+    add("--against", type=cli.path, metavar="FILE", help="compare with an earlier --json, of any drafter or of none")
     add("--no-split", action="store_true", help="do not measure reasoning and answer separately")
     add("--write-replies", type=cli.path, metavar="FILE", help="write each reply's counters and token ids to FILE")
     add("--json", action="store_true", help="print the result as JSON, which --against and `report` read")
@@ -49,10 +49,11 @@ def _measure(flags: Namespace) -> int:
     from pipeline.core.config import load_config, server_url
     from pipeline.core.event_loop import run_coroutine
     from pipeline.measure.analysis import reply_records, summarise
+    from pipeline.measure.comparison import add_comparison
     from pipeline.measure.measurement import MeasureOptions, measure
     from pipeline.measure.printout import describe
     from pipeline.measure.prompts import load_questions
-    from pipeline.measure.results import compare, read_results
+    from pipeline.measure.results import read_results
 
     if not 0 <= (flags.temperature or 0) < float("inf"):
         raise UsageError(f"--temperature {flags.temperature} is not a number of 0 or more.")
@@ -65,15 +66,19 @@ def _measure(flags: Namespace) -> int:
     reading = {**_given(flags, "column", "turns"), "ignore_columns": tuple(flags.ignore_column)}
     questions = load_questions(flags.prompts, config, overrides, reading, flags.limit)
     against = flags.against and read_results(flags.against, "--against")
-    options = MeasureOptions(url, baseline, flags.model, flags.concurrency, not flags.no_split, flags.drafter, against)
+    # The speed of a server with no drafter is of use only if it is saved, to be compared with later.
+    only_saves = flags.json and not (baseline or against or flags.drafter)
+    split = not flags.no_split
+    options = MeasureOptions(url, baseline, flags.model, flags.concurrency, split, flags.drafter, against, only_saves)
 
     measurement = run_coroutine(measure(questions, options))
     results = summarise(measurement)
-    results.against = compare(results, against) if against else None
+    if against:
+        add_comparison(results, against)
     if flags.json:
         cli.print_json(results.model_dump(mode="json"))
     # A measurement takes long, so the summary is shown even when the result is saved as JSON.
-    (cli.warn if flags.json else cli.say)(describe(results, flags.concurrency))
+    (cli.warn if flags.json else cli.say)(describe(results))
     if replies:
         with files.replacing(replies) as file:
             file.writelines(orjson.dumps(record) + b"\n" for record in reply_records(measurement.turns))

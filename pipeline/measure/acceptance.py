@@ -8,7 +8,7 @@ left out, and not single passes, because the passes of one conversation are far 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from math import inf, sqrt
+from math import exp, inf, sqrt
 from statistics import pvariance
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -85,6 +85,20 @@ def difference(pairs: Sequence[tuple[AcceptedDrafts, AcceptedDrafts]]) -> Differ
     gap, margin = _rate(first) - _rate(second), _margin(shifts)
     interval = None if margin is None else (gap - margin, gap + margin)
     return Difference(difference=gap, interval=interval, relative=gap / (1 + _rate(second)), prompts=len(pairs))
+
+
+def ratio_interval(ratio: float, pairs: Sequence[tuple[AcceptedDrafts, AcceptedDrafts]]) -> tuple[float, float] | None:
+    """Return the 95% interval around the ratio of two speeds, or None if there are too few prompts.
+
+    A speed is a ratio of sums as well. So each pair holds one prompt's seconds in the place of the verify passes, and
+    its tokens in the place of the accepted drafts.
+    """
+    first, second = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    if len(pairs) < 2 or not (speed := _rate(first)) or not (other_speed := _rate(second)):
+        return None
+    of_first, of_second = _shifts(first), _shifts(second)
+    margin = _margin([of_first[key] / speed - of_second[key] / other_speed for key in of_first.keys() & of_second])
+    return None if margin is None else (ratio * exp(-margin), ratio * exp(margin))
 
 
 def _rate(tallies: Sequence[AcceptedDrafts]) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.errors import PipelineError
+from pipeline.drafters.checkpoint import likely_mistakes
 from pipeline.drafters.interface import Checkpoint
 from pipeline.drafters.target import read_target_model
 from pipeline.measure.acceptance import Acceptance, AcceptedDrafts, acceptance, estimated_acceptance
@@ -53,13 +54,16 @@ def summarise(measurement: Measurement) -> Results:
         tokens_per_second=speed,
         baseline_tokens_per_second=without,
         speed_up=speed / without if without else None,
-        near_one=overall.accept_length < NEAR_ONE,
+        near_one=measurement.setup.has_drafter and overall.accept_length < NEAR_ONE,
+        likely_mistakes=likely_mistakes(measurement.setup.algorithm),
         weakest=sorted(below, key=lambda name: datasets[name].accept_length)[:MOST_WEAKEST],
-        by_prompt=_by_prompt(replies),
+        by_prompt=_by_prompt(replies, lambda reply: (reply.counters.verify_passes, reply.counters.accepted_drafts)),
+        time_by_prompt=_by_prompt(replies, lambda reply: (reply.seconds, reply.completion_tokens)),
     )
     if checkpoint := measurement.checkpoint:
         tokens = np.concatenate([reply.output_ids for _, reply in replies])
         results.vocabulary_coverage = float(np.isin(tokens, checkpoint.vocabulary).mean()) if len(tokens) else None
+        results.likely_mistakes = checkpoint.LIKELY_MISTAKES
         results.causes = dict(_causes(results, replies, checkpoint))
     return results
 
@@ -145,13 +149,14 @@ def _positions(replies: Replies, most: int | None) -> list[Position]:
     ]
 
 
-def _by_prompt(replies: Replies) -> dict[str, dict[str, tuple[int, int]]]:
-    counts: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
+def _by_prompt(replies: Replies, counts_of: Callable[[CountedCompletion], tuple[Any, int]]) -> dict[str, Any]:
+    """Return two counts by dataset and prompt, each summed over the prompt's turns."""
+    sums: dict[str, dict[str, tuple[Any, int]]] = defaultdict(dict)
     for turn, reply in replies:
-        of_dataset, prompt = counts[turn.question.dataset], turn.question.prompt.id
-        passes, accepted = of_dataset.get(prompt, (0, 0))
-        of_dataset[prompt] = (passes + reply.counters.verify_passes, accepted + reply.counters.accepted_drafts)
-    return counts
+        of_dataset, prompt = sums[turn.question.dataset], turn.question.prompt.id
+        before, counts = of_dataset.get(prompt, (0, 0)), counts_of(reply)
+        of_dataset[prompt] = (before[0] + counts[0], before[1] + counts[1])
+    return sums
 
 
 def _speed(turns: Sequence[MeasuredTurn]) -> float:
@@ -191,7 +196,7 @@ def _causes(results: Results, replies: Replies, checkpoint: Checkpoint) -> Itera
             "below_validation",
             f"The drafter's first token is accepted {first:.0%} of the time, but was right {training.accuracy:.0%} of "
             "the time in the trainer's validation. Either these prompts are unlike the training set, or SGLang does "
-            "not compute what was trained: check the vocabulary map, the target layers and the model.",
+            f"not compute what was trained: check the model, and also {checkpoint.LIKELY_MISTAKES}.",
         )
 
 

@@ -11,7 +11,7 @@ import logging
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,9 +28,10 @@ from pipeline.drafters.checkpoint import open_checkpoint
 from pipeline.drafters.history import hashes_seen_by
 from pipeline.drafters.interface import Checkpoint
 from pipeline.drafters.target import local_folder
-from pipeline.measure.counters import AnswerCounters, CountedCompletion
+from pipeline.measure.comparison import require_alike
+from pipeline.measure.counters import AnswerCounters, CountedCompletion, Counters
 from pipeline.measure.prompts import Question
-from pipeline.measure.results import Drafter, Prompts, Setup, require_alike
+from pipeline.measure.results import Drafter, Prompts, Setup
 from pipeline.measure.servers import Drafting, MeasuredServer, connect, require_same_model, unfit
 from pipeline.rules import checks
 
@@ -61,6 +62,7 @@ class MeasureOptions:
     split: bool  # whether to measure reasoning and answer separately
     drafter: Path | None  # a copy of the served drafter
     against: Setup | None
+    allows_no_drafter: bool  # whether a server with no drafter is measured for its speed, and not refused
 
 
 @dataclass(frozen=True)
@@ -78,20 +80,23 @@ async def measure(questions: Sequence[Question], options: MeasureOptions) -> Mea
     """
     generation, at_once = questions[0].generation, options.concurrency
     async with AsyncExitStack() as stack:
-        server = await stack.enter_async_context(connect(options.url, options.model, generation, with_drafter=True))
+        connecting = connect(
+            options.url, options.model, generation, with_drafter=None if options.allows_no_drafter else True
+        )
+        server = await stack.enter_async_context(connecting)
         drafting, baseline = server.drafting, None
         if options.baseline_url:
             connecting = connect(options.baseline_url, options.model, generation, with_drafter=False)
             baseline = await stack.enter_async_context(connecting)
             require_same_model(server, baseline)
-        checkpoint = _served_checkpoint(drafting, options.drafter)
+        checkpoint = _served_checkpoint(drafting, options.drafter) if server.has_drafter else None
         if checkpoint:
             _require_unseen(questions, checkpoint)
-        setup = _setup(questions, server.route.model, drafting, checkpoint)
+        setup = _setup(questions, server, checkpoint, at_once)
         if options.against:
             require_alike(setup, options.against, "This measurement and that of --against")
-        turns = await _ask_all(server, questions, at_once, "with the drafter")
-        if options.split:
+        turns = await _ask_all(server, questions, at_once, "questions")
+        if options.split and server.has_drafter:
             await _answer_all_again(server, turns, at_once)
         without = await _ask_all(baseline, questions, at_once, "baseline") if baseline else None
     return Measurement(setup, checkpoint, turns, without)
@@ -134,16 +139,20 @@ def _readable(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _setup(questions: Sequence[Question], model: str, drafting: Drafting, checkpoint: Checkpoint | None) -> Setup:
+def _setup(questions: Sequence[Question], server: MeasuredServer, checkpoint: Checkpoint | None, at_once: int) -> Setup:
+    drafting = server.drafting
     drafter = Drafter(path=drafting.path)
     if checkpoint:
         drafter.digest, drafter.training = checkpoint.digest, checkpoint.notes.training
-        drafter.hidden_state_bytes = checkpoint.hidden_state_bytes
+        drafter.hidden_state_bytes, drafter.parameters = checkpoint.hidden_state_bytes, checkpoint.parameters
     asked = sorted(orjson.dumps((question.dataset, question.prompt)) for question in questions)
     samplings = sorted({(question.generation.sampling, question.generation.reasoning) for question in questions})
     return Setup(
-        model=model,
+        model=server.route.model,
         model_path=drafting.target,
+        has_drafter=server.has_drafter,
+        algorithm=drafting.algorithm,
+        concurrency=at_once,
         draft_tokens=drafting.ceiling,
         draft_steps=None if drafting.adaptive else drafting.steps,
         eagle_topk=drafting.topk,
@@ -207,6 +216,8 @@ async def _converse(server: MeasuredServer, question: Question) -> AsyncGenerato
                 raise
             yield MeasuredTurn(question, conversation.turn, request, None, failure.reason)
             return
+        if not server.has_drafter:  # every token but the prefill's took one pass of the model
+            reply = replace(reply, counters=Counters.model_construct(verify_passes=max(reply.completion_tokens - 1, 0)))
         broken = checks.check_with_or_without_ids(reply, checks.prompt_text(request.messages))
         yield MeasuredTurn(question, conversation.turn, request, reply, broken)
         if broken or conversation.advance(reply):

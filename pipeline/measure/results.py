@@ -1,20 +1,19 @@
-"""The result of `measure`, which --json writes and --against and `report` read, and the comparison of two results."""
+"""The result of `measure`, which --json writes and --against and `report` read."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pipeline.core.errors import UsageError
-from pipeline.core.identity import names_match
 from pipeline.drafters.notes import Training
-from pipeline.measure.acceptance import Acceptance, AcceptedDrafts, Difference, difference
+from pipeline.measure.acceptance import Acceptance, Difference
 
-MAX_MEGABYTES = 32  # a prompt takes about 120 bytes
+MAX_MEGABYTES = 32  # a prompt takes about 250 bytes
 Count = Annotated[int, Field(ge=0, le=2**53)]
+Seconds = Annotated[float, Field(gt=0)]
+Verdict = Literal["better", "worse", "unclear"]
 
 
 class Drafter(BaseModel):
@@ -23,6 +22,7 @@ class Drafter(BaseModel):
     path: str | None = None
     digest: str | None = None
     hidden_state_bytes: Count | None = None  # the disk space for each token in offline training
+    parameters: Count | None = None
     training: Training = Training()
 
 
@@ -32,11 +32,14 @@ class Prompts(BaseModel):
 
 
 class Setup(BaseModel):
-    """What was measured. Two results can be compared if they differ only in the drafter."""
+    """What was measured. Two results can be compared if they have the same model, prompts and sampling."""
 
     model: str = ""
     model_path: str | None = None  # None if the server does not say, and in a result of an earlier version
-    draft_tokens: Count | None = None  # the most that an acceptance length can be
+    has_drafter: bool = True  # Without a drafter the acceptance length is 1, and only the speed matters.
+    algorithm: str | None = None  # SGLang's --speculative-algorithm; None in a result of an earlier version
+    concurrency: int | None = None  # None in a result of an earlier version
+    draft_tokens: Count | None = None  # the most that an acceptance length can be; None if that is not known
     draft_steps: Count | None = None  # None in a result of an earlier version
     eagle_topk: int | None = None
     prompts: Prompts | None = None  # None in a result of an earlier version
@@ -52,16 +55,6 @@ class Setup(BaseModel):
         return self.draft_steps + 1 if self.draft_steps and (self.eagle_topk or 1) > 1 else self.draft_tokens
 
 
-def is_same_model(names: Sequence[str], paths: Sequence[str | None]) -> bool:
-    """Say whether two servers have the same model, given the name and the path that each reports.
-
-    The paths decide if both are known, because --served-model-name can give any name to any model.
-    """
-    first, second = paths if all(paths) else names
-    assert first is not None and second is not None
-    return names_match(first, second) or names_match(second, first)
-
-
 class Position(BaseModel):
     """One place in the chain of drafts."""
 
@@ -72,6 +65,12 @@ class Position(BaseModel):
 class Comparison(Difference):
     datasets: dict[str, Difference]
     drafter: Drafter  # the drafter that this result is compared with
+    has_drafter: bool = True  # False if the other result is from a server with no drafter
+    speed_up: float | None = None  # this result's tokens a second ÷ the other's; None if the concurrency differs
+    speed_up_interval: tuple[float, float] | None = None
+    # The acceptance length decides between two drafters that cost the same to run. Otherwise the speed decides.
+    decided_by: Literal["accept_length", "speed_up"] = "accept_length"
+    verdict: Verdict = "unclear"  # by that figure and its interval
 
 
 class Results(Setup, Acceptance):
@@ -83,15 +82,17 @@ class Results(Setup, Acceptance):
     parts: dict[str, Acceptance] = {}
     positions: list[Position] = []
     left_out: dict[str, int] = {}
-    tokens_per_second: float | None = None  # of one request, while the others are in flight
+    tokens_per_second: float | None = Field(default=None, gt=0)  # of one request, while the others are in flight
     baseline_tokens_per_second: float | None = None
     speed_up: float | None = None
     near_one: bool = False
+    likely_mistakes: str | None = None  # what a wrong conversion of the drafter's kind usually gets wrong
     weakest: list[str] = []
     vocabulary_coverage: float | None = None
     causes: dict[str, str] = {}
     against: Comparison | None = None
     by_prompt: dict[str, dict[str, tuple[Annotated[Count, Field(gt=0)], Count]]] = {}  # passes and accepted drafts
+    time_by_prompt: dict[str, dict[str, tuple[Seconds, Count]]] = {}  # seconds and tokens
 
 
 def read_results(path: Path, flag: str) -> Results:
@@ -112,44 +113,3 @@ def read_results(path: Path, flag: str) -> Results:
         f"{flag} {path} is not a result of `measure` ({why}). "
         "Write it with `python -m pipeline.measure ... --json > FILE`."
     )
-
-
-def require_alike(ours: Setup, theirs: Setup, what: str) -> None:
-    """Raise an error unless the two measurements differ only in the drafter. `what` names them in the message."""
-    if found := list(_differences(ours, theirs)):
-        raise UsageError(
-            f"{what} cannot be compared: {'; '.join(found)}.\nMeasure both with the same --prompts, sampling and "
-            "--speculative flags. `export --holdout-from` keeps one holdout through every round."
-        )
-
-
-def _differences(ours: Setup, theirs: Setup) -> Iterator[str]:
-    if not ours.prompts or not theirs.prompts:
-        yield "a result of an earlier version does not record its prompts"
-        return
-    if ours.prompts != theirs.prompts:
-        yield f"the prompts differ ({ours.prompts.count:,} and {theirs.prompts.count:,})"
-    if ours.sampling != theirs.sampling:
-        yield f"the sampling differs ({json.dumps(ours.sampling):.300} and {json.dumps(theirs.sampling):.300})"
-    if not is_same_model((ours.model, theirs.model), (ours.model_path, theirs.model_path)):
-        yield f"the models differ ({ours.model_path or ours.model} and {theirs.model_path or theirs.model})"
-    both_know_their_steps = ours.draft_steps and theirs.draft_steps
-    for key in ("draft_tokens", "draft_steps", "eagle_topk") if both_know_their_steps else ("depth", "eagle_topk"):
-        if getattr(ours, key) != getattr(theirs, key):
-            yield f"{key} differs ({getattr(ours, key)} and {getattr(theirs, key)})"
-
-
-def compare(ours: Results, theirs: Results) -> Comparison:
-    """Compare two results on the prompts to which both have a good reply."""
-    pairs: dict[str, list[tuple[AcceptedDrafts, AcceptedDrafts]]] = defaultdict(list)
-    for dataset, of_ours in ours.by_prompt.items():
-        for prompt, counts in of_ours.items():
-            if other := theirs.by_prompt.get(dataset, {}).get(prompt):
-                pairs[dataset].append(
-                    (AcceptedDrafts((dataset, prompt), *counts), AcceptedDrafts((dataset, prompt), *other))
-                )
-    if not pairs:
-        raise UsageError("The two results have no prompt with a good reply in common. Measure more prompts.")
-    overall = difference([pair for of_dataset in pairs.values() for pair in of_dataset])
-    datasets = {name: difference(of_dataset) for name, of_dataset in pairs.items()}
-    return Comparison(**dict(overall), datasets=datasets, drafter=theirs.drafter)

@@ -21,9 +21,10 @@ from pipeline.client.request import Progress, Request
 from pipeline.core.config import Generation
 from pipeline.core.errors import NoServerError, UsageError
 from pipeline.core.records import Failure, Reason
-from pipeline.drafters.speculation import drafter_flags
+from pipeline.drafters.checkpoint import DEFAULT_KIND
+from pipeline.drafters.speculation import KNOWN_ALGORITHMS
+from pipeline.measure.comparison import is_same_model
 from pipeline.measure.counters import CountedCompletion, CountingRoute
-from pipeline.measure.results import is_same_model
 from pipeline.scheduling.blame import meaning_of
 from pipeline.scheduling.turn import BACK_OFF
 
@@ -43,12 +44,18 @@ class Drafting(BaseModel):
 
     @property
     def ceiling(self) -> int | None:
-        """Return the most tokens that one verify pass can yield, or None if the server does not say.
+        """Return the most tokens that one verify pass can yield, or None if that is not known.
 
         The number of steps is no guide, because SGLang sets it to 1 for drafters that propose a whole block at once.
         With --speculative-adaptive, the number of draft tokens changes while the server runs.
         """
-        return None if self.adaptive else self.draft_tokens
+        is_known = self.algorithm is None or self.algorithm.upper() in KNOWN_ALGORITHMS
+        return self.draft_tokens if is_known and not self.adaptive else None
+
+    @property
+    def says_no_drafter(self) -> bool:
+        """Say whether the server has reported its settings, and has no drafter by them."""
+        return bool(self.model_fields_set) and not self.algorithm
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,7 @@ class MeasuredServer:
     route: CountingRoute
     listed_model: str  # the name that the server itself lists; SGLang also answers to any other name from --model
     drafting: Drafting
+    has_drafter: bool = True
 
     @property
     def url(self) -> str:
@@ -79,9 +87,12 @@ class MeasuredServer:
 
 @asynccontextmanager
 async def connect(
-    url: str, model: str | None, generation: Generation, *, with_drafter: bool
+    url: str, model: str | None, generation: Generation, *, with_drafter: bool | None
 ) -> AsyncIterator[MeasuredServer]:
-    """Connect to a server that must have a drafter, or must not have one. Raise a NoServerError if it is unfit."""
+    """Connect to a server, and raise a NoServerError if it is unfit.
+
+    `with_drafter` says whether the server must have a drafter or must not. With None, either is fine.
+    """
     connection = Connection(url)
     try:
         try:
@@ -92,11 +103,13 @@ async def connect(
             has_counters = await _has_counters(server, generation)
         except Failure as failure:
             raise unfit(url, failure) from None
+        if with_drafter is None:  # vLLM, or a router that drops the counters, must not pass for "no drafter"
+            with_drafter = has_counters or not server.drafting.says_no_drafter
         if with_drafter and not has_counters:
             raise NoServerError(_why_no_counters(server))
         if not with_drafter and (has_counters or server.drafting.algorithm):
             raise NoServerError(f"The baseline {url} has a drafter too. Restart it without the --speculative flags.")
-        yield server
+        yield replace(server, has_drafter=with_drafter)
     finally:
         await connection.close()
 
@@ -146,7 +159,10 @@ def _why_no_counters(server: MeasuredServer) -> str:
         return f"{url} has a drafter, but its replies have no counters. Use SGLang 0.5.23 or later, with no router."
     return (
         f"{url} has no drafter: its replies have no counters of speculative decoding.\n"
-        f"Restart SGLang with: {' '.join(drafter_flags('DIR'))}\n"
+        "Start the server with `python -m pipeline.serve --drafter DIR`, which sets the flags for the drafter's kind. "
+        f"For {DEFAULT_KIND.KIND} they are: {' '.join(DEFAULT_KIND.usual_flags('DIR'))}\n"
         "DIR is the folder that `python -m pipeline.convert` wrote. Give --base-url the SGLang server itself: vLLM has "
-        "no such counters, and a router may drop them."
+        "no such counters, and a router may drop them.\n"
+        "To save the speed of an SGLang server with no drafter, for a later --against, pass --json and no other server "
+        "or result."
     )

@@ -8,7 +8,8 @@ from math import log2
 from tqdm import tqdm
 
 from pipeline.measure.acceptance import Difference
-from pipeline.measure.results import Results, compare, require_alike
+from pipeline.measure.comparison import compare, require_alike
+from pipeline.measure.results import Results
 
 WIDTH, HEIGHT = 640, 260
 DOUBLING = (1.8, 2.2)  # ratios that count as a doubling; training sets hold whole conversations, so 2 is never exact
@@ -38,7 +39,7 @@ class Curve:
         """Arrange the results into lines. `measured` is keyed by file name, and its first result is the baseline."""
         (first, baseline), *others = measured.items()
         for name, results in others:
-            require_alike(baseline, results, f"{first} and {name}")
+            require_alike(baseline, results, f"{first} and {name}", same_depth=True)  # the curve plots acceptance
         self.baseline = Point(first, baseline, None)
         self.points = [self.baseline, *(Point(name, results, compare(results, baseline)) for name, results in others)]
         # A line joins the drafters that were trained from the same starting drafter and with the same holdout.

@@ -13,7 +13,7 @@ from pathlib import Path
 from pipeline.core.errors import UsageError
 from pipeline.core.families import family_of
 from pipeline.drafters import serving
-from pipeline.drafters.checkpoint import open_checkpoint
+from pipeline.drafters.checkpoint import open_checkpoint, why_not_servable
 from pipeline.drafters.interface import Checkpoint
 from pipeline.drafters.target import TargetModel, read_target_model
 from pipeline.serve.shown import secrets_in, shown_command, split_flags
@@ -131,6 +131,8 @@ def _checked_drafter(path: Path, target: TargetModel, context: int) -> Checkpoin
             f"{path} is a trainer's checkpoint, which SGLang cannot load. Convert it first: "
             "python -m pipeline.convert CHECKPOINT --to DIR"
         )
+    if why := why_not_servable(type(drafter), target):
+        raise UsageError(why)
     drafter.check(target)
     cure = f"To serve short contexts only, pass --context-length {drafter.context_length}. "
     serving.require_positions(drafter, context, "the server's context is", cure)

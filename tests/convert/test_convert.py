@@ -160,8 +160,8 @@ def test_a_full_vocabulary_and_the_other_input_norm_convert(convert, changes):
         ("config.json", lambda data: data[:-1], 2, "is not JSON"),
         ("config.json", lambda data: data.decode().encode("utf-16"), 2, "UTF-8"),
         ("config.json", lambda data: b"[]", 2, "not a JSON object"),
-        ("config.json", lambda data: b'{"architectures": ["LlamaForCausalLM"]}', 2, "not an EAGLE-3 drafter"),
-        ("config.json", lambda data: data.replace(b'"eagle3"', b'"dflash"'), 2, "it is dflash"),
+        ("config.json", lambda data: b'{"architectures": ["LlamaForCausalLM"]}', 2, "not a drafter of a known kind"),
+        ("config.json", lambda data: data.replace(b'"eagle3"', b'"mtp"'), 2, "it is mtp"),
         ("config.json", lambda data: data.replace(b"hidden_size", b"size"), 2, "transformer_layer_config.hidden_size"),
     ],
 )

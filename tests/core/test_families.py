@@ -1,5 +1,6 @@
 """The table of model families, and that the rules and the client read every row of it."""
 
+import ast
 import asyncio
 import re
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from pipeline.client.client import SpecialTokens
 from pipeline.client.probe.model_identity import find_special_tokens, render_template
 from pipeline.client.request import NO_IDS
 from pipeline.client.splitting import split_reasoning
-from pipeline.core.families import AUTO, FAMILIES, THINK_TAGS, TOOL_MARKUPS, TURN_MARKERS, any_of
+from pipeline.core.families import AUTO, DRAFTER_HOOKS, FAMILIES, THINK_TAGS, TOOL_MARKUPS, TURN_MARKERS, any_of
 from pipeline.core.records import Reason
 from pipeline.rules import calls, checks
 from support import WEATHER
@@ -81,3 +82,28 @@ def test_every_parser_and_tag_in_the_table_is_one_that_sglang_has():
     ]
     # SGLang puts DeepSeek's DSML tags together from parts, so they do not appear whole in its source.
     assert [tag for tag in tags if tag and "DSML" not in tag and tag not in detectors] == []
+
+
+@pytest.mark.slow
+def test_the_hooks_for_drafters_are_those_in_sglangs_source():
+    (models,) = environments.sglang("1.0.1").parents[1].glob("lib/*/site-packages/sglang/srt/models")
+    classes = {}
+    for path in models.glob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ClassDef):
+                classes.setdefault(node.name, []).append(node)
+
+    def methods(name):
+        own = {getattr(item, "name", None) for node in classes.get(name, ()) for item in node.body}
+        bases = {ast.unparse(base) for node in classes.get(name, ()) for base in node.bases} - {name}
+        return own.union(*map(methods, bases))
+
+    def hooks(name):
+        assert name in classes
+        return tuple(
+            hook for hook in ("eagle3", "dflash", "dspark") if f"set_{hook}_layers_to_capture" in methods(name)
+        )
+
+    assert {name: hooks(name) for name in DRAFTER_HOOKS} == DRAFTER_HOOKS
+    others = {family.architecture for family in FAMILIES} - {None, *DRAFTER_HOOKS}
+    assert {hooks(name) for name in others} == {("eagle3", "dflash")}

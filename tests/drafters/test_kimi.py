@@ -10,30 +10,54 @@ from lab.commands import convert, export, train
 from pipeline.drafters.checkpoint import open_checkpoint
 from support import Project, command, questions
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kimi")]
 SERVER = ("--trust-remote-code", "--skip-server-warmup", *real.PARSERS)
 
 
-def test_a_new_drafter_and_a_warm_start_from_it_are_served_and_measured(tmp_path):
-    model = real.kimi_shaped()
-    with real.sglang(*SERVER, model=model, fast=True) as url:
-        project = Project(tmp_path, url)
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    with real.sglang(*SERVER, model=real.kimi_shaped(), fast=True) as url:
+        project = Project(tmp_path_factory.mktemp("kimi"), url)
         project.prompts(questions(8)).run()
-    for name, flags in (("new", ("--holdout", 3)), ("warm", ("--from-drafter", tmp_path / "new/drafter"))):
-        printed = export(tmp_path / name / "export", "--out", project.out, *flags)
-        train(printed, tmp_path / name / "checkpoint", "--dry-run")
-        launch = convert(tmp_path / name / "checkpoint", tmp_path / name / "drafter")
+    return project
 
-    new, warm = (open_checkpoint(tmp_path / name / "drafter") for name in ("new", "warm"))
-    assert (warm.config.head_dim, warm.config.rope_parameters["rope_type"]) == (128, "yarn")
-    assert warm.config.rope_parameters == new.config.rope_parameters
-    assert warm.config.eagle_config.eagle_aux_hidden_state_layer_ids == [1, 3, 4]
-    assert warm.tensors.keys() == new.tensors.keys()
-    assert "d2t" not in warm.tensors, "this is the test of a full vocabulary"
-    assert all(np.array_equal(tensor.read(), new.tensors[name].read()) for name, tensor in warm.tensors.items())
-    assert "--speculative-draft-attention-backend" in launch
 
-    with real.sglang(*SERVER, *launch, model=model) as url:
-        measured = command("measure", "--base-url", url, "--prompts", tmp_path / "new/export", "--json")
-    found = json.loads(measured.out)
-    assert (found["replies"], found["left_out"], found["drafter"]["training"]["from_drafter"]) == (3, {}, new.digest)
+@pytest.fixture(scope="module", params=["eagle3", "dflash", "dflash2", "dspark"])
+def made(request, project):
+    """Make a new drafter of one kind, and a warm start from it. Return their folder and the second's launch flags."""
+    folder = project.folder / request.param
+    new, warm = ("--holdout", 3, "--drafter-kind", request.param), ("--from-drafter", folder / "new/drafter")
+    for name, flags in (("new", new), ("warm", warm)):
+        printed = export(folder / name / "export", "--out", project.out, *flags)
+        train(printed, folder / name / "checkpoint", "--dry-run")
+        launch = convert(folder / name / "checkpoint", folder / name / "drafter")
+    return folder, launch
+
+
+def test_a_warm_start_from_a_new_drafter_has_its_config_and_its_tensors(made):
+    folder, launch = made
+    configs = [json.loads((folder / name / "drafter/config.json").read_text()) for name in ("new", "warm")]
+    new, warm = ({**config, "eagle3_pipeline": None} for config in configs)
+    assert new == warm
+    assert (warm["head_dim"], warm["rope_parameters"]["rope_type"]) == (128, "yarn")
+    if folder.name == "eagle3":
+        assert warm["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [1, 3, 4]
+        assert "--speculative-draft-attention-backend" in launch
+    else:
+        assert warm["dflash_config"]["target_layer_ids"] == [1, 2, 4, 5]
+    new, warm = (open_checkpoint(folder / name / "drafter").tensors for name in ("new", "warm"))
+    assert (warm.keys(), "d2t" in warm) == (new.keys(), False), "this is the test of a full vocabulary"
+    assert all(np.array_equal(tensor.read(), new[name].read()) for name, tensor in warm.items())
+
+
+@pytest.mark.parametrize("version", ["0.5.23", "1.0.1"])
+def test_the_drafter_is_served_and_measured_and_changes_no_reply(made, project, version, tmp_path):
+    folder, launch = made
+    with real.sglang(*SERVER, *launch, model=real.kimi_shaped(), version=version) as url:
+        where = ("--base-url", url, "--prompts", folder / "new/export", "--write-replies", tmp_path / "replies.jsonl")
+        found = json.loads(command("measure", *where, "--json").out)
+    assert (found["replies"], found["left_out"], found["causes"].keys() & {"config", "weights"}) == (3, {}, set())
+    assert found["drafter"]["training"]["from_drafter"] == open_checkpoint(folder / "new/drafter").digest
+    stored = {row["prompt_id"]: row["input_ids"] for row in project.rows()}
+    for reply in map(json.loads, (tmp_path / "replies.jsonl").open()):
+        assert reply["prompt_ids"] + reply["output_ids"] == stored[reply["id"]]

@@ -38,8 +38,13 @@ def test_the_whole_loop_runs_and_says_so(ran):
     assert (code, "FAILED" in said) == (0, False), said
 
 
-def test_greedy_output_with_a_drafter_equals_greedy_output_without(result):
-    assert result["drafts"]["same_as_without_drafter"] == 50
+@pytest.fixture(params=["eagle3", "dflash", "dflash2", "dspark"])
+def kind(request, result):
+    return result["kinds"][request.param]
+
+
+def test_greedy_output_with_a_drafter_equals_greedy_output_without(kind):
+    assert kind["drafts"]["same_as_without_drafter"] == 50
 
 
 def test_fine_tuning_beats_the_general_drafter_and_the_result_knows_its_training(result):
@@ -50,21 +55,33 @@ def test_fine_tuning_beats_the_general_drafter_and_the_result_knows_its_training
     assert set(result["drafters"]["tuned-100"]["parts"]) == {"reasoning", "answer"}
 
 
-def test_a_warm_start_with_no_training_step_is_the_same_drafter(result):
-    assert result["round_trip"] == {"same_tensors": True, "replies": 50, "same_drafts": 50}
+def test_a_warm_start_with_no_training_step_is_the_same_drafter(kind):
+    assert kind["round_trip"] == {"same_tensors": True, "replies": 50, "same_drafts": 50}
 
 
-def test_sglang_accepts_the_drafts_that_speculators_predicts_reply_by_reply(result):
-    assert result["drafts"]["matches"]["none"] == result["drafts"]["replies"] == 50
+def test_sglang_accepts_the_drafts_that_speculators_predicts_reply_by_reply(kind):
+    assert kind["drafts"]["matches"]["none"] == kind["drafts"]["replies"] == 50
 
 
-@pytest.mark.parametrize("fault", ["layer_ids", "norm_before_fc", "norm_output", "vocabulary"])
-def test_a_wrong_conversion_would_break_that_match(result, fault):
-    assert result["drafts"]["matches"][fault] < result["drafts"]["replies"]
+def test_each_of_four_wrong_conversions_would_break_that_match(kind):
+    with_a_fault = [matches for fault, matches in kind["drafts"]["matches"].items() if fault != "none"]
+    assert (len(with_a_fault), max(with_a_fault) < 50) == (4, True)
+
+
+def test_the_trainers_own_accuracy_is_noted_and_no_cause_is_named_for_a_sound_drafter(kind):
+    assert 0 < kind["traffic"]["drafter"]["training"]["accuracy"] <= 1
+    assert not kind["traffic"]["causes"].keys() & {"config", "weights", "vocabulary_map"}
+
+
+@pytest.mark.parametrize("name", ["dflash", "dflash2", "dspark"])
+def test_a_block_drafter_is_compared_with_eagle3_by_speed(result, name):
+    found = result["kinds"][name]["traffic"]
+    assert (found["draft_tokens"], found["against"]["decided_by"]) == (8, "speed_up")
+    assert found["against"]["speed_up"] > 0
 
 
 def test_measure_agrees_with_the_servers_own_total(result):
-    for found in result["drafters"].values():
+    for found in (*result["drafters"].values(), *result["kinds"].values()):
         assert found["traffic"]["accept_length"] == pytest.approx(found["server_accept_length"], rel=0.01)
 
 
@@ -79,6 +96,11 @@ def test_from_pretrained_added_to_the_command_of_a_plain_export_is_refused_by_co
 def test_a_real_server_with_no_drafter_is_exit_3_with_the_flags(work, ran, sglang):
     refused = command("measure", "--base-url", sglang, "--prompts", work / "traffic/all")
     assert (refused.code, "--speculative-algorithm EAGLE3" in refused.err) == (3, True)
+
+
+def test_the_speed_of_a_real_server_with_no_drafter_can_be_saved(work, ran, sglang):
+    saved = command("measure", "--base-url", sglang, "--prompts", work / "traffic/all", "--limit", 4, "--json")
+    assert (saved.code, json.loads(saved.out)["has_drafter"]) == (0, False)
 
 
 def test_a_newly_trained_drafter_is_served_beside_a_bfloat16_model_with_the_printed_flags(tmp_path):

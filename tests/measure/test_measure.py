@@ -1,6 +1,7 @@
 """`measure`, against a mock that answers with replies recorded from SGLang. test_proof.py uses a real server."""
 
 import asyncio
+import itertools
 import json
 import shutil
 import threading
@@ -10,6 +11,7 @@ from random import Random
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
+import block_checkpoints
 import pytest
 from checkpoints import map_of, trained_with, write_checkpoint, write_served, write_target
 from exporting import by_hand, export
@@ -346,6 +348,7 @@ def test_against_gives_the_paired_difference_overall_and_by_dataset(serve, measu
     assert 0 < against["interval"][0] < 0.1 < against["interval"][1]
     assert against["datasets"]["code"]["interval"] == pytest.approx([0.2, 0.2])
     assert ("code: +0.200" in result.err, "no clear difference" in result.err) == (True, True)
+    assert (against["decided_by"], against["verdict"]) == ("accept_length", "better")
 
 
 def test_unlike_things_are_not_compared_and_no_question_is_sent(serve, measure, tmp_path):
@@ -356,12 +359,6 @@ def test_unlike_things_are_not_compared_and_no_question_is_sent(serve, measure, 
     cases = [
         (drafting(), reworded, (), "the prompts differ"),
         (drafting(), rows, ("--temperature", 0), "the sampling differs"),
-        (
-            drafting(speculative_num_steps=5, speculative_num_draft_tokens=6),
-            rows,
-            (),
-            "draft_tokens differs (6 and 4)",
-        ),
         (drafting(model_path="/models/other"), rows, (), "the models differ"),
         (
             {**drafting(model_path=None), "/v1/models": {"data": [{"id": "other"}]}},
@@ -443,6 +440,69 @@ def test_a_figure_past_the_ceiling_is_an_error_unless_the_depth_adapts(serve, me
     assert (result.code, "6.00" in result.err, "at most 4" in result.err, result.out) == (1, True, True, "")
     adapting = serve(lambda _: chat(10, 50), **drafting(speculative_adaptive=True))
     assert figures(measure(adapting, questions(3), "--json"))["accept_length"] == 6
+
+
+def test_an_unknown_algorithm_is_measured_from_its_counters_with_no_ceiling(serve, measure):
+    fork = drafting(speculative_algorithm="DDTREE", speculative_num_steps=1, speculative_num_draft_tokens=4)
+    found = figures(measure(serve(lambda _: chat(10, 50), **fork), questions(3), "--json"))
+    assert (found["accept_length"], found["draft_tokens"], found["algorithm"]) == (6, None, "DDTREE")
+
+
+def saved(result, path, seconds_a_reply):
+    """Save a result as if each reply had taken about this long."""
+    found = figures(result)
+    for of_dataset in found["time_by_prompt"].values():
+        of_dataset.update({prompt: (seconds_a_reply * (1 + n / 100), 15) for n, prompt in enumerate(of_dataset)})
+    path.write_text(json.dumps({**found, "tokens_per_second": 15 / seconds_a_reply}))
+    return path
+
+
+@pytest.fixture
+def steady(monkeypatch):
+    """Make each request take one second by the clock of `measure`, if only one is in flight."""
+    monkeypatch.setattr("pipeline.measure.counters.time", SimpleNamespace(monotonic=itertools.count().__next__))
+    return ("--concurrency", 1, "--json")
+
+
+@pytest.mark.parametrize(("seconds", "verdict"), [(0.5, "worse"), (2, "better")])
+def test_between_drafters_of_different_depths_the_speed_decides(serve, measure, steady, tmp_path, seconds, verdict):
+    shallow = saved(measure(serve(**drafting()), questions(6), *steady), tmp_path / "shallow.json", seconds)
+    deep = serve(lambda _: chat(10, 50), **drafting(**BLOCK_DRAFTER))
+    result = measure(deep, questions(6), "--against", shallow, *steady)
+    against = figures(result)["against"]
+    assert against["difference"] > 2
+    assert (against["speed_up"], against["decided_by"], against["verdict"]) == (seconds, "speed_up", verdict)
+    assert against["speed_up_interval"][0] < seconds < against["speed_up_interval"][1]
+    assert f"{verdict.capitalize()}. The speed decides" in result.err
+
+    elsewhere = measure(deep, questions(6), "--against", shallow, "--concurrency", 2, "--json")
+    against = figures(elsewhere)["against"]
+    assert (against["speed_up"], against["verdict"], "No verdict" in elsewhere.err) == (None, "unclear", True)
+
+
+def test_a_saved_result_with_no_drafter_gives_the_speed_up(serve, measure, steady, tmp_path):
+    plain = serve(
+        usual="chat_spec_no_drafter", **drafting(speculative_algorithm=None, speculative_num_draft_tokens=None)
+    )
+    result = measure(plain, questions(6), *steady)
+    assert (figures(result)["accept_length"], "mis-converted" in result.err, "no drafter" in result.err) == (
+        1,
+        False,
+        True,
+    )
+    without = saved(result, tmp_path / "plain.json", 3)
+    found = figures(measure(serve(**drafting()), questions(6), "--against", without, *steady))
+    assert (found["speed_up"], found["against"]["speed_up"], found["against"]["verdict"]) == (3, 3, "better")
+    assert measure(plain, questions(6), "--against", without, *steady).code == 3, "the drafter was forgotten"
+    assert measure(serve(usual="chat_spec_no_drafter"), questions(6), *steady).code == 3, "it may hide its counters"
+
+
+def test_the_causes_of_a_low_result_are_those_of_the_drafters_kind(serve, measure, tmp_path):
+    drafter = block_checkpoints.write_served(tmp_path / "d", tensors={"hidden_norm.weight": None})
+    paths = drafting(**BLOCK_DRAFTER, speculative_draft_model_path=str(drafter))
+    result = measure(serve(lambda _: chat(20, 1), **paths), questions(3), "--json")
+    assert "hidden_norm.weight is missing" in figures(result)["causes"]["weights"]
+    assert ("mask token" in result.err, "vocabulary map" in result.err) == (True, False)
 
 
 @pytest.mark.parametrize("tree", [{}, {"speculative_eagle_topk": 4, "speculative_num_draft_tokens": 16}])

@@ -10,16 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.core.errors import UsageError
+from pipeline.drafters import yarn
+from pipeline.drafters.config_parts import Verifier
 from pipeline.drafters.eagle3 import configs, recipes, weight_checks
-from pipeline.drafters.eagle3.configs import SglangConfig, SpeculatorsConfig, Verifier
-from pipeline.drafters.eagle3.weight_checks import EMBEDDING, HEAD, MAP, TARGET_COPIES
+from pipeline.drafters.eagle3.configs import SglangConfig, SpeculatorsConfig
+from pipeline.drafters.eagle3.weight_checks import EMBEDDING, HEAD, MAP
 from pipeline.drafters.interface import CONFIG, Checkpoint, Recipe, Trainable, indented, parse_config
 from pipeline.drafters.notes import Notes, Training
-from pipeline.drafters.speculation import PORTABLE_BACKEND, drafter_flags
+from pipeline.drafters.speculation import DRAFT_STEPS, FLASHINFER_HEAD_SIZES, PORTABLE_BACKEND, head_size_note
 from pipeline.drafters.target import USUAL_DTYPE, TargetModel, context_length, stated_dtype
-from pipeline.drafters.weights import BFLOAT16, Tensor, Weights
+from pipeline.drafters.weights import BFLOAT16, TARGET_COPIES, Tensor, Weights
 
-FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 # SpecForge and TorchSpec store these modules under the first name, and speculators under the second. SGLang reads both.
 _OLDER_NAMES = {
     "midlayer": "layers.0",
@@ -31,7 +32,12 @@ _OLDER_NAMES = {
 
 @dataclass(frozen=True)
 class Eagle3(Checkpoint):
+    NAME = configs.SPECULATOR_TYPE
     KIND = "EAGLE-3"
+    ALGORITHM = "EAGLE3"
+    HOOKS = ("eagle3",)
+    HAS_OWN_VOCABULARY = True
+    LIKELY_MISTAKES = "the vocabulary map, the target layer ids and the norm flags (which SGLang 0.5.9 ignores)"
 
     config: SglangConfig  # what SGLang would serve, so that both layouts get the same checks
     trainer_config: SpeculatorsConfig | None  # None if the folder is in SGLang's layout
@@ -48,8 +54,18 @@ class Eagle3(Checkpoint):
         return None
 
     @classmethod
-    def recipe_for_new(cls, target: TargetModel, draft_vocab_size: int) -> Recipe:
+    def recipe_for_new(cls, target: TargetModel, draft_vocab_size: int | None) -> Recipe:
+        assert draft_vocab_size, "a kind with its own vocabulary is given a size"
         return recipes.recipe_for_new(target, draft_vocab_size)
+
+    @classmethod
+    def usual_flags(cls, path: str, steps: int = DRAFT_STEPS) -> list[str]:
+        """The drafter proposes a chain of `steps` tokens for each verify pass."""
+        return [
+            *("--speculative-algorithm", cls.ALGORITHM, "--speculative-draft-model-path", path),
+            *("--speculative-num-steps", str(steps), "--speculative-eagle-topk", "1"),
+            *("--speculative-num-draft-tokens", str(steps + 1)),
+        ]
 
     @property
     def needs_converting(self) -> bool:
@@ -72,6 +88,10 @@ class Eagle3(Checkpoint):
     def dtype(self) -> str:
         return stated_dtype(self.config.extra)
 
+    @property
+    def accuracy_metric(self) -> str:
+        return "full_acc_0_epoch"
+
     def tensor_name(self, stored_name: str) -> str:
         module, dot, rest = stored_name.removeprefix("model.").partition(".")
         return _OLDER_NAMES.get(module, module) + dot + rest
@@ -88,13 +108,13 @@ class Eagle3(Checkpoint):
                 f"{self.folder} names the architecture {self.config.architectures!s:.80}, which SGLang does not load "
                 f'as an EAGLE-3 drafter. Set "architectures": ["{configs.LLAMA}"] in its {CONFIG}.'
             )
-        if misread := list(configs.misread(self.config)):
-            raise UsageError(f"SGLang would misread {self.folder / CONFIG}:{indented(misread)}\nNothing was written.")
-        if misfits := list(configs.misfits(self.config, target)):
-            raise UsageError(
-                f"{self.folder} is a drafter for another model:{indented(misfits)}\nName a drafter for this model."
-            )
+        self.refuse_config(self._misread())
+        self.refuse_misfits(configs.misfits(self.config, target))
         self._check_weights(target)
+
+    def _misread(self) -> Iterator[str]:
+        yield from configs.misread(self.config)
+        yield from (yarn.amplitude_problems if self.trainer_config else yarn.served_amplitude_problems)(self.config)
 
     def _check_weights(self, target: TargetModel) -> None:
         self.refuse_weights(weight_checks.weight_problems(self.tensors, self.config))
@@ -112,15 +132,15 @@ class Eagle3(Checkpoint):
         backend = None if self.config.has_mla else self.notes.attention_backend
         if self._lacks_flashinfer_kernel:
             backend = PORTABLE_BACKEND
-        return drafter_flags(str(self.folder.absolute()), self.notes.steps, self.notes.window, backend)
+        return [
+            *self.usual_flags(str(self.folder.absolute()), self.notes.steps),
+            *(("--speculative-draft-window-size", str(self.notes.window)) if self.notes.window else ()),
+            *(("--speculative-draft-attention-backend", backend) if backend else ()),
+        ]
 
     def serving_notes(self) -> Iterator[str]:
         if self._lacks_flashinfer_kernel:
-            yield (
-                f"The drafter's attention heads have the size {self.config.head_size}, and FlashInfer has kernels only "
-                f"for {', '.join(map(str, FLASHINFER_HEAD_SIZES))}. The drafter is therefore served with the "
-                f"{PORTABLE_BACKEND} backend. A new drafter avoids that with a --draft-config that has head_dim 128."
-            )
+            yield head_size_note(self.config.head_size)
 
     def faults(self, target: TargetModel) -> Iterator[tuple[str, str]]:
         for problem in weight_checks.vocabulary_problems(self.tensors, self.config, target):
@@ -130,20 +150,14 @@ class Eagle3(Checkpoint):
         verifier = Verifier(name_or_path=target.path, architectures=target.architectures)
         config = (self.trainer_config or configs.from_sglang(self.config, verifier)).model_copy(deep=True)
         config.speculators_config.verifier = verifier  # the trainer loads this model, whatever its command names
-        reasons = [*configs.misread(self.config), *configs.misfits(self.config, target)]
+        reasons = [*self._misread(), *configs.misfits(self.config, target)]
         reasons += (reason for reason, _ in configs.inexpressible(config))
         if self.config.has_mla:
             reasons = ["Its layer has MLA, and speculators trains only Llama and Qwen3 layers."]
-        if reasons:
-            raise UsageError(
-                f"{name} cannot be fine-tuned for this model and served by SGLang:{indented(reasons)}\n"
-                "Name another drafter, or leave out --from-drafter to train a new one. Nothing was written."
-            )
+        self.refuse_fine_tuning(name, reasons)
         layer = config.transformer_layer_config
-        # Without RoPE scaling, the number of positions is only a limit. Raising it to the model's changes no draft, and
-        # lets the fine-tuned drafter be served with rows as long as those that it will be trained on.
-        if "factor" not in (layer.rope_parameters or layer.rope_scaling or {}) and target.context_length:
-            layer.max_position_embeddings = max(layer.max_position_embeddings, target.context_length)
+        layer.make_room_for(target)
+        yarn.train_as_served(layer)
         positions = context_length(layer.model_dump())
         return Trainable(configs.speculators_json(config), recipes.recipe_for_fine_tuning(config, target), positions)
 

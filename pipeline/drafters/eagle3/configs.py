@@ -6,11 +6,11 @@ speculators 0.9.0 writes one layout, and SGLang 0.5.23 reads the other. SpecForg
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-from pipeline.core.families import runs_on_deepseek_v2_code
+from pipeline.drafters.config_parts import Layer, Proposal, Speculation, Verifier, size_misfits
 from pipeline.drafters.notes import Notes, Training
-from pipeline.drafters.speculation import DRAFT_STEPS, PORTABLE_BACKEND
+from pipeline.drafters.speculation import PORTABLE_BACKEND
 from pipeline.drafters.target import TargetModel
 
 SPECULATOR_TYPE = "eagle3"  # the name of this kind in speculators
@@ -18,54 +18,6 @@ LLAMA = "LlamaForCausalLMEagle3"
 MLA = "Eagle3DeepseekV2ForCausalLM"
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _WINDOW_KEYS = {"layer_types", "sliding_window", "use_sliding_window"}  # SGLang takes the window as a flag instead
-
-
-class Layer(BaseModel):
-    """The drafter's decoder layer, as a transformers config describes it."""
-
-    model_config = ConfigDict(extra="allow", protected_namespaces=())
-
-    model_type: str
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    num_hidden_layers: PositiveInt
-    hidden_act: str = "silu"
-    max_position_embeddings: PositiveInt = 2048
-    layer_types: list[str] | None = None
-    sliding_window: PositiveInt | None = None
-    rope_parameters: dict[str, Any] | None = None
-    rope_scaling: dict[str, Any] | None = None  # the name of rope_parameters before transformers 5
-
-    @property
-    def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
-
-
-class Verifier(BaseModel):
-    """The target model, under the name that speculators uses for it."""
-
-    name_or_path: str | None = None
-    architectures: list[str] = []
-
-    @property
-    def is_deepseek_like(self) -> bool:
-        return runs_on_deepseek_v2_code(self.architectures)
-
-
-class Proposal(BaseModel):
-    proposal_type: str = "greedy"
-    speculative_tokens: PositiveInt = DRAFT_STEPS
-
-
-class Speculation(BaseModel):
-    algorithm: str = SPECULATOR_TYPE
-    default_proposal_method: str = "greedy"
-    proposal_methods: list[Proposal] = Field(default=[Proposal()], min_length=1)
-    verifier: Verifier = Verifier()
 
 
 class SpeculatorsConfig(BaseModel):
@@ -114,10 +66,6 @@ class SglangConfig(Layer):
     norm_output: bool = False
     tie_word_embeddings: bool = False
     eagle3_pipeline: Notes = Notes()
-
-    @property
-    def extra(self) -> dict[str, Any]:
-        return self.model_extra or {}
 
     @property
     def layer_ids(self) -> list[int]:
@@ -172,14 +120,8 @@ def misread(config: SglangConfig) -> Iterator[str]:
 
 def misfits(config: SglangConfig, target: TargetModel) -> Iterator[str]:
     """Yield each sign that the drafter was made for another model."""
-    sizes = {"hidden_size": config.target_hidden_size or config.hidden_size, "vocab_size": config.vocab_size}
-    for key, size in sizes.items():
-        if target.config.get(key, size) != size:
-            yield f"Its {key} is {size:,}, and that of {target.path} is {target.config[key]:,}."
-    if config.layer_ids and (layers := target.config.get("num_hidden_layers")):
-        deepest = max(_captured(config.layer_ids, Verifier(architectures=target.architectures)))
-        if deepest > layers:
-            yield f"It reads layer {deepest}, and {target.path} has {layers} layers."
+    captured = _captured(config.layer_ids, Verifier(architectures=target.architectures)) if config.layer_ids else [0]
+    return size_misfits(config.target_hidden_size or config.hidden_size, config.vocab_size, max(captured), target)
 
 
 def _captured(sglang_ids: Sequence[int], target: Verifier) -> list[int]:
@@ -243,8 +185,6 @@ def speculators_json(config: SpeculatorsConfig) -> dict[str, Any]:
     return {
         **config.model_dump(),
         "transformer_layer_config": layer,
+        "speculators_config": {**config.speculators_config.model_dump(), "algorithm": SPECULATOR_TYPE},
         "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": SPECULATOR_TYPE,
-        # The trainer keeps the weights in this dtype. In bfloat16, a small fine-tuning step would be rounded away.
-        "dtype": "float32",
     }

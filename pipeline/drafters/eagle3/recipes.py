@@ -3,11 +3,8 @@
 from typing import Any
 
 from pipeline.drafters.eagle3.configs import SPECULATOR_TYPE, SpeculatorsConfig
-from pipeline.drafters.interface import Recipe
+from pipeline.drafters.interface import FINE_TUNING, Recipe
 from pipeline.drafters.target import TargetModel
-
-# The trainer's defaults, a rate of 1e-3 and 20 epochs, suit a new drafter. A trained drafter would forget what it knew.
-FINE_TUNING = ("--lr", "1e-4", "--epochs", "3")
 
 
 def recipe_for_new(target: TargetModel, draft_vocab_size: int) -> Recipe:
@@ -33,7 +30,7 @@ def _default_layer_ids(target: TargetModel) -> list[int]:
 
     Their rule gives three rising ids only for a model of seven or more layers, so a smaller model gets other ids.
     """
-    if not (layers := target.config.get("num_hidden_layers")):
+    if not (layers := target.layers):
         return []
     return [2, layers // 2, layers - 3] if layers >= 7 else sorted({1, layers // 2, layers - 1})
 

@@ -1,8 +1,6 @@
 """Check that an EAGLE-3 drafter's weights fit its config, and that its head fits its vocabulary map.
 
-SGLang skips a tensor that it does not know, and leaves a missing tensor at its initial values. With a wrong map it
-proposes the wrong tokens. In each case the server runs without an error, and the only sign is that fewer drafts are
-accepted.
+With a wrong map, SGLang proposes the wrong tokens. The only sign is that fewer drafts are accepted.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,14 +10,10 @@ from numpy.typing import NDArray
 
 from pipeline.drafters.eagle3.configs import SglangConfig
 from pipeline.drafters.target import TargetModel
-from pipeline.drafters.weights import Tensor
+from pipeline.drafters.weights import TARGET_COPIES, Shape, Tensor, shape_problems
 
-Shape = tuple[int, ...]
 HEAD = "lm_head.weight"
 EMBEDDING = "embed_tokens.weight"
-# A trainer may save these copies of the model's weights. SGLang takes the embedding from the model, and does not need
-# the other two.
-TARGET_COPIES = (EMBEDDING, "verifier_lm_head.weight", "verifier_norm.weight")
 MAP = ("d2t", "t2d")
 _MLA_SIZES = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 COMPARED = 16  # how many columns of the head are compared with the model's head, and how many rows are looked up there
@@ -27,18 +21,10 @@ COMPARED = 16  # how many columns of the head are compared with the model's head
 
 def weight_problems(tensors: Mapping[str, Tensor], config: SglangConfig) -> Iterator[str]:
     """Yield a sentence for each tensor that is missing, unknown, of the wrong shape or not finite."""
-    expected = _expected_shapes(config)
-    for name, shape in expected.items():
-        if name not in tensors:
-            yield f"{name} is missing."
-        elif tensors[name].shape != shape:
-            yield f"{name} has the shape {list(tensors[name].shape)}, and the config asks for {list(shape)}."
-        elif not tensors[name].is_finite:
-            yield f"{name} holds NaN or infinity: the training diverged."
-    for name in sorted(tensors.keys() - {*expected, *TARGET_COPIES, *MAP, HEAD}):
-        # SGLang computes inv_freq itself. A config that leaves MLA's sizes to their defaults tells us no shapes.
-        if not name.endswith(".inv_freq") and not (".self_attn." in name and not _attention_shapes(config, 1)):
-            yield f"{name} has no place in the config, so SGLang would skip it."
+    ignored = {*TARGET_COPIES, *MAP, HEAD}
+    if not _attention_shapes(config, 1):  # a config that leaves MLA's sizes to their defaults tells us no shapes
+        ignored |= {name for name in tensors if ".self_attn." in name}
+    return shape_problems(tensors, _expected_shapes(config), ignored)
 
 
 def _expected_shapes(config: SglangConfig) -> dict[str, Shape]:
@@ -46,7 +32,7 @@ def _expected_shapes(config: SglangConfig) -> dict[str, Shape]:
     hidden, inner = config.hidden_size, config.intermediate_size
     state, states = config.target_hidden_size or hidden, len(config.layer_ids) or 3
     shapes: dict[str, Shape] = {"fc": (hidden, states * state), "norm": (hidden,)}
-    for index in range(min(config.num_hidden_layers, 64)):  # the limit only keeps an absurd config from taking long
+    for index in range(config.num_hidden_layers):
         # The first layer's attention reads the token's embedding beside the hidden state.
         attention = _attention_shapes(config, 2 * hidden if index == 0 else hidden)
         layer = {

@@ -16,6 +16,7 @@ from pipeline.status.state import read_status
 from pipeline.store.layout import Folder
 from pipeline.store.opening import chosen_folders
 from pipeline.store.rejects import read_rejects
+from pipeline.store.schema import Record
 from pipeline.store.walk import walk_conversations
 
 __all__ = ["PipelineError", "check_reply", "open"]
@@ -38,8 +39,7 @@ class Out:
     def conversations(self, dataset: str | None = None) -> Iterator[dict[str, Any]]:
         """Yield each conversation that has ended, as a line of `export --format messages` with its `ending` added."""
         walked = (one.turns for folder in self._folders(dataset) for one in walk_conversations(folder))
-        stored = (turns for turns in walked if turns[-1]["ending"])
-        return (orjson.loads(orjson.dumps(as_messages(turns))) | {"ending": turns[-1]["ending"]} for turns in stored)
+        return (_as_dict(turns) for turns in walked if turns[-1]["ending"])
 
     def rejects(self, dataset: str | None = None) -> Iterator[dict[str, Any]]:
         """Yield each line of rejects.jsonl, with its `dataset` added."""
@@ -48,6 +48,12 @@ class Out:
 
     def _folders(self, dataset: str | None) -> list[Folder]:
         return chosen_folders(self._path, None if dataset is None else [dataset])
+
+
+def _as_dict(turns: list[Record]) -> dict[str, Any]:
+    """Return a conversation's last branch. If a logged client went back in it, `forks` has the earlier branches."""
+    *forks, last = orjson.loads(orjson.dumps(as_messages(turns)))
+    return last | {"ending": turns[-1]["ending"]} | ({"id": forks[0]["id"], "forks": forks} if forks else {})
 
 
 def open(out: str | os.PathLike[str]) -> Out:

@@ -25,6 +25,7 @@ def main() -> None:
         removal_cost,
         simulated,
         streams,
+        traffic_cost,
         tuning,
     )
 
@@ -35,6 +36,7 @@ def main() -> None:
         *quarantine_memory.PARTS,
         *gate_cost.PARTS,
         *convert_memory.PARTS,
+        *traffic_cost.PARTS,
         *streams.PARTS,
         *budget.PARTS,
         *tuning.PARTS,

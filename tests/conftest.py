@@ -1,9 +1,15 @@
 import gc
+import itertools
+import json
 import os
+import shutil
+import subprocess
+import sys
 from contextlib import ExitStack
 from unittest import mock
 
 import pytest
+from crashing import CRASHED
 from hypothesis import HealthCheck, settings
 from simulated import SLOW, SimulatedProject
 
@@ -13,7 +19,7 @@ from lab.simulator.network import SimulatedServer
 from lab.simulator.simulation import Simulation
 from lab.standin.generating import TOKENIZED
 from lab.standin.server import StandIn
-from support import Project
+from support import ROOT, Project
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -89,3 +95,25 @@ def sglang():
         return
     with real.sglang(*real.PARSERS) as url:
         yield url
+
+
+@pytest.fixture
+def crash_points(project, server):
+    """Yields after each crash of a command, with OUT put back as it was before the next."""
+    script = ROOT / "tests/crashing.py"
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+
+    def points(*arguments):
+        saved = shutil.copytree(project.out, project.folder / "saved")
+        for number in itertools.count():
+            server.bodies.clear()
+            print(json.dumps([number, list(map(str, arguments))]), file=forker.stdin, flush=True)
+            if int(forker.stdout.readline()) != CRASHED:
+                assert number > 10
+                return
+            yield number
+            shutil.rmtree(project.out)
+            shutil.copytree(saved, project.out)
+
+    with subprocess.Popen([sys.executable, script], **options) as forker:
+        yield points

@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import string
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -118,3 +119,8 @@ def arrow_rows(folder):
 
 def jsonl_rows(folder, name="train.jsonl"):
     return [json.loads(line) for line in (folder / name).read_text().splitlines()]
+
+
+def in_context(rows):
+    """Count each loss token together with all the tokens before it. `rows` has the ids and the mask of each row."""
+    return Counter(tuple(ids[: at + 1]) for ids, mask in rows for at, in_loss in enumerate(mask) if in_loss)

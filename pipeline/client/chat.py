@@ -133,13 +133,6 @@ def parse_chat(body: Any, request: Request) -> Completion:
     return reply.completion(request)
 
 
-def finish_of(reason: str, matched: object) -> tuple[str, int | None]:
-    """Return the finish reason, and the stop token if the server names one. `matched` is what ended the reply."""
-    if matched == "NaN happened":
-        return checks.NAN, None
-    return reason, matched if isinstance(matched, int) and reason != "length" else None
-
-
 def json_text(arguments: JsonValue) -> str:
     return arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
 
@@ -187,7 +180,7 @@ class _ChatReply:
             self._weight_version = chunk.metadata.weight_version
         if choice.finish_reason:
             matched = choice.stop_reason if choice.matched_stop is None else choice.matched_stop
-            self._finish = finish_of(choice.finish_reason, matched)
+            self._finish = checks.finish_of(choice.finish_reason, matched)
             if self._progress:
                 self._progress.is_whole = True
         if prompt_ids := choice.prompt_token_ids or chunk.prompt_token_ids or extension.input_ids:

@@ -13,13 +13,15 @@ from typing import Any, Protocol
 import numpy as np
 from pydantic import BaseModel
 
-from pipeline.client.chat import ToolCall, calls_json, chat_body, finish_of
+from pipeline.client.chat import ToolCall, calls_json, chat_body
 from pipeline.client.connection import Connection, parse
 from pipeline.client.rendering import Renderer
 from pipeline.client.request import NO_IDS, Progress, Request, token_ids
-from pipeline.client.splitting import PLAIN_THINK_TAGS, Splitter, split_reasoning
+from pipeline.client.splitting import Splitter
 from pipeline.core.families import REPLY_PART_STARTS, TAGGED_CALLS, TOOL_MARKUPS
 from pipeline.core.records import Completion, Failure, Reason, TokenIds
+from pipeline.core.reply_text import PLAIN_THINK_TAGS, split_reasoning
+from pipeline.rules import checks
 
 # At most this many replies are parsed at once. Parsing copies a reply several times, and a thousand may end together.
 PARSED_AT_ONCE = 16
@@ -145,7 +147,7 @@ class NativeRoute:
         progress.start(prompt_ids, text, earlier)
         reply = await self._generate(np.concatenate([prompt_ids, earlier]), sampling, request, progress)
         assert reply.meta.finish_reason
-        finish_reason, stop_token = finish_of(reply.meta.finish_reason.type, reply.meta.finish_reason.matched)
+        finish_reason, stop_token = checks.finish_of(reply.meta.finish_reason.type, reply.meta.finish_reason.matched)
         async with self._parsing:
             output_ids, text = np.concatenate([earlier, reply.ids]), reply.text
             if len(earlier):

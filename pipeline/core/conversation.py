@@ -1,6 +1,7 @@
 """Work out a conversation's next turn: which messages the model is shown after each of its replies. No I/O is done."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass
 
 from pipeline.core.records import Completion, Ending, Message, Prompt, ToolResult, assistant_message
@@ -23,6 +24,7 @@ class Conversation:
         self._exchange = 0
         self._results = list(prompt.exchanges[0].results)
         self.turn = 0
+        self.inexact_results = 0  # how many of the newest messages are results that were recorded for other arguments
         self.new_messages = prompt.exchanges[0].messages
         self.history = list(self.new_messages)
 
@@ -32,6 +34,7 @@ class Conversation:
         To resume a conversation, call this with each of its stored replies.
         """
         said = assistant_message(completion.reasoning, completion.content, completion.tool_calls)
+        self.inexact_results = 0
         step = self._after(said, completion.finish_reason)
         self.turn += 1
         self.history += [said, *step.messages]
@@ -55,17 +58,24 @@ class Conversation:
     def _answer(self, calls: list[Message]) -> Step:
         """Answer each tool call with a result that the source recorded for the same tool.
 
-        Calls whose arguments equal the recorded arguments are matched first, so parallel calls get their own results.
+        A call gets the result that was recorded for the same arguments. If there is none, and the source called the
+        tool only once after this user turn, the call gets that result: the model has probably just worded its
+        arguments differently. If the source called the tool several times, any of its results would be a guess.
         """
+        recorded = Counter(result.name for result in self._prompt.exchanges[self._exchange].results)
         chosen: dict[int, ToolResult] = {}
+        inexact = 0
         for exactly in (True, False):
             for index, call in enumerate(calls):
-                fitting = (result for result in self._results if _fits(result, call["function"], exactly))
-                if index not in chosen and (result := next(fitting, None)):
+                if index in chosen or not (exactly or recorded[call["function"]["name"]] == 1):
+                    continue
+                if result := next((one for one in self._results if _fits(one, call["function"], exactly)), None):
                     chosen[index] = result
                     self._results.remove(result)
+                    inexact += not exactly
         if len(chosen) < len(calls):
             return Step(ending=Ending.NO_TOOL_RESULT)
+        self.inexact_results = inexact
         return Step(
             tuple({"role": "tool", "tool_call_id": c["id"], "content": chosen[i].content} for i, c in enumerate(calls))
         )

@@ -10,7 +10,7 @@ OTHER_TEMPLATE = "the chat template or the tokenizer differs: the same conversat
 class Identity:
     model: str
     model_path: str | None  # This and `weight_version` are None if the server does not report them.
-    template: list[int]  # the token ids that the chat template gives for one fixed conversation
+    template: list[int]  # the token ids that the chat template gives for one fixed conversation; empty if not known
     weight_version: str | None = None
     provisional: bool = False  # True if `ingest` recorded it. That sees no server, so `model` may be spelt otherwise.
 
@@ -24,7 +24,7 @@ def differences(known: Identity, seen: Identity) -> list[str]:
         found.append(f"the weights are at {seen.model_path}, not {known.model_path}")
     elif known.weight_version and seen.weight_version and known.weight_version != seen.weight_version:
         found.append(f"the weights have version {seen.weight_version}, not {known.weight_version}")
-    if known.template != seen.template:
+    if known.template and seen.template and known.template != seen.template:
         found.append(OTHER_TEMPLATE)
     return found
 

@@ -54,6 +54,7 @@ class Origin(StrEnum):
 
     GENERATED = "generated"  # The server returned the ids.
     RETOKENIZED = "retokenized"  # `ingest` made the ids from another tool's text.
+    LOGGED = "logged"  # `ingest` took the ids from the server's request log.
 
 
 class State(StrEnum):

@@ -53,6 +53,7 @@ def _parser() -> cli.Parser:
     add("--loss-tokens", type=cli.whole(1), metavar="N", help="export only about this many loss tokens")
     add("--mix", nargs="+", action="extend", metavar="NAME=SHARE", help="shares of the loss tokens, as 0.3 or 30%%")
     add("--max-length", type=cli.whole(2), metavar="N", help="cut rows to this many tokens (default: no cut)")
+    add("--no-merge", action="store_true", help="write a row for each generation, although it continues the last")
     add("--drop-truncated", action="store_true", help="leave out the replies that ran out of tokens")
     add("--seed", type=cli.whole(0), default=0, metavar="N", help="seeds the shuffle and the holdout (default: 0)")
     return parser
@@ -155,6 +156,7 @@ def _options(
         seed=flags.seed,
         max_length=flags.max_length,
         drop_truncated=flags.drop_truncated,
+        merge=not flags.no_merge and flags.format != "messages",
         holdout=flags.holdout,
         holdout_from=flags.holdout_from and holdout_file.of_export(flags.holdout_from),
         mix=shares,

@@ -6,6 +6,7 @@ The export's folder appears whole or not at all.
 import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -15,7 +16,7 @@ from pipeline.core.text import one_line
 from pipeline.export import card, holding_out, messages, mix, screening, specforge, speculators, torchspec
 from pipeline.export.chat_template import drops_reasoning
 from pipeline.export.corpus import Corpus, Entry, shuffled, without_copies
-from pipeline.export.training_set import Contents, LeftOut, Options, trim
+from pipeline.export.training_set import Contents, LeftOut, Options, rows_of, trim
 from pipeline.export_files import holdout_file
 from pipeline.export_files.manifest import CARD, Sizes, write_manifest
 from pipeline.export_files.trained import write_trained
@@ -76,7 +77,9 @@ def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options:
         for out in settings:
             holding_out.remember(out, gate.holdout, options, corpus.sorted_shards)
 
-        conversations = (trim(corpus.load(entry), options)[0] for entry in entries if entry.loss_tokens)
+        conversations = (
+            rows_of(trim(corpus.load(entry), options)[0], options) for entry in entries if entry.loss_tokens
+        )
         exporter.write(temporary, conversations, options, contents)
         write_trained(
             temporary, (one for entry in entries if entry.loss_tokens for one in (entry.prompt_id, entry.key))
@@ -101,7 +104,7 @@ def _write_holdout(file: Path, corpus: Corpus, gate: Gate, settings: Mapping[Pat
     for prompt in gate.holdout.prompts:
         if entry := stored.get((prompt.dataset, prompt.id)):
             generations = settings[entry.folder.out].datasets.get(entry.dataset, {}).get("generations", [])
-            lines.append(holdout_file.line(entry.dataset, corpus.load(entry)[0], prompt.key, generations))
+            lines.append(holdout_file.line(entry.dataset, corpus.load(entry), prompt.key, generations))
     if lines:
         file.write_bytes(b"".join(lines))
     return len(lines)
@@ -112,10 +115,15 @@ def _count(
 ) -> None:
     """Count in `contents` the rows that will be written, and the rows that `trim` drops."""
     for entry in entries:
-        kept, dropped = trim(corpus.load(entry), options)
+        turns = corpus.load(entry)
+        kept, dropped = trim(turns, options)
+        if options.max_length:
+            uncut, _ = trim(turns, replace(options, max_length=None))
+            contents.lost_tokens[entry.dataset] += sum(turn["completion_tokens"] for turn in uncut) - entry.loss_tokens
         if kept:
             about = settings[entry.folder.out].datasets.get(entry.dataset, {})
-            contents.add(entry.dataset, source_of(about, kept[0], entry.is_superseded), kept, entry.is_superseded)
+            source = source_of(about, kept[0], entry.is_superseded)
+            contents.add(entry.dataset, source, kept, rows_of(kept, options), entry.is_superseded)
         for reason in dropped:
             contents.leave_out(reason, entry.dataset, 1)
 

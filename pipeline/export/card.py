@@ -10,8 +10,9 @@ from typing import Any
 
 import yaml
 
+from pipeline.core.records import Origin
 from pipeline.core.text import counted, one_line, table
-from pipeline.export.training_set import Contents, LeftOut, Options
+from pipeline.export.training_set import Contents, LeftOut, Options, Totals
 from pipeline.export_files import holdout_file
 from pipeline.export_files.manifest import CARD_TITLE
 from pipeline.rules.secrets import masked
@@ -23,6 +24,7 @@ _CURES = {
     LeftOut.TRUNCATED: "Continue the truncated replies with `run --redo truncated` and a higher --max-tokens.",
     Barred.HELD_OUT: "Hold out fewer prompts, with --new-holdout and a lower --holdout.",
 }
+MOST_SAMPLINGS = 20  # The card lists this many settings for a dataset. In a server's log, each client has its own.
 _LOADERS = {".arrow": "arrow", ".jsonl": "json", ".parquet": "parquet"}  # by suffix, the loader of `datasets`
 
 
@@ -39,15 +41,29 @@ def superseded(contents: Contents) -> list[str]:
 def summary(options: Options, contents: Contents) -> list[str]:
     """Return the lines that the terminal shows for a finished export."""
     lines = _figures(options, contents)
-    if len(contents.datasets) > 1:
-        rows = [
-            (name, totals.conversations, totals.rows, totals.loss_tokens, _share(totals.loss_tokens, contents))
-            for name, totals in sorted(contents.datasets.items())
-        ]
-        lines += ["", table(("dataset", "conversations", "rows", "loss tokens", "share"), rows)]
+    lines += ["", _by_dataset(options, contents)]
     if left_out := _left_out(contents):
         lines += ["", "Left out:", *(f"  {line}" for line in left_out)]
     return lines
+
+
+def _by_dataset(options: Options, contents: Contents) -> str:
+    """Return a table of the datasets. It also has a dataset of which --max-length has left nothing."""
+    titles = ["dataset", "conversations", "rows", "loss tokens", "share", "tokens per loss token"]
+    titles += ["too long", "loss tokens cut"] if options.max_length else []
+    rows = []
+    for name in sorted({*contents.datasets, *contents.lost_tokens}):
+        totals, lost = contents.datasets.get(name, Totals()), contents.lost_tokens[name]
+        cost = f"{totals.tokens / totals.loss_tokens:.1f}" if totals.loss_tokens else "-"
+        row = [name, totals.conversations, totals.rows, totals.loss_tokens, _share(totals.loss_tokens, contents), cost]
+        if options.max_length:
+            dropped = contents.left_out.get(LeftOut.TOO_LONG, Counter[str]())[name]
+            row += [
+                f"{dropped:,} of {dropped + totals.generations:,}",
+                f"{lost / (lost + totals.loss_tokens or 1):.1%}",
+            ]
+        rows.append(row)
+    return table(titles, rows)
 
 
 def why_empty(contents: Contents) -> list[str]:
@@ -116,6 +132,11 @@ def _figures(options: Options, contents: Contents) -> list[str]:
         f"{contents.rows:,} rows from {conversations:,} conversations, with {contents.loss_tokens:,} loss tokens. "
         f"The longest row has {contents.longest_row:,} tokens."
     ]
+    if (generations := sum(totals.generations for totals in contents.datasets.values())) > contents.rows:
+        lines.append(
+            f"{generations:,} generations were merged into those rows, which have {contents.tokens:,} tokens in place "
+            f"of {contents.unmerged_tokens:,}. That saves {1 - contents.tokens / contents.unmerged_tokens:.0%}."
+        )
     if options.max_length:
         dropped = sum(contents.left_out.get(LeftOut.TOO_LONG, {}).values())
         lines.append(
@@ -123,10 +144,17 @@ def _figures(options: Options, contents: Contents) -> list[str]:
             f"Rows dropped because they cannot be cut to that length: {dropped:,}."
         )
     lines += _drafter(options, contents)
-    if retokenized := +Counter({name: totals.retokenized for name, totals in contents.datasets.items()}):
+    if retokenized := +Counter(
+        {name: totals.origins[Origin.RETOKENIZED] for name, totals in contents.datasets.items()}
+    ):
         lines.append(
             f"{retokenized.total():,} rows are retokenized ({one_line(counted(retokenized))}): their ids were built "
             "from another tool's text, and did not come from the server."
+        )
+    if logged := +Counter({name: totals.origins[Origin.LOGGED] for name, totals in contents.datasets.items()}):
+        lines.append(
+            f"{logged.total():,} generations are from a server's request log ({one_line(counted(logged))}), so they "
+            "hold what its users typed."
         )
     if contents.held_out_prompts:
         lines.append(
@@ -224,7 +252,7 @@ def _sampling(described: dict[str, list[dict[str, Any]]], contents: Contents) ->
     """
     lines = []
     for name, descriptions in described.items():
-        for (thinking, sampling), rows in contents.datasets[name].samplings.items():
+        for (thinking, sampling), rows in contents.datasets[name].samplings.most_common(MOST_SAMPLINGS):
             mode = {"reasoning": "required" if thinking else "none"}
             known = [generation for about in descriptions for generation in about.get("generations", [])]
             used = [json.loads(sampling) | mode] if sampling else [one for one in known if one.items() >= mode.items()]

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import orjson
 
-from pipeline.core.records import Message, assistant_message
+from pipeline.core.histories import gist
+from pipeline.core.records import Message
 from pipeline.export.training_set import Contents, Options
-from pipeline.store.schema import Record, conversation_of
+from pipeline.store.schema import Record, conversation_of, histories, reply_of
 
 DATA = "train.jsonl"
 
@@ -15,25 +16,35 @@ DATA = "train.jsonl"
 def write(folder: Path, conversations: Iterable[list[Record]], options: Options, contents: Contents) -> None:
     with (folder / DATA).open("wb") as file:
         for turns in conversations:
-            file.write(orjson.dumps(as_messages(turns), option=orjson.OPT_APPEND_NEWLINE))
+            file.writelines(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE) for line in as_messages(turns))
 
 
-def as_messages(turns: list[Record]) -> dict[str, object]:
-    """Return one conversation as a line of the export, with the model's replies among the prompt's messages."""
-    messages: list[Message] = []
-    generated = []  # the indexes of the model's own messages
-    for record in turns:
-        messages += orjson.loads(record["new_messages"])
-        generated.append(len(messages))
-        messages.append(assistant_message(record["reasoning"], record["content"], record["tool_calls"]))
-    first = turns[0]
-    return {
-        "id": f"{first['dataset']}-{conversation_of(first)}",
-        "dataset": first["dataset"],
-        "messages": messages,
-        "generated": generated,
-        "tools": orjson.Fragment(first["tools"] or "[]"),
-    }
+def as_messages(turns: list[Record]) -> list[dict[str, object]]:
+    """Return a conversation as lines of the export, with the model's replies among the prompt's messages.
+
+    A conversation is one line, unless a logged client went back in it. Each branch is then a line of its own, and every
+    reply counts as generated in only one of them.
+    """
+    lines: list[dict[str, object]] = []
+    replies: dict[int, Message] = {}  # the model's own messages in the current line, by index
+    name = f"{turns[0]['dataset']}-{conversation_of(turns[0])}"
+    for record, history in zip(turns, histories(turns), strict=True):
+        if not lines or not _continues(history, replies):
+            replies = {}
+            lines.append({"id": f"{name}/{len(lines)}" if lines else name, "dataset": record["dataset"]})
+        replies[len(history)] = reply_of(record)
+        # A client may send a reply back without its reasoning, so the model's own message takes that place.
+        messages = [replies.get(index) or history[index] for index in range(len(history) + 1)]
+        lines[-1].update(messages=messages, generated=list(replies), tools=orjson.Fragment(record["tools"] or "[]"))
+    return lines
+
+
+def _continues(history: list[Message], replies: dict[int, Message]) -> bool:
+    """Say whether the history still has each of these replies in its place, in whatever form."""
+    return all(
+        index < len(history) and (history[index] == reply or gist(history[index]) == gist(reply))
+        for index, reply in replies.items()
+    )
 
 
 def next_step(options: Options, contents: Contents) -> tuple[str, str]:

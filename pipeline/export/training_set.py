@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.core.records import Origin, TokenIds
+from pipeline.core.records import TokenIds
 from pipeline.drafters.interface import Recipe
 from pipeline.drafters.target import TargetModel
 from pipeline.drafters.warm_start import WarmStart
+from pipeline.export.merging import merged
 from pipeline.store.attribution import Source
 from pipeline.store.gate import Barred
 from pipeline.store.schema import Record
@@ -31,6 +32,7 @@ class Options:
     seed: int
     max_length: int | None
     drop_truncated: bool
+    merge: bool  # whether a generation is merged into an earlier row that it continues
     holdout: int | None  # how many prompts of each dataset to hold out
     holdout_from: Path | None  # an earlier holdout.jsonl
     mix: Mapping[str, float] | None  # each dataset's share of the loss tokens
@@ -96,9 +98,11 @@ class Totals:
     """The counts of one dataset in an export."""
 
     conversations: int = 0
-    rows: int = 0
+    generations: int = 0  # which are the stored rows
+    rows: int = 0  # after merging
+    tokens: int = 0  # after merging, with the prompts' tokens
     loss_tokens: int = 0
-    retokenized: int = 0  # counted in rows
+    origins: Counter[str] = field(default_factory=Counter)  # generations by origin
     superseded: int = 0  # counted in conversations
     samplings: Counter[tuple[bool, str | None]] = field(default_factory=Counter)  # rows by thinking mode and sampling
 
@@ -111,9 +115,10 @@ class Contents:
     # Conversations, rows and loss tokens, by dataset and source.
     sources: dict[tuple[str, Source], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     left_out: dict[Barred | LeftOut, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by dataset
+    lost_tokens: Counter[str] = field(default_factory=Counter)  # the loss tokens that --max-length takes, by dataset
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     models: Counter[str] = field(default_factory=Counter)  # rows by model
-    tokens: int = 0
+    unmerged_tokens: int = 0  # what `tokens` would be with a row for each generation
     cut_rows: int = 0
     longest_row: int = 0
     longest_stored_row: int = 0
@@ -128,6 +133,10 @@ class Contents:
         return sum(totals.rows for totals in self.datasets.values())
 
     @property
+    def tokens(self) -> int:
+        return sum(totals.tokens for totals in self.datasets.values())
+
+    @property
     def loss_tokens(self) -> int:
         return sum(totals.loss_tokens for totals in self.datasets.values())
 
@@ -138,27 +147,34 @@ class Contents:
     def leave_out(self, reason: Barred | LeftOut, dataset: str, rows: int) -> None:
         self.left_out[reason][dataset] += rows
 
-    def add(self, dataset: str, source: Source, turns: list[Record], is_superseded: bool) -> None:
-        """Count one conversation as it will be written."""
+    def add(self, dataset: str, source: Source, turns: list[Record], rows: list[Record], is_superseded: bool) -> None:
+        """Count one conversation as it will be written. `rows` are its `turns` after merging."""
         totals = self.datasets[dataset]
         totals.conversations += 1
         totals.superseded += is_superseded
+        totals.rows += len(rows)
+        totals.tokens += sum(row["seq_len"] for row in rows)
         loss_tokens = sum(record["seq_len"] - record["prompt_tokens"] for record in turns)
-        self.sources[dataset, source].update(conversations=1, rows=len(turns), loss_tokens=loss_tokens)
+        self.sources[dataset, source].update(conversations=1, rows=len(rows), loss_tokens=loss_tokens)
         for record in turns:
             loss_ids = record["input_ids"][record["prompt_tokens"] :]
-            totals.rows += 1
+            totals.generations += 1
             totals.loss_tokens += len(loss_ids)
-            totals.retokenized += record["origin"] == Origin.RETOKENIZED
+            totals.origins[record["origin"]] += 1
             totals.samplings[record["thinking"], record["sampling"]] += 1
             self.models[record["model"]] += 1
-            self.tokens += record["seq_len"]
+            self.unmerged_tokens += record["seq_len"]
             self.vocabulary.add(loss_ids)
             self.cut_rows += len(loss_ids) < record["completion_tokens"]
             self.longest_row = max(self.longest_row, record["seq_len"])
             stored = record["prompt_tokens"] + record["completion_tokens"]
             self.longest_stored_row = max(self.longest_stored_row, stored)
             self.highest_token = max(self.highest_token, int(record["input_ids"].max()))
+
+
+def rows_of(turns: list[Record], options: Options) -> list[Record]:
+    """Return the rows that are written for the turns that `trim` has kept."""
+    return merged(turns) if options.merge else turns
 
 
 def trim(turns: list[Record], options: Options) -> tuple[list[Record], list[LeftOut]]:

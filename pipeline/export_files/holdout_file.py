@@ -1,6 +1,6 @@
 """holdout.jsonl: the prompts of an export that the drafter never sees, so that `measure` can judge it on them."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,32 +10,52 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 from pipeline.core import files
 from pipeline.core.config import Generation
 from pipeline.core.errors import UsageError
+from pipeline.core.histories import POSITION, changed_places, next_history
 from pipeline.core.records import Exchange, Message, Prompt
 from pipeline.rules.redaction import without_credentials
 from pipeline.sources.readers import read_rows
 from pipeline.store.gate import Gate
-from pipeline.store.schema import Record
+from pipeline.store.schema import Record, histories
 
 FILE = "holdout.jsonl"
 _SAMPLING = ("temperature", "top_p", "max_tokens", "extra_body")
 
 
-class HeldOut(BaseModel):
-    """A line of holdout.jsonl. `measure` sends the messages unchanged, as the job did."""
+class Step(BaseModel):
+    """One request of a held-out conversation. `measure` sends the messages unchanged, as the job or the client did."""
 
-    id: str
-    dataset: str
     messages: list[Message] = Field(min_length=1)
     tools: list[Any] | None = None
     generation: Generation
-    conversation_key: str | None = None  # covers the later user turns too; earlier releases did not write it
 
     @field_validator("messages")
     @classmethod
     def _are_text(cls, messages: list[Message]) -> list[Message]:
         if not all(isinstance(message.get(key), str) for message in messages for key in ("role", "content")):
             raise ValueError("each message needs a role and a content")
+        if not all(isinstance(position := message.get(POSITION, 0), int) and position >= 0 for message in messages):
+            raise ValueError("a position must be a whole number")
         return messages
+
+
+class HeldOut(Step):
+    """A line of holdout.jsonl: a conversation's first request, and its later requests."""
+
+    id: str
+    dataset: str
+    conversation_key: str | None = None  # covers the later user turns too; earlier releases did not write it
+    # Each later step holds only what differs from the step before it, as core/histories.py describes. The recorded
+    # reply to the step before is among those messages. A step without `tools` has the tools of the step before.
+    later_steps: list[Step] | None = None
+
+    def steps(self) -> Iterator[Step]:
+        """Yield every request of the conversation, each with its whole history and its tools."""
+        step: Step = self
+        yield step
+        for later in self.later_steps or ():
+            tools = step.tools if later.tools is None else later.tools
+            step = later.model_copy(update={"messages": next_history(step.messages, later.messages), "tools": tools})
+            yield step
 
 
 def read(name: str) -> list[HeldOut]:
@@ -74,8 +94,9 @@ def copy_allowed(source: Path, target: Path, gate: Gate, stored_ids: Container[s
 
 
 def _is_barred(line: HeldOut, gate: Gate, is_stored: bool) -> bool:
-    tools = orjson.dumps(line.tools).decode() if line.tools else None
-    prompt = Prompt(line.id, (Exchange(tuple(line.messages)),), tools)
+    steps = [line, *(line.later_steps or ())]
+    tools = orjson.dumps([tool for step in steps for tool in step.tools or ()]).decode()
+    prompt = Prompt(line.id, tuple(Exchange(tuple(step.messages)) for step in steps), tools)
     return bool(gate.bars_prompt(line.dataset, prompt, is_stored))
 
 
@@ -84,14 +105,22 @@ def _without_credentials(line: HeldOut) -> HeldOut:
     return line.model_copy(update={"generation": generation})
 
 
-def line(dataset: str, first_turn: Record, key: str, generations: Sequence[dict[str, Any]]) -> bytes:
+def line(dataset: str, turns: Sequence[Record], key: str, generations: Sequence[dict[str, Any]]) -> bytes:
     """Return a line of holdout.jsonl. `generations` lists the settings that the dataset has been generated with."""
-    row = {"id": first_turn["prompt_id"], "dataset": dataset, "messages": orjson.Fragment(first_turn["new_messages"])}
-    if first_turn["tools"]:
-        row["tools"] = orjson.Fragment(first_turn["tools"])
-    row["generation"] = without_credentials(_generation(first_turn, generations))
-    row["conversation_key"] = key
-    return orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
+    steps: list[dict[str, Any]] = []
+    before: list[Message] = []
+    tools = None
+    for record, history in zip(turns, histories(turns), strict=True):
+        step: dict[str, Any] = {
+            "messages": [history[at] | position for at, position in changed_places(before, history)]
+        }
+        if record["tools"] != tools:
+            step["tools"] = orjson.Fragment(record["tools"] or "[]")
+        steps.append(step | {"generation": without_credentials(_generation(record, generations))})
+        before, tools = history, record["tools"]
+    first, *later = steps
+    row = {"id": turns[0]["prompt_id"], "dataset": dataset, **first, "conversation_key": key}
+    return orjson.dumps(row | ({"later_steps": later} if later else {}), option=orjson.OPT_APPEND_NEWLINE)
 
 
 def _generation(record: Record, generations: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -102,4 +131,4 @@ def _generation(record: Record, generations: Sequence[dict[str, Any]]) -> dict[s
     else:
         in_this_mode = [generation for generation in generations if generation["reasoning"] == reasoning]
         used = in_this_mode[-1] if in_this_mode else Generation().model_dump()
-    return {**{key: used[key] for key in _SAMPLING}, "reasoning": reasoning}
+    return {**{key: used[key] for key in _SAMPLING if used[key] is not None}, "reasoning": reasoning}

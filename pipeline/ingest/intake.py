@@ -113,7 +113,7 @@ class Intake:
         """Check that the tokenizer and the model's name match those of OUT, and record them and the source in OUT."""
         target = self._target
         known = [Identity(**identity) for identity in settings.identities]
-        same_template = [identity for identity in known if identity.template == self._template]
+        same_template = [identity for identity in known if identity.template in ([], self._template)]  # a log has none
         same = [identity for identity in same_template if names_match(target.name, *_names(identity))]
         if not same:
             if not target.accept_changes:

@@ -21,7 +21,10 @@ LENGTHS = {
     1024: "256 to 1,023",
     4096: "1,024 to 4,095",
     16384: "4,096 to 16,383",
-    float("inf"): "16,384 or more",
+    32768: "16,384 to 32,767",
+    65536: "32,768 to 65,535",
+    131072: "65,536 to 131,071",
+    float("inf"): "131,072 or more",
 }
 NEAR_ONE = 1.1  # An untrained drafter scores between 1.00 and this.
 MOST_WEAKEST = 3  # how many of the weakest datasets are named
@@ -182,7 +185,7 @@ def _causes(results: Results, replies: Replies, checkpoint: Checkpoint) -> Itera
     if cause := _long_contexts(results, replies, checkpoint):
         yield "long_contexts", cause
     trained_modes = training.export.reasoning if training.export else None
-    if trained_modes and (modes := {turn.question.generation.reasoning for turn, _ in replies} - {*trained_modes}):
+    if trained_modes and (modes := {turn.request.generation.reasoning for turn, _ in replies} - {*trained_modes}):
         yield (
             "thinking_mode",
             f"The drafter was trained only on `reasoning: {trained_modes[0]}`, and these prompts were asked with "

@@ -145,7 +145,7 @@ def _setup(questions: Sequence[Question], server: MeasuredServer, checkpoint: Ch
     if checkpoint:
         drafter.digest, drafter.training = checkpoint.digest, checkpoint.notes.training
         drafter.hidden_state_bytes, drafter.parameters = checkpoint.hidden_state_bytes, checkpoint.parameters
-    asked = sorted(orjson.dumps((question.dataset, question.prompt)) for question in questions)
+    asked = sorted(map(_as_asked, questions))
     samplings = sorted({(question.generation.sampling, question.generation.reasoning) for question in questions})
     return Setup(
         model=server.route.model,
@@ -160,6 +160,12 @@ def _setup(questions: Sequence[Question], server: MeasuredServer, checkpoint: Ch
         sampling=[{**json.loads(sampling), "reasoning": reasoning} for sampling, reasoning in samplings],
         drafter=drafter,
     )
+
+
+def _as_asked(question: Question) -> bytes:
+    """Return bytes that are equal for two questions only if they send the same messages."""
+    later = (xxhash.xxh3_64_digest(orjson.dumps(request.messages)) for request in question.later_steps.values())
+    return b"".join([orjson.dumps((question.dataset, question.prompt)), *later])
 
 
 async def _for_each(items: Sequence[Item], work: Callable[[Item], Awaitable[None]], at_once: int, label: str) -> None:
@@ -209,19 +215,25 @@ async def _converse(server: MeasuredServer, question: Question) -> AsyncGenerato
     conversation = Conversation(question.prompt, generation.max_turns)
     while True:
         request = Request(list(conversation.history), question.prompt.tools, generation, generation.max_tokens)
-        try:
-            reply = await server.send(request)
-        except Failure as failure:
-            if failure.reason not in _PROMPT_REFUSED:
-                raise
-            yield MeasuredTurn(question, conversation.turn, request, None, failure.reason)
-            return
-        if not server.has_drafter:  # every token but the prefill's took one pass of the model
-            reply = replace(reply, counters=Counters.model_construct(verify_passes=max(reply.completion_tokens - 1, 0)))
-        broken = checks.check_with_or_without_ids(reply, checks.prompt_text(request.messages))
-        yield MeasuredTurn(question, conversation.turn, request, reply, broken)
-        if broken or conversation.advance(reply):
-            return
+        turn = await _ask(server, question, conversation.turn, request)
+        yield turn
+        if not turn.reply or turn.left_out or conversation.advance(turn.reply):
+            break
+    for number, request in question.later_steps.items():
+        yield await _ask(server, question, number, request)
+
+
+async def _ask(server: MeasuredServer, question: Question, number: int, request: Request) -> MeasuredTurn:
+    try:
+        reply = await server.send(request)
+    except Failure as failure:
+        if failure.reason not in _PROMPT_REFUSED:
+            raise
+        return MeasuredTurn(question, number, request, None, failure.reason)
+    if not server.has_drafter:  # every token but the prefill's took one pass of the model
+        reply = replace(reply, counters=Counters.model_construct(verify_passes=max(reply.completion_tokens - 1, 0)))
+    broken = checks.check_with_or_without_ids(reply, checks.prompt_text(request.messages))
+    return MeasuredTurn(question, number, request, reply, broken)
 
 
 def _require_a_good_reply(url: str, turns: Sequence[MeasuredTurn]) -> None:

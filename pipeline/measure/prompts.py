@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 import orjson
 
+from pipeline.client.request import Request
 from pipeline.core.config import Config, Dataset, Generation, with_home
 from pipeline.core.errors import UsageError
 from pipeline.core.records import Exchange, Prompt
@@ -22,6 +23,7 @@ from pipeline.sources.loading import load_prompts
 from pipeline.sources.locating import source_files
 from pipeline.store.gate import Gate
 
+MOST_STEPS = 16  # at most this many requests of one held-out conversation are sent
 log = logging.getLogger(__name__)
 
 
@@ -32,6 +34,8 @@ class Question:
     generation: Generation
     key: str  # equal for conversations that count as the same; see core/sameness.py
     export: Path | None = None  # the folder of the holdout.jsonl that the question comes from
+    # The later requests of a held-out conversation, by turn. Each is sent on its recorded history.
+    later_steps: Mapping[int, Request] = field(default_factory=dict)
 
 
 def load_questions(
@@ -81,8 +85,20 @@ def _held_out(dataset: Dataset, overrides: Mapping[str, Any]) -> list[Question]:
             # The stored key also covers the later user turns, which the line does not show.
             key = held.conversation_key or conversation_key(held.messages)
             generation = held.generation.model_copy(update=overrides)
-            questions.append(Question(held.dataset, prompt, generation, key, Path(name).parent))
+            later = dict(_later_steps(held, overrides))
+            questions.append(Question(held.dataset, prompt, generation, key, Path(name).parent, later))
     return questions
+
+
+def _later_steps(held: holdout_file.HeldOut, overrides: Mapping[str, Any]) -> Iterator[tuple[int, Request]]:
+    """Yield the later requests to replay, with their turns. They are spread evenly, and include the last request."""
+    last = len(held.later_steps or ())
+    chosen = {round(number * last / (MOST_STEPS - 1)) for number in range(1, MOST_STEPS)} - {0}
+    for turn, step in enumerate(held.steps()):
+        if turn in chosen:
+            generation = step.generation.model_copy(update=overrides)
+            tools = orjson.dumps(step.tools).decode() if step.tools else None
+            yield turn, Request(step.messages, tools, generation, generation.max_tokens)
 
 
 def _of_input(dataset: Dataset) -> Iterator[Question]:

@@ -41,6 +41,7 @@ class Counts:
     running: bool
     tokens_discarded: dict[str, int]  # by reason
     retokenized: int  # rows whose token ids `ingest` built from text
+    logged: int  # rows that `ingest` took from a server's request log
     superseded: int  # finished conversations whose prompt has left the plan
     withheld: int  # finished conversations that a trainer does not load, because they are excluded or hold a secret
 
@@ -70,6 +71,7 @@ def count(folder: Folder, inventory: Inventory | None = None) -> Counts:
         running=inventory.live,
         tokens_discarded=read_discarded(folder),
         retokenized=sum(t.retokenized for t in tallies),
+        logged=sum(t.logged for t in tallies),
         superseded=len(superseded_ids(folder, inventory)),
         withheld=inventory.withheld,
     )
@@ -85,7 +87,7 @@ def has_bad_plan(folder: Folder, inventory: Inventory) -> bool:
             return True
         time.sleep(PLAN_WRITE_SECONDS)
         return is_damaged(folder.path)
-    if read_plan(folder.path) or all(tally.retokenized == tally.rows for tally in inventory.tallies):
+    if read_plan(folder.path) or all(tally.ingested == tally.rows for tally in inventory.tallies):
         return False
     settings = read_settings(folder.out)
     return bool(settings and settings.datasets.get(folder.name, {}).get("generations"))

@@ -1,14 +1,17 @@
 """Draw a seeded sample in one pass over a source: the `count` prompts whose ids hash lowest.
 
 The sample does not depend on the order of the rows, so it is spread over the whole source, and a higher `count` only
-adds prompts. Candidates wait in a scratch file. Memory holds 8 bytes for each row, and 8 more for each turn of a logged
-request.
+adds prompts. Candidates wait in a scratch file. Memory holds 8 bytes for each row, and 8 to 24 more for each turn of a
+logged request.
 """
 
+import re
 import tempfile
 from array import array
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,7 +28,10 @@ from pipeline.store.gate import Bar, Barred, Gate
 
 EXAMPLES = 3  # matches that are kept for each file of `exclude`
 _UNTOUCHED = 1 << 63  # This is added to the key of a prompt that was never sent, so that it sorts after the others.
-_NOT_A_REQUEST = 0
+_BANDS = 3  # see `_system_hashes`
+_NOT_A_REQUEST = (0,) * _BANDS
+# A word that holds a digit, or is a short hash: a date, a counter or a version.
+_CHANGING_WORD = re.compile(r"\b(?:\w*\d\w*|[a-f]{5,})\b")
 _HOLDS_SECRET = "it seems to hold a key or a password, which --keep-secrets would allow"
 
 
@@ -42,6 +48,20 @@ def _with_system(prompt: Prompt, text: str) -> Prompt:
     first, *later = prompt.exchanges
     exchanges = (replace(first, messages=({"role": "system", "content": text}, *first.messages)), *later)
     return replace(prompt, id=prompt_id(exchanges, prompt.tools), exchanges=exchanges)
+
+
+@lru_cache(maxsize=16)
+def _system_hashes(text: str) -> tuple[int, ...]:
+    """Return hashes of a system prompt, of which at least one stays the same if a client changes one of its lines.
+
+    The lines are dealt into three bands, and each hash leaves out one band. Words with digits are ignored too, because
+    a client's changing header may share its line with the rest of the prompt.
+    """
+    lines = [line for line in _CHANGING_WORD.sub("0", text).split("\n") if line.strip()]
+    if len(lines) < 2:
+        return (hash(tuple(lines)),)
+    kept = ([line for index, line in enumerate(lines) if index % _BANDS != band] for band in range(_BANDS))
+    return tuple(hash((band, *of_band)) for band, of_band in enumerate(kept))
 
 
 class Sample:
@@ -63,7 +83,7 @@ class Sample:
         self.barred: set[str] = set()  # the prompts that are excluded or hold a secret
         self._every = array("Q")  # the key of each prompt
         self._prefixes = array("q")  # for each logged request, a hash of every start that is shorter than the request
-        # For each candidate, these hold its key, its offset in the scratch file, and the hash of its whole request.
+        # For each candidate, these hold its key, its offset in the scratch file, and the hashes of its whole request.
         self._keys, self._offsets, self._requests = array("Q"), array("Q"), array("q")
         self._lowest: set[int] = set()  # the lowest keys of the prompts that no longer request can replace
         self._cut_off = 1 << 64  # No higher key can be in the sample.
@@ -79,16 +99,18 @@ class Sample:
                 candidates.seek(offset)
                 yield candidates.readline()
 
-    def _note_prefixes(self, reading: Reading) -> int:
-        """Record a hash of each start of a logged request, and return the hash of the whole request.
+    def _note_prefixes(self, reading: Reading) -> tuple[int, ...]:
+        """Record hashes of each start of a logged request, and return the hashes of the whole request.
 
         The source's answers are part of the hashes, so two chats that only open alike are both kept.
         """
-        digest = hash(reading.prompt.tools)
-        for turn in reading.transcript.turns:
-            self._prefixes.append(digest)
+        turns = reading.transcript.turns
+        opening = [turn.text for turn in takewhile(lambda turn: turn.role == "system", turns)]
+        systems, digest = _system_hashes("\n".join(opening)), hash(reading.prompt.tools)
+        for turn in turns[len(opening) :]:
+            self._prefixes.extend(system ^ digest for system in systems)
             digest = hash((digest, turn.role, turn.text, tuple((call.name, call.arguments) for call in turn.calls)))
-        return digest
+        return (tuple(system ^ digest for system in systems) * _BANDS)[:_BANDS]
 
     def _count_barred(self, place: str, key: int, prompt: Prompt, bar: Bar) -> None:
         census = self._census
@@ -103,7 +125,7 @@ class Sample:
                 examples.append(f'{both} share "{bar.overlap.words}"')
         self.barred.add(prompt.id)
 
-    def _consider(self, place: str, prompt: Prompt, request: int, candidates: BinaryIO) -> None:
+    def _consider(self, place: str, prompt: Prompt, request: tuple[int, ...], candidates: BinaryIO) -> None:
         """Write the prompt to the scratch file, unless it is barred or its key is already too high for the sample."""
         is_touched = prompt.id in self._touched
         key = sampling_key(self._dataset.seed, prompt.id) + (0 if is_touched else _UNTOUCHED)
@@ -117,7 +139,7 @@ class Sample:
             return
         self._keys.append(key)
         self._offsets.append(candidates.tell())
-        self._requests.append(request)
+        self._requests.extend(request)
         candidates.write(encode(prompt))
         # A logged request may turn out to be the start of a later request and be dropped, so it must not lower the
         # sampling cut-off.
@@ -130,7 +152,7 @@ class Sample:
     def _chosen(self) -> list[int]:
         """Return the offsets of the sample's prompts in the scratch file, in the plan's order."""
         keys, offsets = np.asarray(self._keys), np.asarray(self._offsets)
-        stands = ~np.isin(self._requests, self._prefixes)
+        stands = ~np.isin(self._requests, self._prefixes).reshape(-1, _BANDS).any(axis=1)
         distinct, first = np.unique(keys[stands], return_index=True)
         self._census.duplicates = len(self._every) - len(np.unique(self._every))
         self._census.collapsed = len(np.unique(keys)) - len(distinct)

@@ -56,9 +56,9 @@ def _generated_outside(folder: Folder, inventory: Inventory, prompts: set[str], 
     found: set[str] = set()
     beside_ingested: set[str] = set()  # these share a shard with ingested rows, so their origin must be read
     for tally in inventory.tallies:
-        if tally.retokenized < tally.rows:
+        if tally.ingested < tally.rows:
             outside = (one for one in tally.prompt_ids if prompt_of(one) not in prompts)
-            (beside_ingested if tally.retokenized else found).update(outside)
+            (beside_ingested if tally.ingested else found).update(outside)
     for stored in walk_conversations(folder, beside_ingested, on_damage=on_damage) if beside_ingested else ():
         if stored.turns[0]["origin"] == Origin.GENERATED:
             found.add(stored.id)

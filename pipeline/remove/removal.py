@@ -15,6 +15,7 @@ import orjson
 
 from pipeline.core import files
 from pipeline.core.errors import UsageError
+from pipeline.core.records import Exchange, Origin, Prompt
 from pipeline.planning import plan
 from pipeline.planning.choice import Choice, choose, entries
 from pipeline.store import layout
@@ -26,9 +27,10 @@ from pipeline.store.older_formats import EXCLUDED_IDS
 from pipeline.store.opening import refuse_later_version
 from pipeline.store.rejects import DISCARDED, RETRIED
 from pipeline.store.removed import Removed, openings, read_removed, write_removed
-from pipeline.store.schema import prompt_of
+from pipeline.store.schema import histories, prompt_of
 from pipeline.store.settings import upgrade
 from pipeline.store.shards import Tally
+from pipeline.store.walk import walk_conversations
 
 # Our files that hold only ids, counts and settings.
 _WITHOUT_TEXT = {
@@ -119,7 +121,23 @@ def _to_remove(folders: Sequence[Folder], choice: Choice) -> tuple[Removed, set[
             for line in plan.read_lines(folder.path, None):
                 if plan.id_of(line) in ids:
                     texts.update(list(openings(plan.decode(line)))[-1:])
+            texts.update(_openings_of_sessions(folder, prompts[folder]))
     return Removed({folder.name: ids for folder, ids in prompts.items()}, texts), chosen.unreadable
+
+
+def _openings_of_sessions(folder: Folder, ids: set[str]) -> Iterator[str]:
+    """Yield a fingerprint of the user messages of each branch of these logged sessions.
+
+    A session's id comes from its first request in the log. Once that file of the log is deleted, only the fingerprint
+    keeps the session's later requests from being ingested again.
+    """
+    for stored in walk_conversations(
+        folder, ids, needs_shard=lambda tally: tally.logged > 0, on_damage=lambda *_: None
+    ):
+        if stored.turns[0]["origin"] == Origin.LOGGED:
+            chains = [list(openings(Prompt("", (Exchange(tuple(one)),), None))) for one in histories(stored.turns)]
+            continued = {opening for chain in chains for opening in chain[:-1]}
+            yield from (chain[-1] for chain in chains if chain and chain[-1] not in continued)
 
 
 def _sweep(out: Path, wanted: Removed, erase: bool) -> Removal:

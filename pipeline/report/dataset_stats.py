@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.core.records import Origin, Reject
+from pipeline.export.merging import merged
 from pipeline.planning.counts import Counts, count
 from pipeline.rules.calls import count_undeclared
 from pipeline.store.gate import read_gate
@@ -28,7 +29,7 @@ ROW = np.dtype(
         ("reasoning", "i8"),
         ("created_ms", "i8"),
         ("undeclared_calls", "i4"),
-        ("retokenized", "?"),
+        ("ingested", "?"),
         ("barred", "?"),
     ]
 )
@@ -44,6 +45,7 @@ class DatasetStats:
     quarantined: list[dict[str, Any]]
     bad_shards: int
     barred: dict[str, int]  # the rows that exports leave out, by reason
+    exported_tokens: int  # the tokens of the other rows, after an export has merged them
 
 
 def gather(folder: Folder) -> DatasetStats:
@@ -51,11 +53,12 @@ def gather(folder: Folder) -> DatasetStats:
     barred = Counter[str]()
     rows = [np.zeros(0, ROW)]
     samples: list[list[Record]] = []
-    bad_shards = 0
+    bad_shards = exported_tokens = 0
     for verdict, conversations in Inspector(folder).walk():
         bad_shards += bool(verdict.problems)
         bars = [(turns, gate.bars_rows(turns)) for turns in conversations]
         barred.update(bar.reason for turns, bar in bars if bar for _ in turns)
+        exported_tokens += sum(row["seq_len"] for turns, bar in bars if not bar for row in merged(turns))
         rows.append(np.array([_row(record, bool(bar)) for turns, bar in bars for record in turns], ROW))
         # Prompt ids are hashes, so the conversations with the lowest ids are a fair sample.
         samples = sorted([*samples, *conversations], key=lambda turns: turns[0]["prompt_id"])[:SAMPLES]
@@ -70,6 +73,7 @@ def gather(folder: Folder) -> DatasetStats:
         quarantined=list(read_reasons(folder)),
         bad_shards=bad_shards,
         barred=barred,
+        exported_tokens=exported_tokens,
     )
 
 
@@ -80,7 +84,7 @@ def _row(record: Record, is_barred: bool) -> tuple[int, ...]:
         UNKNOWN if record["reasoning_tokens"] is None else record["reasoning_tokens"],
         record["created_ms"],
         count_undeclared(record["tool_calls"], record["tools"]),
-        record["origin"] == Origin.RETOKENIZED,
+        record["origin"] != Origin.GENERATED,
         is_barred,
     )
 

@@ -18,7 +18,7 @@ from pipeline.report.dataset_stats import UNKNOWN, DatasetStats
 from pipeline.show import display
 from pipeline.store.schema import conversation_of
 
-USUAL_LENGTHS = (2048, 4096, 8192, 16384, 32768)
+USUAL_LENGTHS = (2048, 4096, 8192, 16384, 32768, 65536, 131072)
 SHOWN_CHARACTERS = 2000  # a longer text is shown without its middle
 
 
@@ -32,6 +32,16 @@ class LengthCut:
     share_lost: float  # the share of the loss tokens that would be lost
 
 
+@dataclass(frozen=True)
+class DatasetCost:
+    """What one dataset costs to train on, and what each length would cut from it."""
+
+    name: str
+    tokens_per_loss_token: float
+    rows: int
+    cuts: list[LengthCut]
+
+
 def render(
     datasets: Sequence[DatasetStats],
     models: Sequence[str],
@@ -43,7 +53,7 @@ def render(
     """Return the page as HTML. `measured` is keyed by file name, and `verdict` comes from `Curve.verdict`."""
     rows = np.concatenate([dataset.rows for dataset in datasets])
     exportable = rows[~rows["barred"]]
-    generated = rows[~rows["retokenized"]]  # an ingested row's time says nothing about the server
+    generated = rows[~rows["ingested"]]  # an ingested row's time says nothing about the server
     lengths = sorted({*USUAL_LENGTHS, max_length} if max_length else USUAL_LENGTHS)
     template = _environment().get_template("report.html.jinja")
     return template.render(
@@ -51,6 +61,7 @@ def render(
         datasets=datasets,
         histograms=_histograms(rows) if len(rows) else [],
         cuts=[_cut(exportable, length) for length in lengths] if len(exportable) else [],
+        costs=[_cost(one, lengths) for one in datasets if not one.rows["barred"].all()],
         max_length=max_length,
         throughput=charts.throughput(generated["created_ms"], generated["output"]) if len(generated) else None,
         measured=measured,
@@ -86,6 +97,12 @@ def _histograms(rows: NDArray[Any]) -> list[charts.Chart]:
         charts.histogram("Reasoning", split["reasoning"]),
         charts.histogram("Answer", split["output"] - split["reasoning"]),
     ]
+
+
+def _cost(dataset: DatasetStats, lengths: Sequence[int]) -> DatasetCost:
+    rows = dataset.rows[~dataset.rows["barred"]]
+    cuts = [_cut(rows, length) for length in lengths]
+    return DatasetCost(dataset.name, dataset.exported_tokens / rows["output"].sum(), len(rows), cuts)
 
 
 def _cut(rows: NDArray[Any], length: int) -> LengthCut:

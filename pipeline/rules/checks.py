@@ -9,7 +9,7 @@ from the prompt.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import orjson
 
@@ -78,6 +78,11 @@ def check(completion: Completion, prompt: str = "") -> Reason | None:
     )
 
 
+def check_after(completion: Completion, history: Callable[[], Iterable[Message]]) -> Reason | None:
+    """Like `check`, for a long history. A prompt can only excuse a fault, so it is read only after one is found."""
+    return check(completion) and check(completion, prompt_text(history()))
+
+
 def check_growing(
     text: str, output_ids: TokenIds, checked: int, *, thinking: bool = True, suspect: bool = True, prompt: str = ""
 ) -> Reason | None:
@@ -114,6 +119,13 @@ def check_with_or_without_ids(completion: Completion, prompt: str = "") -> Reaso
     if len(completion.prompt_ids) and len(completion.output_ids):
         return check(completion, prompt)
     return check_finish(completion.finish_reason) or _check_text_of(completion, prompt)
+
+
+def finish_of(reason: str, matched: object) -> tuple[str, int | None]:
+    """Return the finish reason, and the stop token if the server names one. `matched` is what ended the reply."""
+    if matched == "NaN happened":
+        return NAN, None
+    return reason, matched if isinstance(matched, int) and reason != "length" else None
 
 
 def check_finish(finish_reason: str) -> Reason | None:

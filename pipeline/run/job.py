@@ -52,6 +52,7 @@ class RunStats:
     tokens: int = 0  # output tokens in those rows
     received: int = 0  # output tokens that the servers sent, kept or not
     truncated: int = 0
+    inexact_results: int = 0  # recorded tool results that were given to a call with other arguments
     compared_samples: int = 0  # long first replies that were compared with another sample of their prompt
     identical_samples: int = 0  # how many of the compared replies had the same token ids as the other sample
     retried: Counter[str] = field(default_factory=Counter)

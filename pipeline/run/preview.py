@@ -17,7 +17,7 @@ from pipeline.client.chat import chat_body
 from pipeline.client.request import Request
 from pipeline.core.config import Dataset, Generation
 from pipeline.core.errors import UsageError
-from pipeline.core.records import Share, conversation_id
+from pipeline.core.records import Prompt, Share, conversation_id
 from pipeline.planning.exclusion import ExclusionChange
 from pipeline.planning.plan import (
     Plan,
@@ -36,6 +36,7 @@ from pipeline.planning.sampling import read_prompts
 from pipeline.planning.superseded import describe_new_plan
 from pipeline.rules.redaction import without_credentials
 from pipeline.rules.secrets import masked
+from pipeline.run import lengths
 from pipeline.sources.census import Census
 from pipeline.sources.hub import HubUnreachable
 from pipeline.sources.locating import is_on_hub, source_files
@@ -55,7 +56,7 @@ class _UnwrittenPlan:
     census: Census
     ids: list[str]
     within_limit: list[str]
-    first_line: bytes | None
+    first_lines: list[bytes]  # a sample of the plan
     news: Sequence[str] = ()
     cost: str | None = None  # what planning would cost, if the source is on the Hub
     is_partial: bool = False
@@ -83,8 +84,9 @@ def preview(
         details = [*changes(folder.path, dataset, gate), *_details(dataset, unwritten)]
         details += shared_prompts(set(unwritten.ids), earlier)
         yield from (f"  {line}" for line in details)
-        if unwritten.first_line:
-            yield f"  sample request: {_sample_request(model, dataset, unwritten.first_line)}"
+        if prompts := list(map(decode, unwritten.first_lines)):
+            yield from (f"  {line}" for line in lengths.describe_lengths(folder, dataset, prompts))
+            yield f"  sample request: {_sample_request(model, dataset, prompts[0])}"
         earlier[dataset.name] = unwritten.ids
     if unreachable:
         raise UsageError("\n".join(unreachable))
@@ -109,12 +111,12 @@ def _unwritten_plan(
     ids, first = _ids_and_first(sample.lines(readings, None))
     news = [] if is_partial else describe_new_plan(folder, earlier, set(ids), sample.barred)
     ids = ids[: dataset.count]
-    return _UnwrittenPlan(census, ids, ids[:limit], first, news, cost, is_partial)
+    return _UnwrittenPlan(census, ids, ids[:limit], first[: dataset.count], news, cost, is_partial)
 
 
-def _ids_and_first(lines: Iterator[bytes]) -> tuple[list[str], bytes | None]:
-    first = next(lines, None)
-    return ([id_of(first), *map(id_of, lines)] if first else []), first
+def _ids_and_first(lines: Iterator[bytes]) -> tuple[list[str], list[bytes]]:
+    first = list(islice(lines, lengths.SAMPLE))
+    return [*map(id_of, first), *map(id_of, lines)], first
 
 
 def _headline(folder: Folder, dataset: Dataset, unwritten: _UnwrittenPlan, limit: int | None, share: Share) -> str:
@@ -157,8 +159,7 @@ def _settings(generation: Generation) -> str:
     return ", ".join(f"{key} {value}" for key, value in shown.items() if value != {})
 
 
-def _sample_request(model: str | None, dataset: Dataset, line: bytes) -> str:
-    prompt = decode(line)
+def _sample_request(model: str | None, dataset: Dataset, prompt: Prompt) -> str:
     generation = dataset.generation_for(prompt.id)
     generation = generation.model_copy(update={"extra_body": without_credentials(generation.extra_body)})
     request = Request(prompt.exchanges[0].messages, prompt.tools, generation, generation.max_tokens)

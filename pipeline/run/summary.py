@@ -49,6 +49,7 @@ def _alarm(stats: RunStats) -> list[str]:
 
 def _of_this_run(stats: RunStats, seconds: float) -> list[str]:
     early = {ending: number for ending, number in stats.endings.items() if ending != "complete"}
+    inexact = stats.inexact_results
     return [
         f"This run: {stats.received:,} tokens in {seconds:,.0f} s ({stats.received / seconds:,.0f} tokens/s)",
         f"  kept         {stats.kept:,} prompts, {stats.rows:,} rows",
@@ -58,6 +59,7 @@ def _of_this_run(stats: RunStats, seconds: float) -> list[str]:
         f"  rejected     {_by_reason(stats.rejected)}",
         f"  discarded    {_by_reason(stats.discarded, ' tokens')}",
         *([f"  set aside    {_by_reason(stats.set_aside)}, for a last try in the next run"] if stats.set_aside else []),
+        *([f"  tool results {inexact:,} went to a call with other arguments than the source's"] if inexact else []),
         *_held_by(stats),
     ]
 

@@ -66,8 +66,8 @@ class Worker:
             self._stats.set_aside -= Counter([reason])
         self._state.unresolved.pop(self._key, None)
         ending = None
-        for row in self._rows:
-            ending = self._conversation.advance(row.completion)
+        for row in self._rows:  # The script can end early, if an earlier release gave a call a result that was a guess.
+            ending = ending or self._conversation.advance(row.completion)
         ending = Ending.TURN_FAILED if self._pending.is_rejected else ending
         failure = None
         try:
@@ -98,6 +98,7 @@ class Worker:
         conversation = self._conversation
         turn, new_messages = conversation.turn, orjson.dumps(conversation.new_messages).decode()
         completion, sent = await self._generate()
+        self._stats.inexact_results += conversation.inexact_results
         ending = conversation.advance(completion)
         self._home = sent.server
         row = Row(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import orjson
 
+from pipeline.core.histories import POSITION
 from pipeline.core.records import Message, Origin, Reject
 from pipeline.core.text import one_line, printable
 from pipeline.planning.lookup import Found
@@ -42,6 +43,8 @@ def context_of(record: Record) -> list[Piece]:
     pieces = []
     for message in orjson.loads(record["new_messages"]):
         label = {"tool": "tool result", "assistant": "assistant, from the source"}.get(message["role"], message["role"])
+        if POSITION in message:
+            label += f", which the client now sent as message {message[POSITION] + 1}"
         lines = [message.get("content"), *map(_call, message.get("tool_calls") or [])]
         pieces.append(Piece(label, "\n".join(filter(None, lines))))
     return pieces
@@ -106,8 +109,8 @@ def _figures(record: Record) -> str:
         figures.append("thinking off")
     if record["finish_reason"] == "length":
         figures.append("truncated")
-    if record["origin"] == Origin.RETOKENIZED:
-        figures.append("retokenized")
+    if record["origin"] != Origin.GENERATED:
+        figures.append(record["origin"])
     return ", ".join(figures)
 
 

@@ -50,15 +50,25 @@ def without_template(transcript: Transcript, notes: set[str]) -> Transcript:
     return transcript._replace(turns=[*earlier, *chat, *transcript.turns[asked[0] + 1 :]])
 
 
-def _rendered_chat(text: str) -> list[SourceTurn]:
-    """Return the turns of a rendered chat. A text that only mentions a template's tags has none."""
-    if not text.lstrip().startswith(("<", "[")):
-        return []
+def rendered_turns(text: str) -> list[tuple[str, str]]:
+    """Return the role and the text of each turn of a rendered chat, or nothing if its template is not known."""
     text = _TEXT_START.split(text, maxsplit=1)[1]
     if not (header := next((header for header in _HEADERS if re.match(header, text)), None)):
         return []
     _, *pieces = re.split(header, text)
-    roles, written = [_ROLES.get(name, name).lower() for name in pieces[::2]], pieces[1::2]
+    return [(_ROLES.get(name, name).lower(), said) for name, said in zip(pieces[::2], pieces[1::2], strict=True)]
+
+
+def without_turn_end(text: str) -> str:
+    """Return the text of a rendered turn without the marker that ends it."""
+    return text[:-64] + _TURN_END.sub("", text[-64:])
+
+
+def _rendered_chat(text: str) -> list[SourceTurn]:
+    """Return the turns of a rendered chat. A text that only mentions a template's tags has none."""
+    if not text.lstrip().startswith(("<", "[")) or not (turns := rendered_turns(text)):
+        return []
+    roles, written = zip(*turns, strict=True)
     is_rendered = written[-1].strip() in ("", THINK.start) or any(_TURN_END.search(each) for each in written)
     if not is_rendered or "user" not in roles:
         return []
@@ -140,7 +150,7 @@ def _untagged(turn: SourceTurn) -> list[SourceTurn]:
     if turn.role == "assistant" and _CALL[0] in turn.text:
         prose, blocks = _split(turn.text, *_CALL)
         calls = tuple(call for block in blocks for call in calls_of(json_or_literal(block)))
-        return [SourceTurn("assistant", prose.strip(), turn.calls or calls)]
+        return [turn._replace(text=prose.strip(), calls=turn.calls or calls)]
     if turn.role in ("tool", "user") and turn.text.lstrip().startswith(_RESPONSE[0]):
         prose, blocks = _split(turn.text, *_RESPONSE)
         results = [_result(block, turn.answers) for block in blocks]

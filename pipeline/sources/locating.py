@@ -87,10 +87,11 @@ def _not_ours(paths: Iterable[Path], root: Path) -> list[Path]:
 
 
 def _data_among(paths: Iterable[Path], with_text: bool = False) -> list[Path]:
-    """Return the data files. Text files beside other data are likely notes, so they count only `with_text`."""
+    """Return the data files. Text files and logs beside other data are likely notes, so they count only `with_text`."""
     readers = {path: READERS.get(suffix_of(path.name)) for path in paths}
-    with_text = with_text or set(readers.values()) <= {"text", None}
-    data = [path for path, reader in readers.items() if reader and (with_text or reader != "text")]
+    found = set(readers.values())
+    passed_over = {"text", "log"} if found - {"text", "log", None} else {"text"} if "log" in found else set()
+    data = [path for path, reader in readers.items() if reader and (with_text or reader not in passed_over)]
     converted = {path.with_suffix("") for path in data}  # a.xlsx is not needed if a.csv is there
     others = [path for path, reader in readers.items() if not reader and path.with_suffix("") not in converted]
     return data + [path for path in others if _UNREADABLE.search(path.name.lower())]

@@ -4,6 +4,7 @@ import re
 from itertools import chain
 
 from pipeline.core.records import Prompt
+from pipeline.sources import agent_traces
 from pipeline.sources.transcript import SourceRow, Unusable, are_messages, fields_of, levels, role_of, structured
 
 # Logs and batch files keep a request under one of these keys.
@@ -19,6 +20,7 @@ _OTEL_COLUMNS = ("attributes", _OTEL_MESSAGES, f"attributes.{_OTEL_MESSAGES}")
 _OTEL_FIELDS = {_OTEL_MESSAGES: "messages", "gen_ai.tool.definitions": "tools", "gen_ai.system_instructions": "system"}
 # The columns that tell what kind of record a row is.
 MARKERS = {"type", "url", "endpoint", "call_type", *HISTORY_ELSEWHERE, *_LANGFUSE_FIELDS, *_OTEL_COLUMNS}
+MARKERS.update(agent_traces.MARKERS)
 _LOSS_MARKS = ("(litellm_truncated ", "redacted-by-litellm", "<truncated due to size exceeding", "@@@langfuseMedia:")
 
 
@@ -36,9 +38,11 @@ def check_not_one_message(row: SourceRow) -> None:
 
 
 def as_request(row: SourceRow) -> SourceRow | None:
-    """Return a record of LiteLLM, Langfuse or OpenTelemetry with its request in the usual columns, or else None."""
+    """Return an agent's or a logger's record with its request in the usual columns, or None for any other row."""
     if MARKERS.isdisjoint(row):
         return None
+    if trajectory := agent_traces.as_trajectory(row):
+        return trajectory
     address = str(row.get("url", row.get("endpoint", "")))
     call = str(row.get("call_type", address if address.startswith("/") or "/v1/" in address else ""))
     if (call and _OTHER_CALL.search(call)) or (row.get("type") in _LANGFUSE_STEPS and "input" in row):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pipeline.core.config import Dataset
 from pipeline.core.errors import UsageError
 from pipeline.core.records import Prompt
-from pipeline.sources import logs
+from pipeline.sources import agent_traces, logs
 from pipeline.sources.columns import MISSING, Template, locate, look_up
 from pipeline.sources.embedded_markup import without_template
 from pipeline.sources.formats import FORMATS, WEAK_KEYS, candidates
@@ -49,7 +49,9 @@ class Reading(NamedTuple):
 
 
 class RowParser:
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, keeps_answers: bool = False) -> None:
+        """`keeps_answers` says that the rows' own answers will be used, as by `ingest`, and not generated anew."""
+        self._keeps_answers = keeps_answers
         if dataset.template is not None and dataset.column is not None:
             raise UsageError(f"{dataset.name} has both --template (`template:`) and --column (`column:`). Keep one.")
         self._dataset = dataset
@@ -75,6 +77,9 @@ class RowParser:
         found, transcript = self.transcript(raw, row, key)
         dataset, turns, notes = self._dataset, self._dataset.turns or FORMATS[found].turns, set[str]()
         transcript = without_template(transcript, notes)
+        if turns == "all" and not self._keeps_answers and agent_traces.has_observations(transcript.turns, found, row):
+            notes.add("a user turn is a command's output, so one turn is generated, after the recorded actions")
+            turns = "random"
         prompt, left_out = build_prompt(transcript, turns, dataset.seed, dataset.drop_system)
         logs.check_whole(prompt, row)
         read = [*(self.sought if self._template else [key]), *(name for name in transcript.columns if name in row)]

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from pipeline.core.records import Exchange, Message, Prompt, ToolResult
 from pipeline.sources import prompt_ids
-from pipeline.sources.embedded_markup import without_think_block, without_tool_markup
+from pipeline.sources.embedded_markup import split_think_block, without_think_block, without_tool_markup
 from pipeline.sources.tools import as_json, declared_tools, with_valid_schema
 from pipeline.sources.transcript import Call, SourceTurn, Transcript, Unusable
 
@@ -114,9 +114,27 @@ def _one_turn(turns: Sequence[SourceTurn], seed: int | None, notes: set[str]) ->
     history, places = _history(turns, notes)
     if places:
         history = history[: places[-1 if seed is None else prompt_ids.turn_choice(seed, history, len(places))]]
-    kept = [{**m, "content": without_think_block(m["content"])} if m["role"] == "assistant" else m for m in history]
-    if kept != history:
-        notes.add("a think block in an earlier answer is left out")
+    kept = _with_shown_reasoning(history, turns, notes)
     if seed is None and {"role": "assistant", "content": ""} in kept:
         raise Unusable("an earlier turn has no answer, which `turns: last` needs; use `turns: all` (--turns all)")
     return Exchange(tuple(kept))
+
+
+def _with_shown_reasoning(history: list[Message], turns: Sequence[SourceTurn], notes: set[str]) -> list[Message]:
+    """Return the history with reasoning only in the open tool loop. `turns` are the turns that it was made from.
+
+    The open loop is the run of tool calls since the last answer in words. Chat templates such as Kimi's and Qwen3's
+    show the model its reasoning there, and leave it out of earlier turns.
+    """
+    answers = (index for index, m in enumerate(history) if m["role"] == "assistant" and "tool_calls" not in m)
+    last_answer, kept = max(answers, default=-1), []
+    for index, (message, turn) in enumerate(zip(history, turns, strict=False)):
+        if message["role"] == "assistant":
+            content = without_think_block(turn.text)
+            reasoning = turn.reasoning or split_think_block(turn.text)[0]
+            is_shown = index > last_answer and reasoning.strip()
+            message = {**message, "content": content, **({"reasoning_content": reasoning} if is_shown else {})}
+            if not is_shown and (content != turn.text or reasoning.strip()):
+                notes.add("the reasoning or the think block of an earlier answer is left out")
+        kept.append(message)
+    return kept

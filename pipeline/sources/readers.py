@@ -19,19 +19,20 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from pipeline.core.errors import UsageError
-from pipeline.sources import columnar, size_limits
+from pipeline.sources import columnar, request_log, size_limits
 from pipeline.sources.hub import PROTOCOL, HubFile
 from pipeline.sources.size_limits import TOO_LONG, Allowance, BrokenFile
 from pipeline.sources.tables import table_rows
 from pipeline.sources.transcript import MAX_DEPTH, Unusable, are_messages, lower_keys, role_of
 
 READERS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json", ".traj"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
     **dict.fromkeys((".parquet", ".arrow"), "columnar"),
     ".txt": "text",
+    ".log": "log",
 }
-_DAMAGED = (EOFError, OSError, lzma.LZMAError, pa.ArrowException, zipfile.BadZipFile, zlib.error)
+DAMAGED = (EOFError, OSError, lzma.LZMAError, pa.ArrowException, zipfile.BadZipFile, zlib.error)
 _BLOCK = 1 << 18
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _LOG_LINE = re.compile(r"(\(.{1,40}\) )?\[?([A-Z]{4,8}\W+)?[-/\d]{5,10}[ T]\d\d:\d\d:\d\d|(INFO|DEBUG):")
@@ -52,7 +53,7 @@ def _only_member(file: Any) -> Any:
         raise BrokenFile("it is empty, needs a password or has a rare compression. Unpack it first.") from None
 
 
-_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
@@ -64,7 +65,8 @@ _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
 def suffix_of(name: str) -> str:
     """Return the suffix that tells the kind of a file, such as `.csv` for `a.csv.gz`."""
     path = PurePosixPath(name.lower())
-    return (path.with_suffix("") if path.suffix in _DECOMPRESSORS else path).suffix
+    path = path.with_suffix("") if path.suffix in DECOMPRESSORS else path
+    return ".log" if request_log.ROTATED.search(path.name) else path.suffix
 
 
 def read_rows(name: str, keys: Collection[str], wanted: columnar.Wanted | None) -> Rows:
@@ -75,7 +77,7 @@ def read_rows(name: str, keys: Collection[str], wanted: columnar.Wanted | None) 
     try:
         with HubFile(name) if name.startswith(PROTOCOL) else Path(name).open("rb") as stored, ExitStack() as opened:
             allowance = Allowance(stored.size if isinstance(stored, HubFile) else Path(name).stat().st_size)
-            decompress = _DECOMPRESSORS.get(PurePosixPath(name.lower()).suffix)
+            decompress = DECOMPRESSORS.get(PurePosixPath(name.lower()).suffix)
             file = opened.enter_context(decompress(stored)) if decompress else stored
             if READERS[suffix] == "columnar":
                 read = columnar.parquet_rows if suffix == ".parquet" else columnar.arrow_rows
@@ -86,7 +88,7 @@ def read_rows(name: str, keys: Collection[str], wanted: columnar.Wanted | None) 
         raise UsageError(f"{name}: {error}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{name}: {_NOT_UTF8}") from None
-    except _DAMAGED as error:
+    except DAMAGED as error:
         cause = getattr(error, "strerror", None) or (str(error) or "it ends early").splitlines()[0]
         raise UsageError(f"Cannot read {name}: {cause}. Check that it is whole, and is what its name says.") from None
 
@@ -109,6 +111,8 @@ def _text_rows(data: io.BufferedReader, reader: str, keys: Collection[str]) -> R
     if "\0" in head[:4]:
         raise BrokenFile(_NOT_UTF8)
     file = io.TextIOWrapper(data, "utf-8-sig")
+    if reader == "log" or request_log.STARTS_AS_LOG.match(head):
+        return _logged_requests(file)
     if reader == "table":
         return table_rows(_lines(file), head, keys)
     if reader == "text" and not re.match(r'\s*(\{ *\n|\[\s*[\[{]\s*["{]|\[\s*".*[\],] *(\n|$)|\[ *\n)', head):
@@ -179,6 +183,22 @@ def _json_values(file: TextIO, splits_arrays: bool) -> Rows:
                 "it. Fix it there, or save one row per line (JSONL)."
             ) from None
         yield f"line {line}", value
+
+
+def _logged_requests(file: TextIO) -> Rows:
+    """Yield the chat requests in SGLang's request log. The log's other lines repeat them or are not requests."""
+    has_lines = has_events = False
+    for number, line in enumerate(_lines(file), 1):
+        has_lines = True
+        if line is None:
+            yield f"line {number}", Unusable(TOO_LONG)
+        elif event := request_log.event_in(line[: request_log.HEAD].encode()):
+            has_events = True
+            if event.name == request_log.CHAT_REQUEST:
+                record = _parsed(line[line.index('{"timestamp"') :])
+                yield f"line {number}", {"obj": record.get("obj")} if isinstance(record, dict) else record
+    if has_lines and not has_events:
+        raise BrokenFile(f"it is not SGLang's request log, which SGLang writes with {request_log.FLAGS}. {_AS_JSONL}")
 
 
 def _prompt_lines(file: TextIO, head: str, keys: Collection[str]) -> Rows:

@@ -47,6 +47,7 @@ class SourceTurn(NamedTuple):
     text: str
     calls: tuple[Call, ...] = ()
     answers: str | None = None  # the id or name of the call that a tool result answers, if the source says
+    reasoning: str = ""  # of an assistant's turn
 
 
 class Transcript(NamedTuple):
@@ -293,17 +294,30 @@ def _turn(fields: SourceRow) -> SourceTurn:
     if role == "call":
         return SourceTurn("assistant", "", calls_of(content))
     if role == "tool":
-        return _result(content, fields.get("tool_call_id", fields.get("name")))
+        (listed_id, *_) = ids if isinstance(ids := fields.get("tool_call_ids"), list) and ids else [None]  # SWE-agent's
+        return _result(content, fields.get("tool_call_id", listed_id or fields.get("name")))
     if role != "assistant":
         check_no_media(fields)
         return SourceTurn(role, text_of(content))
     declared = fields.get("tool_calls") or fields.get("function_call")
     calls = calls_of(declared) if declared else ()
+    reasoning = reasoning_of(fields)
     if isinstance(content, list):
         for part in (lower_keys(part) for part in content if _kind(part) in _CALL_PARTS):
             calls += calls_of(part.get("value", part))
         content = [part for part in content if _kind(part) not in (*_CALL_PARTS, *REASONING_PARTS)]
-    return SourceTurn(role, text_of(content), calls)
+    return SourceTurn(role, text_of(content), calls, reasoning=reasoning)
+
+
+def reasoning_of(fields: SourceRow) -> str:
+    """Return the reasoning that an assistant's message holds in a field of its own, or in parts of its content."""
+    content = fields.get("content")
+    parts = (
+        [lower_keys(part) for part in content if _kind(part) in REASONING_PARTS] if isinstance(content, list) else []
+    )
+    texts = [part.get("thinking", part.get("text", part.get("value"))) for part in parts]
+    separate = fields.get("reasoning_content") or fields.get("reasoning")
+    return separate if isinstance(separate, str) else "".join(text for text in texts if isinstance(text, str))
 
 
 def _result(content: Any, answers: Any) -> SourceTurn:

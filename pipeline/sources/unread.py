@@ -14,7 +14,7 @@ _NAMES = """
     generation_config safety_settings toolconfig tool_config top_p top_k min_p service_tier truncation event method
     conversation_key prompt_cache_key target_tools sampling_params userid sessionid createdat updatedat release
     environment headers tree_state author created date year number row test_cases test_list
-    trajectory_format info generated rid verbosity betas output_config context_management
+    later_steps trajectory_format info generated rid verbosity betas output_config context_management
 """
 _ENDINGS = """
     id uuid uid idx index hash type kind category domain tag origin dataset subset split licence license model provider

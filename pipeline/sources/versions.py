@@ -3,7 +3,7 @@
 # A reader is a kind of file or a format of rows. When you correct a reader so that some file gives other prompts, add
 # a phrase to its entry, such as "quoted line breaks in a CSV are now kept". Each phrase raises the version by one.
 CORRECTIONS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("json", "table", "text", "columnar"), ()),
+    **dict.fromkeys(("json", "table", "text", "log", "columnar"), ()),
     **dict.fromkeys(("messages", "sharegpt", "swe_agent", "glaive", "turns", "alpaca", "prompt"), ()),
 }
 VERSIONS = {reader: len(corrections) + 1 for reader, corrections in CORRECTIONS.items()}

@@ -55,6 +55,8 @@ def _notes(c: Counts) -> list[str]:
     notes = [f"{label}: {one_line(counted(numbers))}" for label, numbers in found.items() if numbers]
     if c.retokenized:
         notes.append(f"retokenized: {c.retokenized:,} rows, whose ids were made from another tool's text")
+    if c.logged:
+        notes.append(f"logged: {c.logged:,} rows, which were taken from a server's request log")
     if c.superseded:
         notes.append(f"superseded: {c.superseded:,} stored conversations, whose prompts have left the plan")
     if c.withheld:

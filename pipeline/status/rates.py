@@ -50,6 +50,8 @@ def _rates_with_work_left(counts: Mapping[str, Counts], forecast: Forecast, spee
 
 def _rates_when_finished(counts: Mapping[str, Counts], speed: float) -> dict[str, Rates]:
     """Share the speed in proportion to the stored tokens. A dataset that was only ingested gets no share."""
-    generated = {name: own for name, own in counts.items() if own.completion_tokens and own.retokenized < own.rows}
+    generated = {
+        name: own for name, own in counts.items() if own.completion_tokens and own.retokenized + own.logged < own.rows
+    }
     seconds = sum(own.completion_tokens for own in generated.values()) / speed
     return {name: Rates(own.done / seconds, own.completion_tokens / seconds, 0.0) for name, own in generated.items()}

@@ -69,7 +69,7 @@ class Gate:
         if first["prompt_id"] in self.removed.prompts.get(first["dataset"], ()):
             return Bar(Barred.ERASED)
         texts = [turn[column] for turn in turns for column in ("new_messages", "reasoning", "content", "tool_calls")]
-        bar = self._bars_content(first["prompt_id"], messages, [*texts, first["tools"]])
+        bar = self._bars_content(first["prompt_id"], messages, [*texts, *{turn["tools"] for turn in turns}])
         if not bar and self.holdout.prompts:
             bar = self.holds_out(first["prompt_id"], conversation_key(messages))
         return bar or (Bar(Barred.SUPERSEDED) if conversation_of(first) in superseded else None)

@@ -5,7 +5,7 @@ A journal is deleted only when all of its rows are safely on disk elsewhere: in 
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from pipeline.core import files
@@ -46,7 +46,7 @@ def _store(folder: Folder, found: Journalled, shard_rows: int) -> list[Verdict]:
     seals = read_seals(folder)
     stored = {conversation for seal in seals.values() for conversation in seal.tally.prompt_ids}
     fresh = [turns for conversation, turns in found.conversations.items() if conversation not in stored]
-    for number, records in enumerate(_shard_sized([turns for turns in fresh if turns[-1]["ending"]], shard_rows)):
+    for number, records in enumerate(shard_sized([turns for turns in fresh if turns[-1]["ending"]], shard_rows)):
         seal_shards(folder, f"{name}-{number:05}", records)
 
     unfinished = [record for turns in fresh if not turns[-1]["ending"] for record in turns]
@@ -64,7 +64,7 @@ def _store(folder: Folder, found: Journalled, shard_rows: int) -> list[Verdict]:
     return [verdict]
 
 
-def _shard_sized(finished: Sequence[list[Record]], shard_rows: int) -> Iterator[list[Record]]:
+def shard_sized(finished: Iterable[list[Record]], shard_rows: int = SHARD_ROWS) -> Iterator[list[Record]]:
     """Group whole conversations into lists of rows, each of the size of one shard."""
     records: list[Record] = []
     size = 0

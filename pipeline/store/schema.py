@@ -5,9 +5,11 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+import orjson
 import pyarrow as pa
 
-from pipeline.core.records import Completion, Row, TokenIds, conversation_id
+from pipeline.core.histories import next_history
+from pipeline.core.records import Completion, Message, Row, TokenIds, assistant_message, conversation_id
 from pipeline.store.hashes import ADDED_COLUMNS, checksum, row_id
 from pipeline.store.layout import FORMAT_VERSION
 
@@ -89,7 +91,12 @@ def prompt_of(conversation: str) -> str:
 
 
 def mask_of(record: Record) -> bytes:
-    """Return a row's loss mask, which is 0 for each prompt token and 1 for each generated token."""
+    """Return a row's loss mask, which is 0 for each prompt token and 1 for each generated token.
+
+    A row that an export has merged from several generations brings its own mask.
+    """
+    if "loss_mask" in record:
+        return record["loss_mask"]
     return bytes(record["prompt_tokens"]) + b"\1" * (record["seq_len"] - record["prompt_tokens"])
 
 
@@ -136,6 +143,20 @@ def _split(column: pa.ListArray, dtype: Any) -> list[TokenIds]:
 def conversations(records: Iterable[Record]) -> Iterator[list[Record]]:
     """Group the neighbouring rows of each conversation."""
     return (list(rows) for _, rows in groupby(records, conversation_of))
+
+
+def reply_of(record: Record) -> Message:
+    """Return a row's reply as a message of the conversation's history."""
+    return assistant_message(record["reasoning"], record["content"], record["tool_calls"])
+
+
+def histories(turns: Iterable[Record]) -> Iterator[list[Message]]:
+    """Yield, for each turn of a conversation, the messages that the model was answering."""
+    before: list[Message] = []
+    for record in turns:
+        history = next_history(before, orjson.loads(record["new_messages"]))
+        yield history
+        before = [*history, reply_of(record)]
 
 
 def is_whole(conversation: Sequence[Record]) -> bool:

@@ -47,6 +47,12 @@ class Tally:
     last_ms: int
     retokenized: int = 0
     conversation_tokens: list[int] = field(default_factory=list)  # the output tokens of each of `prompt_ids`
+    logged: int = 0
+
+    @property
+    def ingested(self) -> int:
+        """Return how many of the rows came from `ingest`, and were therefore never in a plan."""
+        return self.retokenized + self.logged
 
     @classmethod
     def of(cls, records: Sequence[Record]) -> "Tally":
@@ -64,6 +70,7 @@ class Tally:
             first_ms=min(record["created_ms"] for record in records),
             last_ms=max(record["created_ms"] for record in records),
             retokenized=sum(record["origin"] == Origin.RETOKENIZED for record in records),
+            logged=sum(record["origin"] == Origin.LOGGED for record in records),
             conversation_tokens=[sum(turn["completion_tokens"] for turn in turns) for turns in conversations(records)],
         )
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import orjson
 
 from pipeline.core import files
+from pipeline.core.histories import next_history
 from pipeline.core.records import Message, Reason, Share, last_user_message
 from pipeline.rules import checks
 from pipeline.rules.copies import CopiedReplies
@@ -216,7 +217,7 @@ class Inspector:
     def _row_problem(self, record: Record, mask: bytes, messages: list[Message]) -> str | None:
         """Return what is wrong with a row, or None.
 
-        `messages` has the conversation's earlier messages, which a reply may quote. The row's own are added to it.
+        `messages` has the conversation so far, which a reply may quote. It is brought up to date with this row.
         """
         if record["checksum"] != checksum(record):
             return Damage.CHANGED_ROW
@@ -226,10 +227,11 @@ class Inspector:
             return Damage.WRONG_MASK
         if was_continued_in_other_mode(record, self._thinking_ends):
             return Damage.WRONG_MODE
-        messages += orjson.loads(record["new_messages"])
-        if reason := checks.check(to_row(record).completion, checks.prompt_text(messages)):
+        history = next_history(messages, orjson.loads(record["new_messages"]))
+        messages[:] = [*history, {"role": "assistant"}]  # the rules do not read the earlier replies
+        if reason := checks.check_after(to_row(record).completion, lambda: history):
             return reason
-        is_copy = self._replies.is_copy(last_user_message(messages), record["reasoning"], record["content"])
+        is_copy = self._replies.is_copy(last_user_message(history), record["reasoning"], record["content"])
         return Reason.COPIED_REPLY if is_copy else None
 
     def _is_sound(self, turns: list[Record], verdict: Verdict) -> bool:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NoReturn
 
 from pipeline.core import files
 from pipeline.core.errors import PipelineError
@@ -64,7 +65,7 @@ class StoredConversation:
     shard: Path | None  # None if the conversation is in a journal
 
 
-def refuse_damage(folder: Folder, shard: Path) -> None:
+def refuse_damage(folder: Folder, shard: Path) -> NoReturn:
     raise PipelineError(_damage_message(folder, shard))
 
 

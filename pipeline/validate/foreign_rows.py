@@ -16,13 +16,15 @@ from pipeline.sources.loading import refusing_unread_columns
 from pipeline.sources.parsing import NOT_OBJECT, Reading, RowParser
 from pipeline.sources.readers import read_rows
 from pipeline.sources.transcript import (
-    REASONING_PARTS,
+    COMMON_COLUMNS,
     SourceRow,
     SourceTurn,
     Unusable,
+    fields_of,
     listed,
     lower_keys,
     message_fields,
+    reasoning_of,
     structured,
     text_of,
     turn_of,
@@ -31,6 +33,7 @@ from pipeline.sources.transcript import (
 ANSWER_KEYS = ("content", "response", "generation")
 CONVERSATION_KEYS = ("conversations", "messages", "conversation")
 _REASONING_KEYS = ("reasoning_content", "reasoning")
+_GATEWAY_KEYS = ("request", "response")
 _REPLY_KEYS = {"content", *_REASONING_KEYS}
 _NOT_OF_THE_PROMPT = {*ANSWER_KEYS, *_REASONING_KEYS, "tool_calls", "finish_reason", "generated"}
 _FINISH_REASONS = {  # other APIs' names for "stop" and "length"
@@ -89,7 +92,8 @@ class PromptReader:
 
     def __init__(self, dataset: Dataset) -> None:
         self._parsers = {
-            turns: RowParser(dataset.model_copy(update={"turns": turns})) for turns in ("all", "first", "last")
+            turns: RowParser(dataset.model_copy(update={"turns": turns}), keeps_answers=True)
+            for turns in ("all", "first", "last")
         }
 
     def read(self, row: ForeignRow) -> Reading:
@@ -120,6 +124,7 @@ def check_columns(paths: Sequence[Path], dataset: Dataset) -> None:
 
 
 def _foreign_row(place: str, raw: dict[str, Any], turns: str | None) -> ForeignRow:
+    raw = _of_gateway(lower_keys(raw)) or raw
     row = lower_keys(raw)
     source = {name: value for name, value in row.items() if name not in _NOT_OF_THE_PROMPT}
     key = next((name for name in CONVERSATION_KEYS if name in row), "messages")
@@ -137,6 +142,24 @@ def _foreign_row(place: str, raw: dict[str, Any], turns: str | None) -> ForeignR
     shows_answer = bool(reply.tool_calls) or any(name.strip().lower() in ANSWER_KEYS for name in raw)
     replies = [reply] if shows_answer or reply.cut else []
     return ForeignRow(place, None, replies, source, turns or turns_of_request, shows_answer=shows_answer)
+
+
+def _of_gateway(row: SourceRow) -> dict[str, Any] | None:
+    """Return a gateway's record, {request, response}, as one row that has the request's fields and the reply's.
+
+    The response is a chat completion of OpenAI's API or a message of Anthropic's. Any other row gives None.
+    """
+    request, response = (fields_of(part.get("body", part)) for part in map(fields_of, map(row.get, _GATEWAY_KEYS)))
+    if "messages" not in request or not response:
+        return None
+    choices = response.get("choices")
+    choice = fields_of(choices[0]) if isinstance(choices, list) and choices else response
+    if (message := fields_of(choice.get("message")) or response).get("role") != "assistant":
+        raise Unusable("the response holds no reply")
+    reply = {name: message.get(name) for name in ("content", "tool_calls", *_REASONING_KEYS)}
+    reply["finish_reason"] = choice.get("finish_reason", choice.get("stop_reason"))
+    asked = {name: request[name] for name in ("messages", *COMMON_COLUMNS) if name in request}
+    return {**asked, **reply, "content": reply["content"] or "", "model": response.get("model", request.get("model"))}
 
 
 def _turns_of_request(row: SourceRow, key: str) -> str:
@@ -169,8 +192,7 @@ def _conversation(place: str, row: SourceRow, source: SourceRow, key: str, turns
         question = said[index - 1].text if index and said[index - 1].role == "user" else None
         replies.append(_reply(fields, said[index], question))
 
-    shown = messages[: own[0]] if turns == "last" else messages
-    source = {**source, key: [_without_reasoning(message) for message in shown]}
+    source = {**source, key: messages[: own[0]] if turns == "last" else list(map(_without_reasoning, messages))}
     exported = _EXPORTED_ID.fullmatch(str(row.get("id"))) if is_export else None
     exported_as = (exported[1], int(exported[2] or 0)) if exported else None
     return ForeignRow(place, None, replies, source, turns, True, exported_as, shows_answer=True)
@@ -181,18 +203,13 @@ def _without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _reply(fields: SourceRow, turn: SourceTurn, question: str | None) -> ForeignReply:
-    separate = text_of(fields.get("reasoning_content") or fields.get("reasoning")) or _reasoning_in_parts(fields)
+    separate = text_of(fields.get("reasoning_content") or fields.get("reasoning")) or reasoning_of(
+        message_fields(fields)
+    )
     reasoning, content = split_think_block(turn.text)
     if separate.strip() not in ("", reasoning.strip()):  # some tools keep the reasoning in both places
         reasoning, content = separate, turn.text
     return ForeignReply(reasoning, content, _tool_calls(fields, turn), _finish_reason(fields), question)
-
-
-def _reasoning_in_parts(message: SourceRow) -> str:
-    content = message_fields(message).get("content")
-    parts = [lower_keys(part) for part in content if isinstance(part, dict)] if isinstance(content, list) else []
-    thoughts = (part for part in parts if str(part.get("type")).lower() in REASONING_PARTS)
-    return "".join(text_of(part.get("thinking", part.get("text", part.get("value")))) for part in thoughts)
 
 
 def _finish_reason(fields: SourceRow) -> str:

@@ -11,9 +11,9 @@ import pytest
 from pipeline.client.chat import ToolCall, calls_json
 from pipeline.client.client import Client, SpecialTokens
 from pipeline.client.request import Progress, Request
-from pipeline.client.splitting import split_calls, split_reasoning
 from pipeline.core.config import Generation
 from pipeline.core.records import Completion, Failure, Reason, Unfinished
+from pipeline.core.reply_text import split_calls, split_reasoning
 from pipeline.rules import calls, checks
 from support import FIXTURES
 

@@ -79,7 +79,7 @@ def test_tool_arguments_that_arrive_as_an_object_are_stored_as_json_text(project
 
 
 def test_an_error_in_our_own_parsing_is_not_blamed_on_the_network(project, monkeypatch):
-    monkeypatch.setattr("pipeline.client.chat.finish_of", lambda *_: {}["our own mistake"])
+    monkeypatch.setattr("pipeline.rules.checks.finish_of", lambda *_: {}["our own mistake"])
     with pytest.raises(KeyError, match="our own mistake"):
         project.prompts(questions(1)).run()
 

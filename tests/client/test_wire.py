@@ -17,9 +17,10 @@ from pipeline.client.probe.advice import Problem
 from pipeline.client.probe.diagnosis import examine
 from pipeline.client.probe.requirements import Requirements
 from pipeline.client.request import Progress, Request
-from pipeline.client.splitting import Splitter, split_calls, split_reasoning
+from pipeline.client.splitting import Splitter
 from pipeline.core.config import Generation
 from pipeline.core.records import Failure, Reason
+from pipeline.core.reply_text import split_calls, split_reasoning
 from support import FIXTURES
 
 REQUEST = Request([{"role": "user", "content": "What is 2 plus 3?"}], None, Generation(), 64)

@@ -13,9 +13,9 @@ from pipeline import check_reply
 from pipeline.client.client import SpecialTokens
 from pipeline.client.probe.model_identity import find_special_tokens, render_template
 from pipeline.client.request import NO_IDS
-from pipeline.client.splitting import split_reasoning
 from pipeline.core.families import AUTO, DRAFTER_HOOKS, FAMILIES, THINK_TAGS, TOOL_MARKUPS, TURN_MARKERS, any_of
 from pipeline.core.records import Reason
+from pipeline.core.reply_text import split_reasoning
 from pipeline.rules import calls, checks
 from support import WEATHER
 

@@ -282,7 +282,7 @@ def test_outs_of_different_models_are_not_merged_unless_the_user_says_so(tmp_pat
     begun, stored = (by_hand(tmp_path_factory.mktemp("out"), "/weights") for _ in range(2))
     for project in (begun, stored):
         with with_settings(project) as settings:
-            settings.identities[0]["weight_version"] = "v1"
+            settings.identities[0].update(weight_version="v1", template=[1])
     with with_settings(stored) as settings:
         settings.identities[0].update(change)
     assert said in export(stored, "set", "--out", begun.out, code=2).err

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import yaml
+from exporting import in_context
 
 from lab import real
 from lab.commands import with_trainers
@@ -27,7 +28,10 @@ def exported(tmp_path_factory, sglang):
         return result.out.splitlines()[-1]
 
     commands = {name: export(name, "specforge", "--draft-vocab-size", size) for name, size in DRAFT_SIZES.items()}
-    return project, {**commands, **{kind: export(kind, kind, "--force") for kind in ("speculators", "torchspec", "messages")}}
+    return project, {
+        **commands,
+        **{kind: export(kind, kind, "--force") for kind in ("speculators", "torchspec", "messages")},
+    }
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +49,9 @@ def seen(exported):
 
 @pytest.mark.parametrize("name", ["out", "speculators", "specforge", "torchspec"])
 def test_each_trainers_loader_gives_the_stored_ids_and_masks(exported, seen, name):
-    assert sorted(seen[name]) == sorted([row["input_ids"], row["loss_mask"]] for row in exported[0].rows())
+    stored = [(row["input_ids"], row["loss_mask"]) for row in exported[0].rows()]
+    assert in_context(seen[name]) == in_context(stored)
+    assert (len(seen[name]) < len(stored)) == (name != "out"), "the exports have merged rows"
 
 
 def test_datasets_loads_the_messages_export(exported, seen):

@@ -420,3 +420,18 @@ def test_on_sglang_1000_rows_with_300_empty_are_made_whole_with_300_generations(
     project.assert_complete(1000)
     assert sum(row["origin"] == "generated" for row in project.rows()) == 300
     assert not any(project.status()["tokens_discarded"].values())
+
+
+def test_a_gateways_records_are_validated_and_ingested(project, tokenizer):
+    def record(number, **message):
+        choice = {"message": assistant(**message), "finish_reason": "stop"}
+        return {"request": {"messages": [user(f"Question {number}")]}, "response": {"choices": [choice]}}
+
+    parts = [{"type": "thinking", "thinking": "I add."}, {"type": "text", "text": "Five."}]
+    anthropic = {**record(2), "response": {"role": "assistant", "content": parts, "stop_reason": "end_turn"}}
+    rows = [record(0), record(1, reasoning_content=""), anthropic]
+    assert problems(write_jsonl(project.folder / "gateway.jsonl", rows)) == {"empty_reasoning": 1}
+    ingest(project, rows, tokenizer)
+    stored = {json.loads(row["new_messages"])[0]["content"]: output(row) for row in project.rows()}
+    assert stored.keys() == {"Question 0", "Question 2"}
+    assert all(text.startswith("I add.</think>Five.") for text in stored.values())

@@ -16,13 +16,14 @@ import pytest
 from checkpoints import map_of, trained_with, write_checkpoint, write_served, write_target
 from exporting import by_hand, export
 
+from lab.traffic import Log, prose
 from pipeline.client.request import Request
 from pipeline.core.config import Generation
 from pipeline.core.records import Failure, Reason
 from pipeline.export_files import trained
 from pipeline.measure.acceptance import AcceptedDrafts, acceptance, difference
 from pipeline.measure.servers import Drafting, MeasuredServer
-from support import FIXTURES, WEATHER, command, last_text, questions, write_jsonl
+from support import FIXTURES, WEATHER, Project, command, last_text, questions, write_jsonl
 
 CHAT = "/v1/chat/completions"
 
@@ -617,3 +618,25 @@ def test_a_column_that_may_be_part_of_the_prompt_is_refused_unless_it_is_ignored
     assert (refused.code, "--ignore-column" in refused.err, mock.asked) == (2, True, [])
     assert measure(mock, rows, "--ignore-column", "passage").code == 0
     assert [last_text(body) for body in mock.asked] == ["Question 0"]
+
+
+def test_a_held_out_session_is_replayed_at_all_depths_on_its_recorded_history(serve, tmp_path):
+    log, history, made = Log(), [], []
+    for turn in range(40):
+        reply = {"role": "assistant", "content": prose(Random(turn), 12), "reasoning_content": "I add."}
+        made.append(log.exchange([*history, {"role": "user", "content": f"Question {turn}"}], reply))
+        history = [*made[-1].chat["messages"], reply]
+    other = log.exchange([{"role": "user", "content": "Question 99"}], reply)
+    (path := tmp_path / "server.log").write_text("".join(log.lines(*made, other)))
+    project = Project(tmp_path)
+    assert project("ingest", path, "--model", "m").code == 0
+    for seed in itertools.count():  # until the long session is the one that is held out
+        export(project, f"set{seed}", "--holdout", 1, "--new-holdout", "--seed", seed)
+        if "later_steps" in (holdout := tmp_path / f"set{seed}/holdout.jsonl").read_text():
+            break
+    mock = serve(lambda body: chat(prompt_tokens=1000 * len(body["messages"])))
+    found = figures(command("measure", "--base-url", mock.url, "--prompts", holdout, "--json"))
+    depths = [[one.chat["messages"] for one in made].index(body["messages"]) for body in mock.asked]
+    assert (len(depths), depths[0], depths[-1]) == (16, 0, 39)
+    assert max(later - earlier for earlier, later in itertools.pairwise(depths)) == 3
+    assert list(found["prompt_lengths"])[-2:] == ["32,768 to 65,535", "65,536 to 131,071"]

@@ -70,7 +70,9 @@ def test_a_damaged_plan_is_drawn_again(project, server):
 
 def test_a_dry_run_needs_no_server_and_writes_nothing(project, dead_url):
     before = snapshot(project.prompts([*questions(5), {"other": 1}]).folder)
-    headline, columns, skipped, sample = project.run("--dry-run", "--limit", 3, "--base-url", dead_url).out.splitlines()
+    headline, columns, skipped, *_, sample = project.run(
+        "--dry-run", "--limit", 3, "--base-url", dead_url
+    ).out.splitlines()
     assert headline == "d: 5 prompts from 6 rows (0 duplicates dropped, 1 skipped). 3 to generate."
     assert columns == "  columns read: prompt; ignored: none"
     assert "(line 6)" in skipped

@@ -187,7 +187,9 @@ def test_a_conversation_stays_on_its_server_while_there_is_other_work_for_the_re
     last_start = max(row["created_ms"] for row in project.rows() if row["turn"] == 0)
     with_other_work = [row for row in project.rows() if row["created_ms"] < last_start]
     assert len(with_other_work) > 300
-    assert len({(row["prompt_id"], row["server"]) for row in with_other_work}) == len({row["prompt_id"] for row in with_other_work})
+    assert len({(row["prompt_id"], row["server"]) for row in with_other_work}) == len(
+        {row["prompt_id"] for row in with_other_work}
+    )
     assert set(Counter(row["server"] for row in project.rows())) == {one.url, two.url}
 
 

@@ -1,40 +1,13 @@
 """A crash at each write, rename and delete of the store in turn."""
 
-import itertools
-import json
-import shutil
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
 
-from support import ROOT, asked, dialogues, flip
+from support import asked, dialogues, flip
 
 CRASHED = 99
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def crash_points(project, server):
-    """Yields after each crash of a command, with OUT put back as it was before the next."""
-    script = ROOT / "tests/crashing.py"
-    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-
-    def points(*arguments):
-        saved = shutil.copytree(project.out, project.folder / "saved")
-        for number in itertools.count():
-            server.bodies.clear()
-            print(json.dumps([number, list(map(str, arguments))]), file=forker.stdin, flush=True)
-            if int(forker.stdout.readline()) != CRASHED:
-                assert number > 10
-                return
-            yield number
-            shutil.rmtree(project.out)
-            shutil.copytree(saved, project.out)
-
-    with subprocess.Popen([sys.executable, script], **options) as forker:
-        yield points
 
 
 def test_a_run_that_crashes_anywhere_pays_again_only_for_the_request_in_flight(project, server, crash_points):

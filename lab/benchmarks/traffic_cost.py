@@ -3,6 +3,7 @@
 import shutil
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from random import Random
 
@@ -32,7 +33,8 @@ def _write_log(path: Path, sessions: int) -> int:
 def traffic(scratch: Path) -> Iterator[str]:
     path, out, to = scratch / "requests.log", scratch / "out", scratch / "export"
     for sessions in (6, 40, 56):
-        own_length = _write_log(path, sessions)
+        with ProcessPoolExecutor(1) as child:  # a command's peak memory would otherwise include this process's
+            own_length = child.submit(_write_log, path, sessions).result()
         parsing = measure(sys.executable, "-c", PARSE, path)
         command = (sys.executable, "-m", "pipeline.ingest", path, "--model", "m", "--out", out)
         ingest, again = measure(*command), measure(*command)

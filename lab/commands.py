@@ -11,6 +11,12 @@ from typing import Any
 
 from lab import environments
 from lab.environments import ROOT
+from lab.processes import executable
+
+TRAINERS_ENVIRONMENT = {
+    **{"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": "", "HF_HUB_OFFLINE": "1"},
+    **{"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"},
+}
 
 
 def finished(*command: object, **env: str) -> str:
@@ -30,8 +36,14 @@ def pipeline(name: str, *arguments: object) -> str:
 
 def in_trainers(*arguments: object) -> str:
     """Run Python in the trainers' environment, with one thread and no torch.compile, and return its stdout."""
-    env = {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
-    return finished(environments.trainers(), *arguments, PYTHONDONTWRITEBYTECODE="", **env)
+    return finished(environments.trainers(), *arguments, **TRAINERS_ENVIRONMENT)
+
+
+def trainer_python(folder: Path) -> Path:
+    """Write into `folder` a Python for `finetune --trainer-python`, with which speculators trains on the CPU."""
+    exports = " ".join(f'{name}="{value}"' for name, value in TRAINERS_ENVIRONMENT.items())
+    on_a_cpu = 'if [ "$2" = speculators.train ]; then shift 2; set -- -m lab.proof.training "$@"; fi'
+    return executable(folder / "trainer-python", f'export {exports}\n{on_a_cpu}\nexec "{environments.trainers()}" "$@"')
 
 
 def with_trainers(*arguments: object) -> Any:

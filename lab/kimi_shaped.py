@@ -2,8 +2,8 @@
 
 usage: python -m lab.kimi_shaped TOY FOLDER (in SGLang's environment)
 
-The model has the toy model's tokenizer and template. Its layers add nothing, and its head maps each token of REPLY to
-the next token. SGLang's own forward pass therefore gives that reply to every prompt.
+The model has the toy model's tokenizer and template. Its attention adds nothing, its MLPs add little, and its head
+maps each token of REPLY to the next token. SGLang's own forward pass therefore gives that reply to every prompt.
 """
 
 import json
@@ -99,6 +99,11 @@ def weights(vocab_size: int, reply: list[int]) -> dict[str, object]:
         "self_attn.o_proj": (HIDDEN, HEADS * 16),
     }
     tensors = {f"model.layers.{n}.{name}": torch.zeros(shape) for n in range(LAYERS) for name, shape in layer.items()}
+    for name, tensor in tensors.items():  # so that no two layers have the same hidden states
+        if ".mlp." in name:
+            tensor.normal_(std=0.06)
+        elif "post_attention_layernorm" in name:
+            tensor.fill_(1)
     tensors |= {"model.embed_tokens": embedding, "lm_head": head, "model.norm": torch.ones(HIDDEN)}
     return {f"language_model.{name}.weight": tensor.bfloat16() for name, tensor in tensors.items()}
 

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from lab import environments
 from lab.environments import ROOT
-from lab.processes import free_port, running
+from lab.processes import executable, free_port, running
 
 HERE = Path(__file__).parent
 NAME = "toy-think"
 REASONING_PARSER = ("--reasoning-parser", "kimi_k2")
 PARSERS = (*REASONING_PARSER, "--tool-call-parser", "kimi_k2")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ON_A_CPU = ("--device", "cpu", "--attention-backend", "torch_native", "--max-total-tokens", "65536", "--sleep-on-idle")
 ROUTERS = {"sglang-router": ("0.3.2", "sglang_router"), "smg": ("1.13.0", "smg")}
 
 
@@ -78,6 +79,18 @@ def cpu_environment(scratch: str, fast: bool) -> dict[str, str]:
     }
 
 
+def flags_of_serve(folder: Path, version: str = "0.5.23", dtype: str = "float32") -> list[str]:
+    """Return the flags with which `serve` and `finetune` start SGLang on the CPU. They name a script in `folder`."""
+    variables = cpu_environment("$scratch", fast=True)
+    variables["PYTHONPATH"] += "${PYTHONPATH:+:$PYTHONPATH}"
+    exports = " ".join(f'{name}="{value}"' for name, value in variables.items())
+    script = f'scratch=$(mktemp -d -p "{folder}")\nexport {exports}\nexec "{environments.sglang(version)}" "$@"'
+    python = executable(folder / f"sglang-{version}-python", script)
+    drafting = ("--speculative-draft-attention-backend", "torch_native")
+    where = ("--sglang-python", str(python), "--port", str(free_port()), "--tp-size", "1")
+    return [*where, *ON_A_CPU, "--dtype", dtype, *drafting, "--skip-server-warmup"]
+
+
 @contextmanager
 def sglang(
     *flags: str,
@@ -97,10 +110,8 @@ def sglang(
     url = f"http://127.0.0.1:{port}"
     command = [
         *(environments.sglang(version), "-m", "sglang.launch_server", "--model-path", model),
-        *("--served-model-name", model.name, "--host", "127.0.0.1", "--port", port),
-        *("--device", "cpu", *(("--dtype", dtype) if dtype else ())),
-        *("--attention-backend", "torch_native", "--context-length", 4096, "--max-total-tokens", 65536),
-        *("--sleep-on-idle", *flags),
+        *("--served-model-name", model.name, "--host", "127.0.0.1", "--port", port, "--context-length", 4096),
+        *(*ON_A_CPU, *(("--dtype", dtype) if dtype else ()), *flags),
     ]
     with tempfile.TemporaryDirectory() as scratch:
         env = cpu_environment(scratch, fast or "--speculative-algorithm" in flags)

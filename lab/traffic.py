@@ -79,24 +79,29 @@ class Exchanged:
 class Log:
     """Makes requests, and turns them into the lines of a log whose clock goes on by a second for each line."""
 
+    vocabulary: int | None = None  # If this is given, the token ids are wrapped around to stay below it.
     numbers: Iterator[int] = field(default_factory=count)
 
     def exchange(self, messages: Sequence[Message], reply: Message, tools: Sequence[Any] = ()) -> Exchanged:
         thinking = "reasoning_content" in reply
         pieces, text = render(messages, tools, thinking), raw_text(reply).removeprefix("" if thinking else "</think>")
         prompt_ids, output_ids = [token for piece in pieces for token in encode(piece)], list(encode(text + END))
+        reasoning_tokens = output_ids.index(encode("</think>")[0]) + 1 if thinking else 0
+        if size := self.vocabulary:
+            for ids in (prompt_ids, output_ids):
+                ids[:] = (size - 1 if token == STOP_TOKEN else token % (size - 1) for token in ids)
         rid = f"{next(self.numbers):032x}"
         sampling = {"temperature": 0.6, "top_p": 0.9, "top_k": -1, "max_new_tokens": None}
         asked = {"rid": rid, "text": "".join(pieces), "input_ids": prompt_ids, **_OTHER_FIELDS}
         counts = {"prompt_tokens": len(prompt_ids), "completion_tokens": len(output_ids), "weight_version": "default"}
-        counts["reasoning_tokens"] = output_ids.index(encode("</think>")[0]) + 1 if thinking else 0
+        counts["reasoning_tokens"] = reasoning_tokens
         return Exchanged(
             {"messages": list(messages), "model": "m", **({"tools": list(tools)} if tools else {})},
             {**asked, "sampling_params": sampling, "require_reasoning": thinking},
             {
                 "text": text,
                 "output_ids": output_ids,
-                "meta_info": {"finish_reason": {"type": "stop", "matched": STOP_TOKEN}, **counts},
+                "meta_info": {"finish_reason": {"type": "stop", "matched": output_ids[-1]}, **counts},
             },
         )
 

@@ -20,6 +20,8 @@ COMMANDS = (
     "measure",
     "ingest",
     "serve",
+    "capture",
+    "finetune",
     "tune",
     "alerts",
 )

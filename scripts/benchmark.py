@@ -19,6 +19,7 @@ def main() -> None:
     from lab.benchmarks import (
         bad_week,
         budget,
+        capture_speed,
         convert_memory,
         gate_cost,
         quarantine_memory,
@@ -37,6 +38,7 @@ def main() -> None:
         *gate_cost.PARTS,
         *convert_memory.PARTS,
         *traffic_cost.PARTS,
+        *capture_speed.PARTS,
         *streams.PARTS,
         *budget.PARTS,
         *tuning.PARTS,

@@ -1,15 +1,13 @@
-"""Train a general drafter on a CPU, fine-tune it on other traffic, and compare the two drafters on real SGLang.
+"""Train a general drafter on a CPU, log the traffic that real SGLang serves with it, and fine-tune it on that log.
 
 With no flags it uses the toy model, and takes minutes. It then also trains and serves a drafter of each other kind, and
-exits 1 if a check of any served drafter fails. With --conversations it uses a small real model, takes hours, and gives
-the learning curve.
+exits 1 if a check of any served drafter fails. With --conversations it uses a small real model, and takes over an hour.
 """
 
 import argparse
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,31 +22,26 @@ def _parser() -> argparse.ArgumentParser:
     add("--conversations", type=Path, nargs="+", metavar="FILE", help="general prompts, in OpenAI or ShareGPT JSONL")
     add("--model", metavar="NAME", help=f"with --conversations: a Hub id or a folder (default: {real.SMOLLM2})")
     add("--work", type=Path, metavar="DIR", help="keep every stage and the report here; the same command resumes")
-    add("--draft-vocab-size", type=int, metavar="N", help="default: 256 for the toy model, and 8192 for a real model")
     add("--base-url", metavar="URL", help="generate on this server, which has the model and no drafter")
     return parser
 
 
 def _report(result: dict[str, Any]) -> Iterator[str]:
-    """Yield the lines of the table of acceptance lengths, and then the learning curve."""
+    """Yield the report of the fine-tuning, and what it has cost on general prompts."""
     from pipeline.measure.results import Results
 
-    for prompts in ("traffic", "general"):
-        drafters = {name: Results(**found[prompts]) for name, found in result["drafters"].items() if prompts in found}
-        if drafters:
-            yield f"Acceptance length on held-out {prompts} prompts, and the difference from `general`:"
-        for name, found in drafters.items():
-            export = found.drafter.training.export
-            assert export and found.interval
-            figure = "{:.3f} ({:.3f} to {:.3f})".format(found.accept_length, *found.interval)
-            yield f"  {name:11}{export.loss_tokens:8,} loss tokens  {figure}  {found.against or ''}"
-    yield from result["curve"].splitlines()[1:]
+    yield result["tuned"]["report"]
+    if "cost" in result:
+        found = Results(**result["cost"])
+        yield f"On held-out general prompts, the acceptance length is now {found.accept_length:.3f}: {found.against}."
 
 
 def _checks(result: dict[str, Any]) -> Iterator[tuple[bool, str]]:
     """Yield, for each check of the toy experiment, whether it passed and a sentence that describes it."""
-    gain = result["drafters"]["tuned-100"]["traffic"]["against"]
-    yield gain["interval"][0] > 0, "the fine-tuned drafter is accepted more than the general one"
+    yield (
+        result["tuned"]["measured"]["against"]["verdict"] == "better",
+        "the fine-tuned drafter is accepted more than the general one",
+    )
     for kind, found in result["kinds"].items():
         yield from ((holds, f"{kind}: {what}") for holds, what in _checks_of_a_kind(found))
 
@@ -57,7 +50,7 @@ def _checks_of_a_kind(found: dict[str, Any]) -> Iterator[tuple[bool, str]]:
     drafts, round_trip = found["drafts"], found["round_trip"]
     same, asked = drafts["same_as_without_drafter"], drafts["replies"]
     yield same == asked, f"{same} of {asked} greedy replies equal those with no drafter"
-    measured, counted = found["traffic"]["accept_length"], found["server_accept_length"]
+    measured, counted = round_trip["measured"]["accept_length"], round_trip["server_accept_length"]
     yield abs(measured / counted - 1) <= 0.01, f"`measure` says {measured:.3f}, and the server's total {counted:.3f}"
     for fault, matches in drafts["matches"].items():
         said = f"{matches} of {asked} replies accept the drafts that speculators' model predicts"
@@ -78,7 +71,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if why := environments.unsupported():
         raise SystemExit(why)
     experiment = real_model(flags.model or real.SMOLLM2, flags.conversations) if flags.conversations else toy()
-    experiment = replace(experiment, draft_vocab_size=flags.draft_vocab_size or experiment.draft_vocab_size)
     with tempfile.TemporaryDirectory() as temporary:
         result = Proof(experiment, flags.work or Path(temporary), flags.base_url).run()
     checks = list(_checks(result)) if experiment.is_toy else []

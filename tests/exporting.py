@@ -15,8 +15,10 @@ import pyarrow as pa
 import pytest
 import storing
 import yaml
+from checkpoints import VOCABULARY, write_target
 
 from lab.standin.server import StandIn
+from lab.traffic import Log
 from pipeline.core.records import Share
 from pipeline.store.layout import Folder
 from pipeline.store.schema import to_row
@@ -124,3 +126,13 @@ def jsonl_rows(folder, name="train.jsonl"):
 def in_context(rows):
     """Count each loss token together with all the tokens before it. `rows` has the ids and the mask of each row."""
     return Counter(tuple(ids[: at + 1]) for ids, mask in rows for at, in_loss in enumerate(mask) if in_loss)
+
+
+def logged_sessions(folder, steps):
+    """Return a project with logged tool loops of these numbers of steps, from the model in its folder `target`."""
+    project, log, choices = Project(folder), Log(vocabulary=VOCABULARY), random.Random(0)
+    write_target(folder / "target", num_attention_heads=2, max_position_embeddings=262144, dtype="bfloat16")
+    requests = [request for count in steps for request in log.tool_loop(choices, count, "You help.", words=12)]
+    (folder / "requests.log").write_text("".join(log.lines(*requests)))
+    assert project("ingest", folder / "requests.log", "--model", folder / "target").code == 0
+    return project

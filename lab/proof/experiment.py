@@ -9,14 +9,7 @@ from typing import Any
 from lab import real
 from lab.proof import inputs
 
-
-@dataclass(frozen=True)
-class ProofJob:
-    """The prompts and the flags of one `run` command."""
-
-    prompts: dict[str, list[inputs.Row]]  # by dataset
-    holdout: int  # how many prompts of each dataset are held out
-    flags: tuple[object, ...] = ()
+GENERAL_PROMPTS = 225  # from each file
 
 
 @dataclass(frozen=True)
@@ -24,9 +17,14 @@ class Experiment:
     model: Path
     server_flags: tuple[str, ...]
     generation: dict[str, Any]
-    jobs: dict[str, ProofJob]  # `general` makes the drafter that the user has, and `traffic` is the user's own
-    draft_vocab_size: int
-    shares: tuple[float, ...]  # one drafter is fine-tuned on each of these shares of the traffic
+    general: dict[str, list[inputs.Row]]  # by dataset, the prompts for the drafter that the user has
+    traffic: list[inputs.Row]  # the requests of the user's own clients
+    kind: str  # of the general drafter
+    layers: dict[str, Any]  # what that drafter's layers have beyond the config that `export` writes
+    general_flags: tuple[object, ...]  # of the `finetune` that trains the general drafter
+    general_training: tuple[str, ...]  # its --train-flags
+    traffic_flags: tuple[object, ...]  # of the `finetune` that follows
+    traffic_training: tuple[str, ...]
     is_toy: bool  # the toy model generates greedily, so its drafts can be checked exactly
 
 
@@ -37,37 +35,56 @@ def toy() -> Experiment:
     helps.
     """
     exact, vague = inputs.toy_prompts(400)
-    jobs = {"general": ProofJob({"exact": exact + vague[:6]}, 0), "traffic": ProofJob({"vague": vague[6:]}, 50)}
-    generation = {"temperature": 0, "attempts": 1, "reasoning": "required", "max_tokens": 64}
-    return Experiment(real.toy_model(), real.PARSERS, generation, jobs, 256, (1,), is_toy=True)
+    return Experiment(
+        model=real.toy_model(),
+        server_flags=real.PARSERS,
+        generation={"temperature": 0, "attempts": 1, "reasoning": "required", "max_tokens": 64},
+        general={"exact": exact + vague[:6]},
+        traffic=vague[6:],
+        kind="eagle3",
+        layers={},
+        general_flags=("--holdout", 3, "--draft-vocab-size", 256, "--epochs", 2),
+        general_training=("--lr", "3e-3"),
+        traffic_flags=("--holdout", 50, "--epochs", 2),
+        traffic_training=("--lr", "3e-3"),
+        is_toy=True,
+    )
 
 
 def real_model(model: str, conversations: Sequence[Path]) -> Experiment:
-    """Return the experiment on a small real model that does not reason.
+    """Return the experiment on a small real model that does not reason. The traffic consists of coding tasks.
 
-    Each file of `conversations` is a dataset of the general job, and the traffic consists of coding tasks.
+    Each file of `conversations` is a dataset of general prompts. The DFlash drafter is as small as a CPU needs it to
+    be: it has two layers and blocks of four tokens, and an epoch predicts each loss token about once.
     """
-    questions = {path.stem: inputs.questions_of(path) for path in conversations}
+    questions = {path.stem: inputs.questions_of(path)[:GENERAL_PROMPTS] for path in conversations}
     if len(questions) < len(conversations):
         raise SystemExit("Two of the files have the same name, which names their dataset. Rename one.")
-    folder = Path(model).absolute() if Path(model).is_dir() else real.hub_model(model)
-    jobs = {
-        "general": ProofJob(questions, 25, ("--samples", 2, "--limit", 225)),
-        "traffic": ProofJob({"code": inputs.coding_tasks(320)}, 100, ("--max-tokens", 160)),
-    }
-    generation = {"temperature": 0.7, "top_p": 1.0, "attempts": 1, "reasoning": "none", "max_tokens": 256}
-    return Experiment(folder, (), generation, jobs, 8192, (0.25, 0.5, 1), is_toy=False)
+    return Experiment(
+        model=Path(model).absolute() if Path(model).is_dir() else real.hub_model(model),
+        server_flags=(),
+        generation={"temperature": 0.7, "top_p": 1.0, "attempts": 1, "reasoning": "none", "max_tokens": 160},
+        general=questions,
+        traffic=inputs.coding_tasks(200),
+        kind="dflash",
+        layers={"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2},
+        general_flags=("--holdout", 20, "--epochs", 2, "--max-length", 384),
+        general_training=("--block-size", "4", "--max-anchors", "64"),
+        traffic_flags=("--holdout", 50, "--max-length", 384),
+        traffic_training=("--max-anchors", "64"),
+        is_toy=False,
+    )
 
 
-def write_config(experiment: Experiment, job: ProofJob, folder: Path) -> Path:
-    """Write the job's prompts and its config into `folder`, and return the config's path."""
+def write_config(experiment: Experiment, folder: Path) -> Path:
+    """Write the general prompts and their config into `folder`, and return the config's path."""
     folder.mkdir(exist_ok=True)
-    for name, rows in job.prompts.items():
+    for name, rows in experiment.general.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config = {
         "server": {"timeout": 7200, "silence": 7200},  # a CPU takes minutes to read a full batch of prompts
         "generation": experiment.generation,
-        "datasets": {name: {"source": f"{name}.jsonl"} for name in job.prompts},
+        "datasets": {name: {"source": f"{name}.jsonl"} for name in experiment.general},
     }
     (folder / "datasets.yaml").write_text(json.dumps(config, indent=2))
     return folder / "datasets.yaml"

@@ -1,4 +1,4 @@
-"""The proof's prompts, as rows for `run`: general prompts from the user's files, and coding tasks as traffic."""
+"""The proof's prompts, as chat requests or rows for `run`: general prompts from files, and coding tasks as traffic."""
 
 import ast
 import json
@@ -43,7 +43,7 @@ def coding_tasks(count: int) -> list[Row]:
                 summary = " ".join((ast.get_docstring(node) or "").partition("\n\n")[0].split())
                 if 30 <= len(summary) <= 200:
                     tasks[summary] = f"Write the Python function `{node.name}({ast.unparse(node.args)})`. {summary}"
-    return [{"prompt": task} for task in Random(0).sample(list(tasks.values()), count)]
+    return [{"messages": [{"role": "user", "content": task}]} for task in Random(0).sample(list(tasks.values()), count)]
 
 
 def toy_prompts(count: int) -> tuple[list[Row], list[Row]]:

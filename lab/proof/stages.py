@@ -1,36 +1,33 @@
 """The proof, one stage after another. A finished stage leaves its result in the work folder, and is not run again.
 
-`general` is trained from scratch on general prompts. Each `tuned-N` is `general`, fine-tuned on N% of the traffic, and
-`scratch` is trained on all of the traffic alone. `round-trip` is `general` after a fine-tuning of no steps.
+`finetune` trains a `general` drafter on general prompts. SGLang then serves that drafter and logs some traffic. After
+`ingest`, a second `finetune` makes `tuned` from that traffic.
 
-With the toy model, a drafter of each block kind is also trained on the traffic, and has a round trip of its own.
+With the toy model, `finetune` also trains a drafter of each block kind on the traffic, and every drafter is checked.
 """
 
 import json
+import shlex
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import openai
 import orjson
 
 from lab import real
-from lab.commands import convert, export, pipeline, stored_rows, train, with_trainers
+from lab.commands import convert, export, pipeline, train, trainer_python, with_trainers
 from lab.processes import get_json
 from lab.proof.experiment import Experiment, write_config
 from pipeline.core import files
-from pipeline.drafters.checkpoint import open_checkpoint
+from pipeline.drafters.checkpoint import kind_named, open_checkpoint
+from pipeline.drafters.target import read_target_model
+from pipeline.sources import request_log
 
-# Added to the command that `export` prints: no vLLM and no GPU kernels, and an optimizer that is cheap on a CPU.
-ON_A_CPU = (
-    *("--on-missing", "raise", "--draft-attn-impl", "sdpa", "--loss-implementation", "eager"),
-    *("--num-workers", "0", "--optimizer", "adamw"),
-    *("--hidden-states-dtype", "float32"),  # bfloat16 is five times as slow on a CPU that lacks instructions for it
-)
-# SGLang updates its own average acceptance only when it writes a log line, so it is told to log every pass.
-MEASURED_SERVER = ("--skip-server-warmup", "--decode-log-interval", "1")
 # What each block drafter's layers have beyond the config that `export` writes. Together they use every setting that a
 # conversion could get wrong. DFlash2's sliding layer sees its whole block, and DSpark's is causal.
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 16}
@@ -42,8 +39,9 @@ BLOCK_LAYERS: dict[str, dict[str, Any]] = {
     "dflash2": _SLIDING,
     "dspark": _SLIDING,
 }
-SMALL_BLOCKS = ("--max-anchors", "64", "--markov-rank", "16", "--selector-rank", "16", "--epochs", "4")
-IN_FLIGHT = 128
+SMALL_BLOCKS = ("--max-anchors", "64", "--markov-rank", "16", "--selector-rank", "16", "--lr", "3e-3")
+IN_FLIGHT = 48  # the most that SGLang runs at once with a drafter
+MEASURING = ("--temperature", 0, "--concurrency", IN_FLIGHT)  # SGLang verifies greedily on a CPU
 
 
 class Proof:
@@ -53,30 +51,27 @@ class Proof:
         self.base_url = base_url
 
     def run(self) -> dict[str, Any]:
-        settings = orjson.loads(orjson.dumps(asdict(self.experiment), default=str))
+        experiment, work = self.experiment, self.work
+        settings = orjson.loads(orjson.dumps(asdict(experiment), default=str))
         if self._once("settings", lambda: settings) != settings:
-            raise SystemExit(f"{self.work} holds a run with other settings. Name another --work.")
+            raise SystemExit(f"{work} holds a run with other settings. Name another --work.")
         self._once("generate", self._generate)
-        holdouts = {job: self._holdout(job) for job in self.experiment.jobs}
-        tokens = files.read_json(self.work / "traffic/all/export.json")["loss_tokens"]
-        new = ("--draft-vocab-size", self.experiment.draft_vocab_size)
-        warm = ("--from-drafter", self.work / "drafters/general/drafter")
-        exports: dict[str, tuple[object, ...]] = {"general": (*holdouts["general"], *new)}
-        for share in self.experiment.shares:
-            exports[f"tuned-{share * 100:.0f}"] = (*holdouts["traffic"], *warm, "--loss-tokens", round(share * tokens))
-        if self.experiment.is_toy:
-            exports["round-trip"] = (*holdouts["traffic"], *warm)
+        new = ("--out", work / "prompts/out", "--drafter-kind", experiment.kind, *experiment.general_flags)
+        training = (*experiment.general_training, *self._with_layers(experiment.kind, experiment.layers))
+        result: dict[str, Any] = {"general": self._finetune("general", new, training)}
+        self._once("serve traffic", self._serve_traffic)
+        pipeline("ingest", work / "log", "--model", experiment.model, "--out", work / "traffic")
+        warm = ("--out", work / "traffic", "--from-drafter", work / "general/drafter", *experiment.traffic_flags)
+        result["tuned"] = self._finetune("tuned", warm, experiment.traffic_training)
+        if experiment.is_toy:
+            for kind, layers in BLOCK_LAYERS.items():
+                new = ("--out", work / "traffic", "--drafter-kind", kind, "--epochs", 4)
+                result[kind] = self._finetune(kind, new, (*SMALL_BLOCKS, *self._with_layers(kind, layers)))
+            names = {"eagle3": "tuned", **{kind: kind for kind in BLOCK_LAYERS}}
+            result["kinds"] = {kind: self._checks(name, result[name]) for kind, name in names.items()}
         else:
-            exports["scratch"] = (*holdouts["traffic"], *new, "--loss-tokens", tokens)
-        drafters = {name: self._drafter(name, flags) for name, flags in exports.items()}
-        result: dict[str, Any] = {
-            "drafters": drafters,
-            "curve": self._report([name for name in drafters if name != "round-trip"]),
-        }
-        if self.experiment.is_toy:
-            result["kinds"] = {"eagle3": self._checks("tuned-100", drafters["tuned-100"], "general", "round-trip")}
-            result["kinds"].update({kind: self._block_drafter(kind, holdouts["traffic"]) for kind in BLOCK_LAYERS})
-        files.write_json(self.work / "result.json", result)
+            result["cost"] = self._once("measure on general prompts", self._cost_on_general_prompts)
+        files.write_json(work / "result.json", result)
         return result
 
     def _once(self, name: str, stage: Callable[[], Any]) -> Any:
@@ -88,102 +83,90 @@ class Proof:
         return files.read_json(path)
 
     def _generate(self) -> None:
-        experiment = self.experiment
+        experiment, folder = self.experiment, self.work / "prompts"
         server = real.sglang(*experiment.server_flags, model=experiment.model, fast=not experiment.is_toy)
         with nullcontext(self.base_url) if self.base_url else server as url:
-            for name, job in experiment.jobs.items():
-                flags = ["--config", write_config(experiment, job, self.work / name), "--out", self.work / name / "out"]
-                pipeline("run", *flags, *job.flags, "--base-url", url, "--concurrency", IN_FLIGHT)
+            flags = ["--config", write_config(experiment, folder), "--out", folder / "out"]
+            pipeline("run", *flags, "--base-url", url, "--concurrency", 128)
 
-    def _holdout(self, job: str) -> tuple[object, ...]:
-        """Choose the job's holdout, and return the flags with which an export of the job keeps it."""
-        out, first, count = self.work / job / "out", self.work / job / "all", self.experiment.jobs[job].holdout
-        if count:
-            self._once(f"holdout {job}", lambda: export(first, "--out", out, "--holdout", count))
-        return ("--out", out, *(("--holdout-from", first) if count else ()))
+    def _with_layers(self, kind: str, layers: dict[str, Any]) -> tuple[str, ...]:
+        """Return the trainer's flags that give a new drafter these settings for its layers."""
+        if not layers:
+            return ()
+        usual = kind_named(kind).recipe_for_new(read_target_model(str(self.experiment.model)), None).draft_config
+        files.write_json(path := self.work / f"{kind}-layers.json", {**(usual or {}), **layers})
+        return ("--draft-config", str(path))
 
-    def _drafter(self, name: str, export_flags: tuple[object, ...]) -> dict[str, Any]:
-        """Export, train, convert and measure one drafter, and return the results."""
-        folder = self.work / "drafters" / name
-        printed = self._once(f"export {name}", lambda: export(folder / "export", *export_flags))
-        self._once(f"train {name}", lambda: self._train(folder, printed))
-        launch = self._once(f"convert {name}", lambda: convert(folder / "checkpoints", folder / "drafter"))
-        return {"printed": printed, **self._once(f"measure {name}", lambda: self._measure(name, launch))}
+    def _finetune(self, name: str, flags: tuple[object, ...], training: tuple[str, ...]) -> dict[str, Any]:
+        """Make one drafter, and return its report and its measurement."""
+        folder, scripts = self.work / name, self.work / "scripts"
+        on_a_cpu = ("--trainer-python", trainer_python(scripts), *real.flags_of_serve(scripts))
+        flags = (*flags, f"--train-flags={shlex.join(training)}", *MEASURING, *on_a_cpu, *self.experiment.server_flags)
+        self._once(f"finetune {name}", lambda: pipeline("finetune", "--to", folder, *flags))
+        return {"report": (folder / "report.txt").read_text(), "measured": files.read_json(folder / "after.json")}
 
-    def _block_drafter(self, kind: str, holdout: tuple[object, ...]) -> dict[str, Any]:
-        """Make a new drafter of this kind and its round trip, and return the results of their checks."""
-        made = self._drafter(kind, (*holdout, "--drafter-kind", kind))
-        self._drafter(f"{kind}-round-trip", (*holdout, "--from-drafter", self.work / "drafters" / kind / "drafter"))
-        return self._checks(kind, made, kind, f"{kind}-round-trip")
+    @contextmanager
+    def _serving(self, drafter: Path, *flags: str) -> Iterator[str]:
+        drafting = open_checkpoint(drafter).speculative_flags()
+        flags = (*self.experiment.server_flags, *drafting, "--skip-server-warmup", *flags)
+        with real.sglang(*flags, model=self.experiment.model) as url:
+            yield url
 
-    def _checks(self, name: str, made: dict[str, Any], original: str, round_trip: str) -> dict[str, Any]:
-        drafts = self._once(f"predict {name}", lambda: self._predict(name))
-        return {**made, "drafts": drafts, "round_trip": self._round_trip(original, round_trip)}
+    def _serve_traffic(self) -> None:
+        """Be the user's clients, while the server has the general drafter and logs its requests."""
+        logging = [str(self.work / "log") if word == "FOLDER" else word for word in request_log.FLAGS.split()]
+        settings = {"model": "any", "temperature": 0, "max_tokens": self.experiment.generation["max_tokens"]}
+        with self._serving(self.work / "general/drafter", *logging) as url, ThreadPoolExecutor(IN_FLIGHT) as clients:
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", timeout=7200)
+            list(clients.map(lambda row: client.chat.completions.create(**row, **settings), self.experiment.traffic))
 
-    def _train(self, folder: Path, printed: list[str]) -> None:
-        """Train one drafter. speculators resumes by itself. The traffic's exports share their hidden states."""
-        states = self.work / ("general" if folder.name == "general" else "traffic") / "hidden_states"
-        flags = [*ON_A_CPU, "--hidden-states-path", str(states)]
-        if self.experiment.is_toy:
-            flags += ["--lr", "3e-3", "--epochs", "2"]
-        elif "--from-pretrained" not in printed:
-            flags += ["--epochs", "2"]
-        if changes := BLOCK_LAYERS.get(folder.name):
-            config = folder / "draft_config.json"
-            files.write_json(config, {**files.read_json(folder / "export" / config.name), **changes})
-            flags += [*SMALL_BLOCKS, "--draft-config", str(config), "--hidden-states-path", f"{states}-of-blocks"]
-        log = train(printed, folder / "checkpoints", *(["--dry-run"] if folder.name.endswith("round-trip") else flags))
-        (folder / "training.log").write_text(log)
+    def _cost_on_general_prompts(self) -> dict[str, Any]:
+        general = self.work / "general"
+        with self._serving(self.work / "tuned/drafter") as url:
+            return self._measure(url, general, "--no-split", "--against", general / "after.json")
 
-    def _measure(self, name: str, launch: list[str]) -> dict[str, Any]:
-        """Measure a drafter on the traffic. `general` and `tuned-100` are also measured on general prompts."""
-        experiment, replies = self.experiment, self.work / "drafters" / name / "replies.jsonl"
-        replies.unlink(missing_ok=True)
-        with real.sglang(*experiment.server_flags, *launch, *MEASURED_SERVER, model=experiment.model) as url:
-            found = {"traffic": self._measure_on("traffic", name, url, "--no-split", "--write-replies", replies)}
+    def _measure(self, url: str, round_folder: Path, *flags: object) -> dict[str, Any]:
+        where = ("--base-url", url, "--prompts", round_folder / "export")
+        return json.loads(pipeline("measure", *where, *MEASURING, "--json", *flags))
+
+    def _checks(self, name: str, made: dict[str, Any]) -> dict[str, Any]:
+        drafts = self._once(f"predict {name}", lambda: self._predict(self.work / name))
+        return {**made, "drafts": drafts, "round_trip": self._once(f"copy {name}", lambda: self._round_trip(name))}
+
+    def _predict(self, folder: Path) -> dict[str, Any]:
+        """Compare a drafter's replies with speculators' prediction, and with those of a server that had no drafter."""
+        last_epoch = max(folder.glob("checkpoints/[0-9]*"), key=lambda path: int(path.name))
+        replies = folder / "after.replies.jsonl"
+        predicted = with_trainers("-m", "lab.proof.prediction", self.experiment.model, last_epoch, replies)
+        plain = {reply["id"]: reply["output_ids"] for reply in _lines(self.work / "dflash/before.replies.jsonl")}
+        same = sum(reply["output_ids"] == plain[reply["id"]] for reply in _lines(replies))
+        return {**predicted, "same_as_without_drafter": same}
+
+    def _round_trip(self, name: str) -> dict[str, Any]:
+        """Compare a drafter with its copy that went through --from-drafter and `convert` untrained.
+
+        The copy's server also gives its own average acceptance. It updates that figure only when it writes a log line.
+        """
+        original, copy = self.work / name, self.work / f"{name}-copy"
+        printed = export(copy / "export", "--out", self.work / "traffic", "--from-drafter", original / "drafter")
+        train(printed, copy / "checkpoint", "--dry-run")
+        convert(copy / "checkpoint", copy / "drafter")
+        (replies := copy / "replies.jsonl").unlink(missing_ok=True)
+        with self._serving(copy / "drafter", "--decode-log-interval", "1") as url:
+            against = ("--against", self.work / "tuned/after.json")
+            measured = self._measure(url, original, "--no-split", "--write-replies", replies, *against)
             (state,) = get_json(f"{url}/get_server_info")["internal_states"]
-            if experiment.is_toy and not name.endswith(
-                "round-trip"
-            ):  # this comes last, because its second round changes the server's average
-                found["parts"] = self._measure_on("traffic", name, url)["parts"]
-            elif not experiment.is_toy and name in ("general", "tuned-100"):
-                found["general"] = self._measure_on("general", name, url)
-        return {**found, "server_accept_length": state["avg_spec_accept_length"]}
-
-    def _measure_on(self, job: str, name: str, url: str, *flags: object) -> dict[str, Any]:
-        """Measure at temperature 0, since SGLang verifies greedily on a CPU, and keep the result as JOB/NAME.json."""
-        folder = self.work / job
-        against = () if name == "general" else ("--against", folder / "general.json")
-        where = ("--base-url", url, "--prompts", folder / "all", "--config", folder / "datasets.yaml")
-        said = pipeline("measure", *where, "--temperature", 0, "--concurrency", IN_FLIGHT, "--json", *against, *flags)
-        (folder / f"{name}.json").write_text(said)
-        return json.loads(said)
-
-    def _report(self, names: list[str]) -> str:
-        folder = self.work / "traffic"
-        measured = (folder / f"{name}.json" for name in names)
-        return pipeline("report", "--out", folder / "out", "--to", self.work / "report.html", "--measured", *measured)
-
-    def _predict(self, name: str) -> dict[str, Any]:
-        """Compare a drafter's replies with speculators' prediction, and with the replies in OUT."""
-        folder = self.work / "drafters" / name
-        paths = (self.experiment.model, folder / "checkpoints/checkpoint_best", folder / "replies.jsonl")
-        # OUT holds the greedy reply that the server gave to each held-out prompt with no drafter.
-        stored = {
-            row["prompt_id"]: row["input_ids"].tolist() for row in stored_rows(self.work / "traffic/out").values()
-        }
-        same = sum(reply["prompt_ids"] + reply["output_ids"] == stored[reply["id"]] for reply in self._replies(folder))
-        return {**with_trainers("-m", "lab.proof.prediction", *paths), "same_as_without_drafter": same}
-
-    def _round_trip(self, *names: str) -> dict[str, Any]:
-        """Compare a drafter with its copy that went through --from-drafter and `convert` untrained."""
-        folders = [self.work / "drafters" / name for name in names]
+            parts = self._measure(url, original)["parts"]
         before, after = (
             {name: tensor.read().tobytes() for name, tensor in open_checkpoint(folder / "drafter").tensors.items()}
-            for folder in folders
+            for folder in (original, copy)
         )
-        same = [one == other for one, other in zip(*map(self._replies, folders), strict=True)]
-        return {"same_tensors": before == after, "replies": len(same), "same_drafts": sum(same)}
+        same = [
+            one == other for one, other in zip(_lines(original / "after.replies.jsonl"), _lines(replies), strict=True)
+        ]
+        found = {"same_tensors": before == after, "replies": len(same), "same_drafts": sum(same)}
+        return {**found, "measured": measured, "parts": parts, "server_accept_length": state["avg_spec_accept_length"]}
 
-    def _replies(self, folder: Path) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in (folder / "replies.jsonl").read_bytes().splitlines()]
+
+def _lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_bytes().splitlines()]

@@ -18,6 +18,7 @@ from pydantic import BaseModel, ValidationError
 
 from pipeline.core.errors import PipelineError, UsageError
 from pipeline.drafters.notes import Notes, Training
+from pipeline.drafters.speculation import DRAFT_STEPS
 from pipeline.drafters.target import TargetModel
 from pipeline.drafters.weights import SINGLE, TARGET_COPIES, Tensor, Weights, read_tensors, weight_files
 
@@ -40,6 +41,10 @@ class Recipe:
     def batch_flags(self, loss_tokens: int) -> list[str]:
         """Return the flags that depend on how many loss tokens an average batch has."""
         return []
+
+    def drafts_in_a_batch(self, length: int) -> int:
+        """Return the most tokens that the trainer drafts for a batch of this length. Its memory grows with them."""
+        return length * DRAFT_STEPS
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,11 @@ class Checkpoint(ABC):
     @abstractmethod
     def usual_flags(cls, path: str) -> list[str]:
         """Return SGLang's --speculative flags for a drafter of this kind that has the default settings."""
+
+    @classmethod
+    def sglang_layer_ids(cls, layer_ids: list[int], target: TargetModel) -> list[int]:
+        """Return the ids that make SGLang hand out these layers. Its id means a layer's output, and ours the input."""
+        return [layer_id - 1 for layer_id in layer_ids]
 
     @property
     @abstractmethod

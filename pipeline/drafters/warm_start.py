@@ -23,6 +23,7 @@ class WarmStart:
     """The drafter of --from-drafter, as `export` needs it."""
 
     name: str
+    folder: Path  # where the drafter is on this machine, also if it came from the Hub
     kind: type[Checkpoint]
     vocabulary: NDArray[np.int64]  # the ids of the model's tokens that the drafter can propose
     is_reduced: bool  # whether that is only a part of the model's vocabulary
@@ -51,6 +52,7 @@ def load_warm_start(name: str, target: TargetModel, check: Callable[[Checkpoint]
     weights = checkpoint.trainable_weights(target)
     return WarmStart(
         name=name if not is_local else path.resolve().name,  # no path of this machine, as the card may be published
+        folder=checkpoint.folder,
         kind=type(checkpoint),
         vocabulary=checkpoint.vocabulary,
         is_reduced="d2t" in weights,

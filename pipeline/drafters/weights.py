@@ -83,6 +83,11 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / INDEX, *shards]
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
 def read_tensors(paths: list[Path]) -> dict[str, Tensor]:
     """Return the tensors in the files that `weight_files` found, by name."""
     tensors = {}

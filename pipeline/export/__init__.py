@@ -1,5 +1,6 @@
 """Freeze a checked, shuffled training set in a trainer's format."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -21,11 +22,19 @@ LARGEST_VOCABULARY = 10_000_000  # far above that of any model
 
 def _parser() -> cli.Parser:
     parser = cli.Parser("export", __doc__, "--format speculators --to data/train --max-length 8192 --holdout 50")
-    add, vocabulary = parser.add_argument, cli.whole(1, LARGEST_VOCABULARY)
-    add("--out", type=cli.path, nargs="+", action="extend", metavar="DIR", help="what to export (default: data/out)")
-    add("--accept-changes", action="store_true", help="merge several --out although their model's name or path differs")
+    add = parser.add_argument
     add("--format", choices=FORMATS, type=str.lower, default=FORMATS[0], help="default: speculators")
     add("--to", type=cli.path, metavar="DIR", help="a new folder (default: beside OUT, named after the format)")
+    add_choices(parser, size="all", length="no limit", long_rows="cut")
+    return parser
+
+
+def add_choices(parser: cli.Parser, size: str, length: str, long_rows: str) -> None:
+    """Add the flags that choose the drafter and the rows. `finetune` has them too, with other defaults."""
+    add, vocabulary = parser.add_argument, cli.whole(1, LARGEST_VOCABULARY)
+    add("--out", type=cli.path, nargs="+", action="extend", metavar="DIR", help="the rows (default: data/out)")
+    add("--accept-changes", action="store_true", help="merge several --out although their model's name or path differs")
+    add("--model", type=cli.words, metavar="PATH", help="the model's folder or Hub id (default: as OUT records it)")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--from-drafter", metavar="DIR|HUB_ID", help="fine-tune this drafter, whatever its kind")
     add("--draft-vocab-size", type=vocabulary, metavar="N", help="default: 32000, or all of a smaller vocabulary")
@@ -50,19 +59,30 @@ def _parser() -> cli.Parser:
     add("--keep-superseded", action="store_true", help="train on those conversations too")
     add = rows.add_argument
     add("--new-holdout", action="store_true", help="replace the holdout that OUT remembers")
-    add("--loss-tokens", type=cli.whole(1), metavar="N", help="export only about this many loss tokens")
+    add("--loss-tokens", type=cli.whole(1), metavar="N", help=f"use about this many loss tokens (default: {size})")
     add("--mix", nargs="+", action="extend", metavar="NAME=SHARE", help="shares of the loss tokens, as 0.3 or 30%%")
-    add("--max-length", type=cli.whole(2), metavar="N", help="cut rows to this many tokens (default: no cut)")
+    add("--max-length", type=cli.whole(2), metavar="N", help=f"the most tokens in a row (default: {length})")
+    meaning = f"cut a longer row, or make windows of it that need `capture` (default: {long_rows})"
+    add("--long-rows", choices=("cut", "window"), default=long_rows, help=meaning)
     add("--no-merge", action="store_true", help="write a row for each generation, although it continues the last")
     add("--drop-truncated", action="store_true", help="leave out the replies that ran out of tokens")
     add("--seed", type=cli.whole(0), default=0, metavar="N", help="seeds the shuffle and the holdout (default: 0)")
-    return parser
 
 
 def _export(flags: Namespace) -> int:
-    """Check the flags and the output folders, build the export, and print its summary."""
     from pipeline.export.build import build
 
+    if flags.long_rows == "window" and (flags.format != "speculators" or not flags.max_length):
+        raise UsageError(
+            "--long-rows window needs --max-length, which is the length of a window, and --format speculators. Other "
+            "trainers would compute a window's hidden states without the tokens before it."
+        )
+    cli.say("\n".join(build(*prepare(flags))))
+    return 0
+
+
+def prepare(flags: Namespace) -> tuple[list["Folder"], dict[Path, "Settings"], "Options"]:
+    """Check the flags and the output folders. Return the datasets, each OUT's settings, and the export's options."""
     if flags.new_holdout and flags.holdout is None and not flags.holdout_from:
         raise UsageError("--new-holdout needs a holdout to use. Add --holdout N (0 for none) or --holdout-from EXPORT.")
     outs = list({out.resolve(): out for out in flags.out or [DEFAULT_OUT]}.values())
@@ -71,10 +91,11 @@ def _export(flags: Namespace) -> int:
     if not flags.accept_changes:
         _require_one_model(settings)
     options = _options(flags, outs[0], settings[outs[0]], folders, _configs(flags.config, settings.values()))
+    if any(options.to.resolve().is_relative_to(out.resolve()) for out in outs):
+        raise UsageError(f"--to {options.to} is inside --out. Name a folder beside it.")
     for folder in folders:
         _warn_of_unsealed(folder, folder.path if len(outs) > 1 else folder.name)
-    cli.say("\n".join(build(folders, settings, options)))
-    return 0
+    return folders, settings, options
 
 
 def _chosen_folders(outs: Sequence[Path], names: Sequence[str] | None) -> list["Folder"]:
@@ -136,25 +157,32 @@ def _options(
 
     shares = mix.parse(flags.mix, sorted({folder.name for folder in folders})) if flags.mix else None
     needs_size = flags.format == "specforge" and not flags.target_vocab_size
-    model_path = settings.identities[0].get("model_path") or settings.identities[0]["model"]
-    needs_config = needs_size or bool(flags.from_drafter or flags.drafter_kind)
-    target = find_target_model(model_path, settings.models, download=needs_config)
+    has_windows = flags.long_rows == "window"
+    needs_config = needs_size or has_windows or bool(flags.from_drafter or flags.drafter_kind or flags.model)
+    target = find_target_model(_model_path(flags, settings), settings.models, download=needs_config)
     target_size = flags.target_vocab_size or target.vocab_size
     if needs_size and not target_size:
         raise UsageError(
             "--format specforge needs the size of the model's vocabulary, but the config.json of "
             f"{one_line(target.path)} cannot be read. Pass --target-vocab-size with the `vocab_size` of that file."
         )
+    if has_windows and not (target.layers and target.config.get("hidden_size")):
+        raise UsageError(
+            f"The config.json of {one_line(target.path)} cannot be read, so it is not known which hidden states to "
+            "store. Name the model's folder or Hub id with --model."
+        )
     drafter = choose_drafter(flags, target, target_size, settings.models)
     return Options(
         to=flags.to or out.resolve().with_name(f"{out.resolve().name}-{flags.format}"),
         format=flags.format,
         target=target,
+        weight_versions=sorted({one["weight_version"] for one in settings.identities if one.get("weight_version")}),
         target_vocab_size=target_size,
         draft_vocab_size=drafter.draft_vocab_size,
         recipe=drafter.recipe,
         seed=flags.seed,
         max_length=flags.max_length,
+        windows=has_windows,
         drop_truncated=flags.drop_truncated,
         merge=not flags.no_merge and flags.format != "messages",
         holdout=flags.holdout,
@@ -172,6 +200,22 @@ def _options(
         force=flags.force,
         warm_start=drafter.warm_start,
     )
+
+
+def _model_path(flags: Namespace, settings: "Settings") -> str:
+    """Return where the model is. --model may say that it has moved, but must name the model that made the rows."""
+    from pipeline.core.identity import names_match
+    from pipeline.export.card import public_name
+
+    recorded: str = settings.identities[0].get("model_path") or settings.identities[0]["model"]
+    if not flags.model:
+        return recorded
+    if not (flags.force or names_match(public_name(recorded), flags.model)):
+        raise UsageError(
+            f"The rows are from {one_line(recorded)}, and --model names {one_line(flags.model)}. If that is the same "
+            "model under another name, pass --force."
+        )
+    return os.path.expanduser(flags.model)  # noqa: PTH111 - a Hub id must stay as it is
 
 
 def _warn_of_unsealed(folder: "Folder", label: object) -> None:

@@ -38,8 +38,8 @@ class TrainerFormat(Protocol):
     def write(self, folder: Path, conversations: Iterable[list[Record]], options: Options, contents: Contents) -> None:
         """Write the conversations into `folder`. They have already been counted in `contents`."""
 
-    def next_step(self, options: Options, contents: Contents) -> tuple[str, str]:
-        """Return the advice on what to do with the export, and the command that does it."""
+    def next_step(self, options: Options, contents: Contents) -> tuple[str, list[str]]:
+        """Return the advice on what to do with the export, and the commands that do it."""
 
 
 FORMATS: dict[str, TrainerFormat] = {
@@ -52,8 +52,6 @@ FORMATS: dict[str, TrainerFormat] = {
 
 def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options: Options) -> list[str]:
     """Write the export, and return the lines to print. `settings` maps each OUT to its settings."""
-    if any(options.to.resolve().is_relative_to(out.resolve()) for out in settings):
-        raise UsageError(f"--to {options.to} is inside --out. Name a folder beside it.")
     exporter = FORMATS[options.format]
     contents = Contents()
     for folder in folders:
@@ -64,16 +62,9 @@ def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options:
         tempfile.TemporaryFile(dir=temporary) as scratch,
     ):
         corpus = Corpus(scratch)
-        entries, gate = screening.screen(folders, corpus, options, contents)
+        entries, gate = screening.screen(folders, corpus, options, contents, may_write=True)
         contents.held_out_prompts = _write_holdout(temporary / holdout_file.FILE, corpus, gate, settings, options)
-        entries = without_copies(shuffled(entries, options.seed), contents)
-        if options.mix and entries:
-            entries = mix.select(entries, options.mix, contents)
-        if options.loss_tokens:
-            entries = mix.first_tokens(entries, options.loss_tokens, contents)
-        _count(entries, corpus, settings, options, contents)
-        _require_trainable(options, contents)
-        _require_reasoning_kept(entries, options)
+        entries = _select(entries, corpus, settings, options, contents)
         for out in settings:
             holding_out.remember(out, gate.holdout, options, corpus.sorted_shards)
 
@@ -87,12 +78,43 @@ def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options:
         next_step = exporter.next_step(card.without_local_paths(options), contents)
         text = card.render(options, contents, list(settings.values()), exporter.DATA, *next_step)
         (temporary / CARD).write_text(text, "utf-8", "replace")
-        write_manifest(temporary, _sizes(contents))
-    advice, command = exporter.next_step(options, contents)
+        write_manifest(temporary, _sizes(contents), speculators.hidden_states(options, contents))
+    advice, commands = exporter.next_step(options, contents)
     for warning in _warnings(options, contents):
         log.warning("%s", warning)
     wrote = f"Wrote {one_line(options.to)}, with its data set card in README.md."
-    return [*card.superseded(contents), wrote, *card.summary(options, contents), "", advice, f"  {one_line(command)}"]
+    indented = (f"  {one_line(line)}" for line in commands)
+    return [*card.superseded(contents), wrote, *card.summary(options, contents), "", advice, *indented]
+
+
+def survey(folders: Sequence[Folder], settings: Mapping[Path, Settings], options: Options) -> tuple[Contents, set[str]]:
+    """Return what an export would hold, and the ids and keys of the prompts that it would hold out. Write nothing."""
+    contents = Contents()
+    with tempfile.TemporaryFile() as scratch:
+        corpus = Corpus(scratch)
+        entries, gate = screening.screen(folders, corpus, options, contents, may_write=False)
+        _select(entries, corpus, settings, options, contents)
+        lengths = (turn["seq_len"] for entry in corpus.held_out for turn in corpus.load(entry))
+        contents.longest_held_out = max(lengths, default=0)
+    stored = {entry.prompt_id for entry in corpus.held_out}
+    held_out = [prompt for prompt in gate.holdout.prompts if options.holdout_from or prompt.id in stored]
+    contents.held_out_prompts = len(held_out)
+    return contents, {name for prompt in held_out for name in (prompt.id, prompt.key)}
+
+
+def _select(
+    entries: list[Entry], corpus: Corpus, settings: Mapping[Path, Settings], options: Options, contents: Contents
+) -> list[Entry]:
+    """Return the conversations to write, in order, and count them in `contents`."""
+    entries = without_copies(shuffled(entries, options.seed), contents)
+    if options.mix and entries:
+        entries = mix.select(entries, options.mix, contents)
+    if options.loss_tokens:
+        entries = mix.first_tokens(entries, options.loss_tokens, contents)
+    _count(entries, corpus, settings, options, contents)
+    _require_trainable(options, contents)
+    _require_reasoning_kept(entries, options)
+    return entries
 
 
 def _write_holdout(file: Path, corpus: Corpus, gate: Gate, settings: Mapping[Path, Settings], options: Options) -> int:

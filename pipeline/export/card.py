@@ -88,7 +88,7 @@ def public_name(name: str) -> str:
 
 
 def render(
-    options: Options, contents: Contents, settings: Sequence[Settings], data: str, advice: str, command: str
+    options: Options, contents: Contents, settings: Sequence[Settings], data: str, advice: str, commands: list[str]
 ) -> str:
     """Return the text of the card.
 
@@ -109,7 +109,7 @@ def render(
         f"Format: {options.format}. Shuffled by conversation with seed {options.seed}.",
         *map(_escaped, [*superseded(contents), *_figures(options, contents)]),
     ]
-    where = "Run the command in this folder. If it names a model that is not on the Hub, put in the model's path."
+    where = "Run the commands in this folder. If they name a model that is not on the Hub, put in the model's path."
     sections = {
         "Opening it": _opening(data),
         "Models": _models(settings, contents),
@@ -117,7 +117,7 @@ def render(
         "Left out": [f"- {_escaped(line)}" for line in _left_out(contents)],
         "Discarded while generating": _discarded(contents),
         "Sampling": _sampling(described, contents),
-        "Training": [advice, "", where, "", f"    {one_line(command)}"],
+        "Training": [advice, "", where, "", *(f"    {one_line(command)}" for command in commands)],
     }
     for title, body in sections.items():
         if body:
@@ -132,12 +132,18 @@ def _figures(options: Options, contents: Contents) -> list[str]:
         f"{contents.rows:,} rows from {conversations:,} conversations, with {contents.loss_tokens:,} loss tokens. "
         f"The longest row has {contents.longest_row:,} tokens."
     ]
-    if (generations := sum(totals.generations for totals in contents.datasets.values())) > contents.rows:
+    if (generations := sum(totals.generations for totals in contents.datasets.values())) > contents.merged_rows:
+        tokens, unmerged = contents.merged_tokens, contents.unmerged_tokens
         lines.append(
-            f"{generations:,} generations were merged into those rows, which have {contents.tokens:,} tokens in place "
-            f"of {contents.unmerged_tokens:,}. That saves {1 - contents.tokens / contents.unmerged_tokens:.0%}."
+            f"{generations:,} generations were merged into {contents.merged_rows:,} rows, which have {tokens:,} tokens "
+            f"in place of {unmerged:,}. That saves {1 - tokens / unmerged:.0%}."
         )
-    if options.max_length:
+    if options.windows:
+        lines.append(
+            f"Rows made into windows of {options.max_length:,} tokens: {contents.windowed_rows:,}. No loss token is "
+            "lost. Only `capture` can store the hidden states of a window."
+        )
+    elif options.max_length:
         dropped = sum(contents.left_out.get(LeftOut.TOO_LONG, {}).values())
         lines.append(
             f"Rows cut at {options.max_length:,} tokens: {contents.cut_rows:,}. "

@@ -47,9 +47,9 @@ def _continues(history: list[Message], replies: dict[int, Message]) -> bool:
     )
 
 
-def next_step(options: Options, contents: Contents) -> tuple[str, str]:
+def next_step(options: Options, contents: Contents) -> tuple[str, list[str]]:
     advice = (
         "Some chat templates drop the reasoning when they render these messages, so look at a rendered row first. "
         "Then give your trainer this data set:"
     )
-    return advice, f"datasets.load_dataset('json', data_files={str(options.to / DATA)!r})"
+    return advice, [f"datasets.load_dataset('json', data_files={str(options.to / DATA)!r})"]

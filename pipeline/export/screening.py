@@ -22,8 +22,13 @@ from pipeline.store.removed import read_removed
 log = logging.getLogger(__name__)
 
 
-def screen(folders: Sequence[Folder], corpus: Corpus, options: Options, contents: Contents) -> tuple[list[Entry], Gate]:
-    """Return the conversations that may be trained on, and the gate that allowed them."""
+def screen(
+    folders: Sequence[Folder], corpus: Corpus, options: Options, contents: Contents, may_write: bool
+) -> tuple[list[Entry], Gate]:
+    """Return the conversations that may be trained on, and the gate that allowed them.
+
+    With `may_write`, each OUT remembers the new exclusions.
+    """
     outs = list(dict.fromkeys(folder.out for folder in folders))
     changes = {out: exclusion.read_change(out, options.exclude) for out in outs}
     remembered = None if options.new_holdout else holding_out.remembered_by(outs)
@@ -33,7 +38,7 @@ def screen(folders: Sequence[Folder], corpus: Corpus, options: Options, contents
         holdout=remembered or Holdout(),
     )
     entries = corpus.collect(folders, gate, options, contents)
-    if options.exclude:
+    if options.exclude and may_write:
         for out, change in changes.items():
             _remember(out, change, corpus)
     if options.keep_superseded is None and (rows := contents.left_out.get(Barred.SUPERSEDED)):

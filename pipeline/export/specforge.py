@@ -30,7 +30,7 @@ def write(folder: Path, conversations: Iterable[list[Record]], options: Options,
     torch_file.save_tensors(folder / MAPPING, {"d2t": d2t, "t2d": t2d})
 
 
-def next_step(options: Options, contents: Contents) -> tuple[str, str]:
+def next_step(options: Options, contents: Contents) -> tuple[str, list[str]]:
     command = ["specforge", "train", "--config", "run.yaml", *model_overrides(options.target)]
     command += [f"model.vocab_mapping_path={options.to / MAPPING}", f"data.prompts_path={options.to / DATA}"]
     command += [f"data.max_length={options.max_length or contents.longest_row}"]
@@ -39,4 +39,4 @@ def next_step(options: Options, contents: Contents) -> tuple[str, str]:
         f"{options.draft_vocab_size}. Then `specforge export --to sglang` writes the drafter, and "
         "`python -m pipeline.convert CHECKPOINT --to DIR` checks it for SGLang."
     )
-    return advice, shlex.join(command)
+    return advice, [shlex.join(command)]

@@ -27,11 +27,11 @@ def write(folder: Path, conversations: Iterable[list[Record]], options: Options,
             writer.write_batch(to_batch(group, COLUMNS))
 
 
-def next_step(options: Options, contents: Contents) -> tuple[str, str]:
+def next_step(options: Options, contents: Contents) -> tuple[str, list[str]]:
     command = ["python", "-m", "torchspec.train_entry", "--config", "run.yaml", *model_overrides(options.target)]
     # TorchSpec refuses token ids while it defers tokenization, as its config for Kimi-K2.5 does. It also refuses a row
     # that is longer than max_seq_length.
     command += [f"dataset.train_data_path={options.to / DATA}", "dataset.defer_tokenization=false"]
     command += [f"training.max_seq_length={options.max_length or contents.longest_row}"]
     advice = "Next, train with the command below, where run.yaml is TorchSpec's config for your model and GPUs."
-    return advice, shlex.join(command)
+    return advice, [shlex.join(command)]

@@ -14,6 +14,8 @@ from pipeline.drafters.interface import Recipe
 from pipeline.drafters.target import TargetModel
 from pipeline.drafters.warm_start import WarmStart
 from pipeline.export.merging import merged
+from pipeline.export.windows import windows_of
+from pipeline.export_files.manifest import CONTEXT_IDS
 from pipeline.store.attribution import Source
 from pipeline.store.gate import Barred
 from pipeline.store.schema import Record
@@ -26,11 +28,13 @@ class Options:
     to: Path
     format: str
     target: TargetModel
+    weight_versions: Sequence[str]  # of the model that made the rows
     target_vocab_size: int | None  # None if neither the user nor the model's config.json gives it
     draft_vocab_size: int | None  # None if the drafter uses the model's whole vocabulary
     recipe: Recipe  # how speculators is to train the drafter
     seed: int
     max_length: int | None
+    windows: bool  # whether a row that is longer than `max_length` becomes windows, and is not cut
     drop_truncated: bool
     merge: bool  # whether a generation is merged into an earlier row that it continues
     holdout: int | None  # how many prompts of each dataset to hold out
@@ -118,12 +122,17 @@ class Contents:
     lost_tokens: Counter[str] = field(default_factory=Counter)  # the loss tokens that --max-length takes, by dataset
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     models: Counter[str] = field(default_factory=Counter)  # rows by model
-    unmerged_tokens: int = 0  # what `tokens` would be with a row for each generation
+    unmerged_tokens: int = 0  # what `merged_tokens` would be with a row for each generation
+    merged_rows: int = 0  # This and the next two count the rows before any is made into windows.
+    merged_tokens: int = 0
+    longest_merged_row: int = 0
+    windowed_rows: int = 0  # how many of those rows are too long for one window
     cut_rows: int = 0
     longest_row: int = 0
     longest_stored_row: int = 0
     highest_token: int = 0
     held_out_prompts: int = 0
+    longest_held_out: int = 0  # in tokens; only `survey` fills this in
     mix_limited_by: str | None = None
     # Tokens that were generated and never stored, by reason.
     tokens_discarded: Counter[str] = field(default_factory=Counter)
@@ -148,12 +157,20 @@ class Contents:
         self.left_out[reason][dataset] += rows
 
     def add(self, dataset: str, source: Source, turns: list[Record], rows: list[Record], is_superseded: bool) -> None:
-        """Count one conversation as it will be written. `rows` are its `turns` after merging."""
+        """Count one conversation as it will be written. `rows` are what `rows_of` has made of its `turns`."""
         totals = self.datasets[dataset]
         totals.conversations += 1
         totals.superseded += is_superseded
         totals.rows += len(rows)
         totals.tokens += sum(row["seq_len"] for row in rows)
+        lengths = {
+            row["id"]: len(row.get(CONTEXT_IDS, ())) + row["seq_len"] for row in rows
+        }  # to the last window's end
+        self.merged_rows += len(lengths)
+        self.merged_tokens += sum(lengths.values())
+        self.longest_merged_row = max(self.longest_merged_row, *lengths.values())
+        self.windowed_rows += len({row["id"] for row in rows if len(row.get(CONTEXT_IDS, ()))})
+        self.longest_row = max(self.longest_row, *(row["seq_len"] for row in rows))
         loss_tokens = sum(record["seq_len"] - record["prompt_tokens"] for record in turns)
         self.sources[dataset, source].update(conversations=1, rows=len(rows), loss_tokens=loss_tokens)
         for record in turns:
@@ -166,7 +183,6 @@ class Contents:
             self.unmerged_tokens += record["seq_len"]
             self.vocabulary.add(loss_ids)
             self.cut_rows += len(loss_ids) < record["completion_tokens"]
-            self.longest_row = max(self.longest_row, record["seq_len"])
             stored = record["prompt_tokens"] + record["completion_tokens"]
             self.longest_stored_row = max(self.longest_stored_row, stored)
             self.highest_token = max(self.highest_token, int(record["input_ids"].max()))
@@ -174,7 +190,10 @@ class Contents:
 
 def rows_of(turns: list[Record], options: Options) -> list[Record]:
     """Return the rows that are written for the turns that `trim` has kept."""
-    return merged(turns) if options.merge else turns
+    rows = merged(turns) if options.merge else turns
+    if options.windows and options.max_length:
+        return [window for row in rows for window in windows_of(row, options.max_length)]
+    return rows
 
 
 def trim(turns: list[Record], options: Options) -> tuple[list[Record], list[LeftOut]]:
@@ -186,7 +205,7 @@ def trim(turns: list[Record], options: Options) -> tuple[list[Record], list[Left
     kept: list[Record] = []
     dropped: list[LeftOut] = []
     for record in turns:
-        limit = options.max_length or record["seq_len"]
+        limit = options.max_length if options.max_length and not options.windows else record["seq_len"]
         if as_text and dropped:
             dropped.append(dropped[-1])
         elif record["finish_reason"] == "length" and (as_text or options.drop_truncated):

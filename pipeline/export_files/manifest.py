@@ -13,6 +13,8 @@ from pipeline.store.verify import Damage, Verdict
 
 FILE = "export.json"
 CARD = "README.md"
+ARROW_DATA = "data-00000-of-00001.arrow"  # the rows of --format speculators
+CONTEXT_IDS = "context_ids"  # With --long-rows window, this column has the tokens that come before each window.
 CARD_TITLE = "# EAGLE-3 training data for"
 
 
@@ -32,17 +34,36 @@ class Sizes(BaseModel):
     reasoning: list[str]  # the thinking modes of the rows
 
 
+class HiddenStates(BaseModel):
+    """The hidden states that the export's drafter is trained on, which `capture` stores."""
+
+    model: str  # the model's Hub id, or the last part of its path
+    weight_versions: list[str]
+    kind: str  # of the drafter, as in --drafter-kind
+    layer_ids: list[int]  # As in speculators, the id n means the input of layer n.
+    hidden_size: PositiveInt
+    prefill_tokens: PositiveInt  # the tokens that the model must read, including those before and between windows
+    longest_prefill: PositiveInt
+
+    def bytes_for(self, tokens: int, dtype: str = "bfloat16") -> int:
+        """Return the disk space for this many tokens. Each has the layers' states, the last layer's, and its id."""
+        value = 4 if dtype in ("float32", "float") else 2
+        return tokens * ((len(self.layer_ids) + 1) * self.hidden_size * value + 8)
+
+
 class Manifest(Sizes):
     files: dict[str, Checksum]
+    hidden_states: HiddenStates | None = None  # None for another trainer's format, or if the model's sizes are unknown
 
 
-def write_manifest(folder: Path, sizes: Sizes) -> None:
+def write_manifest(folder: Path, sizes: Sizes, hidden_states: HiddenStates | None) -> None:
     checksums = {
         path.relative_to(folder).as_posix(): Checksum(size=path.stat().st_size, sha256=sha256_of(path))
         for path in sorted(folder.rglob("*"))
         if path.is_file()
     }
-    files.write_json(folder / FILE, files.with_checksum(Manifest(**dict(sizes), files=checksums).model_dump()))
+    manifest = Manifest(**dict(sizes), files=checksums, hidden_states=hidden_states)
+    files.write_json(folder / FILE, files.with_checksum(manifest.model_dump()))
 
 
 def read_manifest(folder: Path) -> Manifest | None:

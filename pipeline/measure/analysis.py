@@ -60,7 +60,8 @@ def summarise(measurement: Measurement) -> Results:
         near_one=measurement.setup.has_drafter and overall.accept_length < NEAR_ONE,
         likely_mistakes=likely_mistakes(measurement.setup.algorithm),
         weakest=sorted(below, key=lambda name: datasets[name].accept_length)[:MOST_WEAKEST],
-        by_prompt=_by_prompt(replies, lambda reply: (reply.counters.verify_passes, reply.counters.accepted_drafts)),
+        by_prompt=_by_prompt(replies, _passes_and_drafts),
+        by_prompt_length=_by_prompt(replies, _passes_and_drafts, lambda reply: _length_name(reply.prompt_tokens)),
         time_by_prompt=_by_prompt(replies, lambda reply: (reply.seconds, reply.completion_tokens)),
     )
     if checkpoint := measurement.checkpoint:
@@ -116,10 +117,14 @@ def _context(reply: CountedCompletion, share: float) -> float:
     return reply.prompt_tokens + share * reply.completion_tokens
 
 
+def _length_name(tokens: float) -> str:
+    return next(name for limit, name in LENGTHS.items() if tokens < limit)
+
+
 def _by_length(replies: Replies, share: float, most: int | None) -> dict[str, Acceptance]:
     """Group the replies by the length of their context at one point, since SGLang counts only whole replies."""
     named = (
-        (next(name for limit, name in LENGTHS.items() if _context(reply, share) < limit), _tally(turn, reply.counters))
+        (_length_name(_context(reply, share)), _tally(turn, reply.counters))
         for turn, reply in sorted(replies, key=lambda pair: _context(pair[1], share))
     )
     return _grouped(named, most)
@@ -152,13 +157,21 @@ def _positions(replies: Replies, most: int | None) -> list[Position]:
     ]
 
 
-def _by_prompt(replies: Replies, counts_of: Callable[[CountedCompletion], tuple[Any, int]]) -> dict[str, Any]:
-    """Return two counts by dataset and prompt, each summed over the prompt's turns."""
+def _passes_and_drafts(reply: CountedCompletion) -> tuple[int, int]:
+    return reply.counters.verify_passes, reply.counters.accepted_drafts
+
+
+def _by_prompt(
+    replies: Replies,
+    counts_of: Callable[[CountedCompletion], tuple[Any, int]],
+    group_of: Callable[[CountedCompletion], str] | None = None,
+) -> dict[str, Any]:
+    """Return two counts by group and prompt, each summed over the prompt's turns. A group is by default a dataset."""
     sums: dict[str, dict[str, tuple[Any, int]]] = defaultdict(dict)
     for turn, reply in replies:
-        of_dataset, prompt = sums[turn.question.dataset], turn.question.prompt.id
-        before, counts = of_dataset.get(prompt, (0, 0)), counts_of(reply)
-        of_dataset[prompt] = (before[0] + counts[0], before[1] + counts[1])
+        group, prompt = sums[group_of(reply) if group_of else turn.question.dataset], turn.question.prompt.id
+        before, counts = group.get(prompt, (0, 0)), counts_of(reply)
+        group[prompt] = (before[0] + counts[0], before[1] + counts[1])
     return sums
 
 

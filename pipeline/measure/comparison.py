@@ -77,6 +77,8 @@ def compare(ours: Results, theirs: Results) -> Comparison:
     overall = difference([pair for of_dataset in pairs.values() for pair in of_dataset])
     datasets = {name: difference(of_dataset) for name, of_dataset in pairs.items()}
     found = Comparison(**dict(overall), datasets=datasets, drafter=theirs.drafter, has_drafter=theirs.has_drafter)
+    by_length = _pairs(ours.by_prompt_length, theirs.by_prompt_length)
+    found.prompt_lengths = {name: difference(of_length) for name, of_length in by_length.items()}
     if ours.concurrency == theirs.concurrency and ours.tokens_per_second and theirs.tokens_per_second:
         found.speed_up = ours.tokens_per_second / theirs.tokens_per_second
         timed = [pair for pairs in _pairs(ours.time_by_prompt, theirs.time_by_prompt).values() for pair in pairs]

@@ -58,19 +58,17 @@ def _against(results: Results, found: Comparison) -> str:
         for name, of_dataset in found.datasets.items():
             by_acceptance = f", {VERDICTS[verdict(of_dataset.interval, 0)]}" if found.decided_by != "speed_up" else ""
             lines.append(f"    {one_line(name)}: {of_dataset}{by_acceptance}")
-    if found.speed_up:
-        interval = (
-            " (95% interval {:.2f} to {:.2f})".format(*found.speed_up_interval) if found.speed_up_interval else ""
-        )
-        lines.append(f"  tokens a second: {found.speed_up:.2f}x{interval}")
-    else:
-        lines.append(
-            f"  tokens a second: not compared, as the other result is not at --concurrency {results.concurrency}"
-        )
-    return "\n".join([*lines, _decision(found)])
+    return "\n".join([*lines, f"  {speed_comparison(results, found)}", decision(found)])
 
 
-def _decision(found: Comparison) -> str:
+def speed_comparison(results: Results, found: Comparison) -> str:
+    if not found.speed_up:
+        return f"tokens a second: not compared, as the other result is not at --concurrency {results.concurrency}"
+    interval = " (95% interval {:.2f} to {:.2f})".format(*found.speed_up_interval) if found.speed_up_interval else ""
+    return f"tokens a second: {found.speed_up:.2f}x{interval}"
+
+
+def decision(found: Comparison) -> str:
     outcome = VERDICTS[found.verdict].capitalize()
     if found.decided_by == "accept_length":
         return f"{outcome}. The acceptance length decides, because the two drafters have the same depth and size."

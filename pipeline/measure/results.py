@@ -64,6 +64,7 @@ class Position(BaseModel):
 
 class Comparison(Difference):
     datasets: dict[str, Difference]
+    prompt_lengths: dict[str, Difference] = Field(default_factory=dict)
     drafter: Drafter  # the drafter that this result is compared with
     has_drafter: bool = True  # False if the other result is from a server with no drafter
     speed_up: float | None = None  # this result's tokens a second ÷ the other's; None if the concurrency differs
@@ -92,6 +93,8 @@ class Results(Setup, Acceptance):
     causes: dict[str, str] = {}
     against: Comparison | None = None
     by_prompt: dict[str, dict[str, tuple[Annotated[Count, Field(gt=0)], Count]]] = {}  # passes and accepted drafts
+    # The same counts by the length of the prompt in place of the dataset. A session's steps fall under several.
+    by_prompt_length: dict[str, dict[str, tuple[Annotated[Count, Field(gt=0)], Count]]] = {}
     time_by_prompt: dict[str, dict[str, tuple[Seconds, Count]]] = {}  # seconds and tokens
 
 

@@ -5,6 +5,7 @@ both in the current folder. Flags that are not listed here go to SGLang, and tak
 """
 
 import os
+import shlex
 import subprocess
 import sys
 from argparse import Namespace
@@ -13,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline import cli
 from pipeline.core.errors import Interrupted
+from pipeline.core.text import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from pipeline.serve.launch import Launch
 
-MODEL, PORT = "moonshotai/Kimi-K2.5", 30000
+PORT = 30000
 
 
 class PassingParser(cli.Parser):
@@ -32,8 +34,15 @@ class PassingParser(cli.Parser):
 def parser() -> cli.Parser:
     parser = PassingParser("serve", __doc__, "--model moonshotai/Kimi-K2.5 --drafter data/drafter")
     add = parser.add_argument_group("what to serve").add_argument
-    add("--model", "--model-path", type=cli.words, default=MODEL, metavar="PATH", help=f"default: {MODEL}")
+    add(
+        "--model",
+        "--model-path",
+        type=cli.words,
+        metavar="PATH",
+        help=f"default: that of --capture, else {DEFAULT_MODEL}",
+    )
     add("--drafter", type=cli.path, metavar="DIR", help="a drafter that `convert` has written or accepted")
+    add("--capture", type=cli.path, metavar="EXPORT", help="let `capture` store this export's hidden states")
     add("--reasoning-parser", metavar="NAME", help="default: the one for the model's family")
     add("--tool-call-parser", metavar="NAME", help="default: the one for the model's family")
     add("--context-length", type=cli.whole(1), metavar="N", help="default: 32768, or the model's if that is less")
@@ -85,6 +94,11 @@ def _start_and_check(launch: "Launch", flags: Namespace) -> int:
     cli.warn(f"SGLang is starting, which takes about ten minutes for a large model. Its log is {log}.")
     cli.warn(f"To stop it, run this in the same folder: {stop}")
     try:
+        if flags.capture:  # `capture` checks such a server itself
+            process.wait_until_healthy(server, launch, log)
+            capture = ["python", "-m", "pipeline.capture", str(flags.capture), "--base-url", launch.url]
+            cli.say(f"SGLang is ready. Store the hidden states with:\n  {shlex.join(capture)}")
+            return 0
         process.wait_until_listening(server, launch, log)
         doctor = [sys.executable, "-m", "pipeline.doctor", "--base-url", launch.url, "--wait", str(launch.wait)]
         doctor += ["--config", str(flags.config)] if flags.config else []

@@ -10,12 +10,15 @@ from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
+from pipeline.capture.needs import Needs
 from pipeline.core.errors import UsageError
 from pipeline.core.families import family_of
+from pipeline.core.text import DEFAULT_MODEL
 from pipeline.drafters import serving
 from pipeline.drafters.checkpoint import open_checkpoint, why_not_servable
 from pipeline.drafters.interface import Checkpoint
 from pipeline.drafters.target import TargetModel, read_target_model
+from pipeline.serve import for_capture
 from pipeline.serve.shown import secrets_in, shown_command, split_flags
 
 MEMORY_FRACTION = "0.85"
@@ -80,13 +83,18 @@ def plan_launch(flags: Namespace, environment: Mapping[str, str]) -> Launch:
 
     A drafter is checked here, because SGLang reads it only after the ten minutes that a large model takes to load.
     """
-    target = read_target_model(os.path.expanduser(flags.model))  # noqa: PTH111 - a Hub id must stay as it is
-    context = flags.context_length or serving.default_context(target)
+    needs = Needs.of(flags.capture) if flags.capture else None
+    model = for_capture.model_of(needs, flags.model) if needs else flags.model or DEFAULT_MODEL
+    target = read_target_model(os.path.expanduser(model))  # noqa: PTH111 - a Hub id must stay as it is
+    least = for_capture.least_context(needs.states.longest_prefill, target) if needs else 0
+    context = flags.context_length or max(serving.default_context(target), least)
+    if context < least:
+        raise UsageError(f"The longest row of {flags.capture} needs a --context-length of at least {least}.")
     drafter = _checked_drafter(flags.drafter, target, context) if flags.drafter else None
     ours: dict[str, str | None] = {
         "--model-path": target.path,
         "--tp-size": str(flags.tp_size),
-        **_parsers(flags),
+        **_parsers(flags, model),
         "--context-length": str(context),
         "--mem-fraction-static": MEMORY_FRACTION,
         "--host": flags.host,
@@ -96,25 +104,29 @@ def plan_launch(flags: Namespace, environment: Mapping[str, str]) -> Launch:
         words = [*drafter.speculative_flags(), *serving.dtype_flags(drafter, target)]
         ours.update(zip(words[::2], words[1::2], strict=True))
     given = set(split_flags(flags.passed_on))
-    command = [_python(flags.sglang_python, environment), "-m", "sglang.launch_server"]
+    command = [sglang_python(flags.sglang_python, environment), "-m", "sglang.launch_server"]
     command += (word for flag, value in ours.items() if value and flag not in given for word in (flag, value))
+    added = {name: environment.get(name) or value for name, value in NCCL_OVER_PCIE.items()} if flags.nccl_pcie else {}
+    if needs:
+        for_capture.require_loopback(flags.host)
+        command += for_capture.capture_flags(needs, target, drafter)
+        added |= for_capture.capture_variables(environment)
     command += ["--trust-remote-code", *(["--disable-custom-all-reduce"] if flags.nccl_pcie else []), *flags.passed_on]
-    nccl = {name: environment.get(name) or value for name, value in NCCL_OVER_PCIE.items()} if flags.nccl_pcie else {}
     host = _LOOPBACK_OF.get(flags.host, flags.host)
-    return Launch(command, environment, nccl, host, flags.port, flags.wait, list(_notes(drafter, given)))
+    return Launch(command, environment, added, host, flags.port, flags.wait, list(_notes(drafter, given)))
 
 
-def _python(named: str | None, environment: Mapping[str, str]) -> str:
+def sglang_python(named: str | None, environment: Mapping[str, str]) -> str:
     """Return the Python that runs SGLang: the named one, else our own if it has SGLang, else `python` on PATH."""
     name = named or environment.get("SGLANG_PYTHON") or (sys.executable if find_spec("sglang") else "python")
     found = shutil.which(Path(name).expanduser() if name.startswith("~") else name, path=environment.get("PATH"))
     return str(Path(found).absolute()) if found else name
 
 
-def _parsers(flags: Namespace) -> dict[str, str | None]:
+def _parsers(flags: Namespace, model: str) -> dict[str, str | None]:
     """Return the parser flags. For a model of no known family, "auto" lets SGLang choose from the chat template."""
     reasoning: str | None
-    if family := family_of(flags.model):
+    if family := family_of(model):
         reasoning, tools = family.reasoning_parser if family.reasons else None, family.tool_parser
     else:
         reasoning = tools = "auto"

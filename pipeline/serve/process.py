@@ -12,8 +12,8 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NoReturn
 
@@ -70,19 +70,26 @@ def start_detached(launch: "Launch") -> tuple[subprocess.Popen[bytes], Path]:
     return server, log
 
 
+def running(launch: "Launch", log: Path) -> AbstractContextManager[subprocess.Popen[bytes]]:
+    """Run a server for the length of a `with` block. Its output goes to `log`, with its keys masked."""
+    return tied_to_us(launch.command, launch.environment, log, launch.secrets)
+
+
 @contextmanager
-def running(launch: "Launch", log: Path) -> Iterator[subprocess.Popen[bytes]]:
-    """Run a server for the length of the block. Its output goes to `log`, with its keys masked."""
+def tied_to_us(
+    command: Sequence[str], environment: Mapping[str, str], log: Path, secrets: Sequence[str] = ()
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a program, and kill it with all its children when the block ends or when this process dies."""
     with _private(log, "wb") as output:
         server = subprocess.Popen(
-            ["sh", "-c", _TIED_TO_STDIN, "sh", *launch.command],
-            env=launch.environment,
+            ["sh", "-c", _TIED_TO_STDIN, "sh", *command],
+            env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        copier = threading.Thread(target=_copy_masked, args=(server.stdout, output, launch.secrets), daemon=True)
+        copier = threading.Thread(target=_copy_masked, args=(server.stdout, output, secrets), daemon=True)
         copier.start()
         with server:
             try:
@@ -94,15 +101,35 @@ def running(launch: "Launch", log: Path) -> Iterator[subprocess.Popen[bytes]]:
 
 def wait_until_listening(server: subprocess.Popen[bytes], launch: "Launch", log: Path) -> None:
     """Wait until the server accepts connections. Raise an error if it exits or takes longer than --wait."""
+    _wait_until(lambda: is_listening(launch.host, launch.port), server, launch, log)
+
+
+def wait_until_healthy(server: subprocess.Popen[bytes], launch: "Launch", log: Path) -> None:
+    """Like `wait_until_listening`, but also wait for the end of the server's warm-up."""
+    import httpx2
+
+    def is_healthy() -> bool:
+        with suppress(httpx2.HTTPError):
+            return httpx2.get(f"{launch.url}/health", timeout=STOP_SECONDS, trust_env=False).is_success
+        return False
+
+    _wait_until(lambda: is_listening(launch.host, launch.port) and is_healthy(), server, launch, log)
+
+
+def last_lines(log: Path, secrets: Sequence[str] = ()) -> str:
+    lines = log.read_bytes().splitlines(keepends=True)[-SHOWN_LOG_LINES:]
+    return _masked(b"".join(lines), secrets).decode(errors="replace").rstrip()
+
+
+def _wait_until(is_ready: Callable[[], bool], server: subprocess.Popen[bytes], launch: "Launch", log: Path) -> None:
     deadline = time.monotonic() + launch.wait
-    while not is_listening(launch.host, launch.port):
+    while not is_ready():
         if server.poll() is not None:
-            last_lines = b"".join(log.read_bytes().splitlines(keepends=True)[-SHOWN_LOG_LINES:])
-            said = _masked(last_lines, launch.secrets).decode(errors="replace")
+            said = last_lines(log, launch.secrets)
             cure = " Name a Python that has SGLang with --sglang-python." if "No module named 'sglang'" in said else ""
-            raise NoServerError(f"SGLang has exited.{cure} These are the last lines of {log}:\n{said.rstrip()}")
+            raise NoServerError(f"SGLang has exited.{cure} These are the last lines of {log}:\n{said}")
         if time.monotonic() > deadline:
-            raise NoServerError(f"SGLang is still not listening after {launch.wait:g} s. Read {log}, or raise --wait.")
+            raise NoServerError(f"SGLang is still not ready after {launch.wait:g} s. Read {log}, or raise --wait.")
         time.sleep(POLL_SECONDS)
 
 

@@ -38,7 +38,9 @@ def sessions(draw):
 @settings(max_examples=400)
 @given(sessions(), st.none() | st.integers(2, 24), st.booleans())
 def test_merging_keeps_each_loss_token_with_exactly_its_context(turns, max_length, drop_truncated):
-    options = SimpleNamespace(format="speculators", merge=True, max_length=max_length, drop_truncated=drop_truncated)
+    options = SimpleNamespace(
+        format="speculators", merge=True, windows=False, max_length=max_length, drop_truncated=drop_truncated
+    )
     rows = rows_of(trim(turns, options)[0], options)
     expected = Counter(
         tuple(turn["input_ids"][: at + 1].tolist())

@@ -33,8 +33,14 @@ class BlockRecipe(Recipe):
         default of 512 is 3% of a batch of 16,384 tokens. Here a block starts at every loss token if the logits fit in
         memory. If they do not, there are still enough blocks to predict as many tokens as the batch has in its loss.
         """
+        return ["--max-anchors", str(self._anchors(loss_tokens))]
+
+    def drafts_in_a_batch(self, length: int) -> int:
+        return self._anchors(length) * self.block_size
+
+    def _anchors(self, loss_tokens: int) -> int:
         fitting = MOST_LOGITS // (self.block_size * self.vocab_size)
-        return ["--max-anchors", str(max(min(loss_tokens, fitting), ceil(loss_tokens / self.drafts)))]
+        return max(min(loss_tokens, fitting), ceil(loss_tokens / self.drafts))
 
 
 def recipe_for_new(speculator_type: str, target: TargetModel, block_size: int, drafts: int) -> Recipe:

@@ -59,6 +59,10 @@ class Eagle3(Checkpoint):
         return recipes.recipe_for_new(target, draft_vocab_size)
 
     @classmethod
+    def sglang_layer_ids(cls, layer_ids: list[int], target: TargetModel) -> list[int]:
+        return configs.sglang_layer_ids(layer_ids, Verifier(architectures=target.architectures))
+
+    @classmethod
     def usual_flags(cls, path: str, steps: int = DRAFT_STEPS) -> list[str]:
         """The drafter proposes a chain of `steps` tokens for each verify pass."""
         return [

@@ -134,6 +134,12 @@ def _captured(sglang_ids: Sequence[int], target: Verifier) -> list[int]:
     return [layer_id + shift for layer_id in sglang_ids]
 
 
+def sglang_layer_ids(ids: list[int], target: Verifier) -> list[int]:
+    """Return the ids with which SGLang captures the layers that speculators calls `ids`."""
+    lowered = [layer_id - 1 for layer_id in ids]
+    return lowered if _captured(lowered, target) == ids else ids
+
+
 def to_sglang(config: SpeculatorsConfig, dtype: str, training: Training) -> dict[str, Any]:
     """Return the config in SGLang's layout. `dtype` must be the model's, or SGLang fails at its first request."""
     layer = config.transformer_layer_config
@@ -153,8 +159,7 @@ def to_sglang(config: SpeculatorsConfig, dtype: str, training: Training) -> dict
         "eagle3_pipeline": notes.model_dump(),
     }
     if ids := config.layer_ids:
-        lowered = [layer_id - 1 for layer_id in ids]
-        converted["eagle_config"] = {LAYER_IDS: lowered if _captured(lowered, config.verifier) == ids else ids}
+        converted["eagle_config"] = {LAYER_IDS: sglang_layer_ids(ids, config.verifier)}
     return converted
 
 

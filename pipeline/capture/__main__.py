@@ -1,0 +1,3 @@
+from pipeline.capture import main
+
+raise SystemExit(main())

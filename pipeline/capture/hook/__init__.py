@@ -1,0 +1,1 @@
+"""This folder goes on SGLang's PYTHONPATH, so it holds only the hook."""

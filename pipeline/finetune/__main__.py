@@ -1,0 +1,3 @@
+from pipeline.finetune import main
+
+raise SystemExit(main())

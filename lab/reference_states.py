@@ -2,7 +2,8 @@
 
 usage: python -m lab.reference_states MODEL EXPORT
 
-It prints how many rows it has compared, and the largest error of a token's state as a share of that state's length.
+It prints how many rows it has compared, and the errors of the tokens' states as shares of those states' lengths.
+`off_by_one` is the mean error that the target layers would have if each were the layer before the right one.
 The rows are read with speculators' own loader. The reference is computed in float32, from each row's whole context.
 """
 
@@ -49,15 +50,17 @@ def main(folder: Path, export: Path) -> None:
     model = (_kimi_shaped if (folder / "configuration.py").exists() else _with_transformers)(folder)
     layer_ids = json.loads((export / "export.json").read_text())["hidden_states"]["layer_ids"]
     loader = ArrowDataset(1 << 20, export, on_missing="raise", hidden_states_dtype=torch.float32)
-    errors = []
+    errors, off_by_one = [], []
     for number, row in enumerate(loader.data.with_format(None)):
         before, loaded = row.get("context_ids", []), loader[number]
         states = model(torch.tensor([*before, *row["input_ids"]]))
         wanted = torch.stack([states[layer] for layer in (*layer_ids, -1)], dim=1)[len(before) :]
         found = torch.cat([loaded["hidden_states"], loaded["verifier_last_hidden_states"]], dim=-1).view_as(wanted)
         errors.append(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).flatten())
+        off_by_one += [(states[n - 1] - states[n]).norm(dim=-1) / states[n].norm(dim=-1) for n in layer_ids]
     error = torch.cat(errors)
-    print(json.dumps({"rows": len(errors), "largest_error": float(error.max()), "mean_error": float(error.mean())}))
+    figures = {"largest_error": error.max(), "mean_error": error.mean(), "off_by_one": torch.cat(off_by_one).mean()}
+    print(json.dumps({"rows": len(errors), **{name: float(value) for name, value in figures.items()}}))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--conversations", type=Path, nargs="+", metavar="FILE", help="general prompts, in OpenAI or ShareGPT JSONL")
     add("--model", metavar="NAME", help=f"with --conversations: a Hub id or a folder (default: {real.SMOLLM2})")
     add("--work", type=Path, metavar="DIR", help="keep every stage and the report here; the same command resumes")
+    add("--draft-vocab-size", type=int, default=256, metavar="N", help="of the toy EAGLE-3 drafter (default: 256)")
     add("--base-url", metavar="URL", help="generate on this server, which has the model and no drafter")
     return parser
 
@@ -70,7 +71,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--model needs --conversations FILE...")
     if why := environments.unsupported():
         raise SystemExit(why)
-    experiment = real_model(flags.model or real.SMOLLM2, flags.conversations) if flags.conversations else toy()
+    model, conversations = flags.model or real.SMOLLM2, flags.conversations
+    experiment = real_model(model, conversations) if conversations else toy(flags.draft_vocab_size)
     with tempfile.TemporaryDirectory() as temporary:
         result = Proof(experiment, flags.work or Path(temporary), flags.base_url).run()
     checks = list(_checks(result)) if experiment.is_toy else []

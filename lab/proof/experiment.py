@@ -28,7 +28,7 @@ class Experiment:
     is_toy: bool  # the toy model generates greedily, so its drafts can be checked exactly
 
 
-def toy() -> Experiment:
+def toy(draft_vocab_size: int) -> Experiment:
     """Return the experiment on the toy model.
 
     The general drafter sees few of the model's vague replies, and the traffic has only such replies, so fine-tuning
@@ -43,7 +43,7 @@ def toy() -> Experiment:
         traffic=vague[6:],
         kind="eagle3",
         layers={},
-        general_flags=("--holdout", 3, "--draft-vocab-size", 256, "--epochs", 2),
+        general_flags=("--holdout", 3, "--draft-vocab-size", draft_vocab_size, "--epochs", 2),
         general_training=("--lr", "3e-3"),
         traffic_flags=("--holdout", 50, "--epochs", 2),
         traffic_training=("--lr", "3e-3"),

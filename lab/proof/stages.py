@@ -39,7 +39,8 @@ BLOCK_LAYERS: dict[str, dict[str, Any]] = {
     "dflash2": _SLIDING,
     "dspark": _SLIDING,
 }
-SMALL_BLOCKS = ("--max-anchors", "64", "--markov-rank", "16", "--selector-rank", "16", "--lr", "3e-3")
+# A drafter that has mastered the toy language makes the same drafts in spite of a fault. So the training is short.
+SMALL_BLOCKS = ("--max-anchors", "64", "--markov-rank", "16", "--selector-rank", "16", "--lr", "7e-4")
 IN_FLIGHT = 48  # the most that SGLang runs at once with a drafter
 MEASURING = ("--temperature", 0, "--concurrency", IN_FLIGHT)  # SGLang verifies greedily on a CPU
 
@@ -65,7 +66,7 @@ class Proof:
         result["tuned"] = self._finetune("tuned", warm, experiment.traffic_training)
         if experiment.is_toy:
             for kind, layers in BLOCK_LAYERS.items():
-                new = ("--out", work / "traffic", "--drafter-kind", kind, "--epochs", 4)
+                new = ("--out", work / "traffic", "--drafter-kind", kind, "--epochs", 1)
                 result[kind] = self._finetune(kind, new, (*SMALL_BLOCKS, *self._with_layers(kind, layers)))
             names = {"eagle3": "tuned", **{kind: kind for kind in BLOCK_LAYERS}}
             result["kinds"] = {kind: self._checks(name, result[name]) for kind, name in names.items()}

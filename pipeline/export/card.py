@@ -50,13 +50,14 @@ def summary(options: Options, contents: Contents) -> list[str]:
 def _by_dataset(options: Options, contents: Contents) -> str:
     """Return a table of the datasets. It also has a dataset of which --max-length has left nothing."""
     titles = ["dataset", "conversations", "rows", "loss tokens", "share", "tokens per loss token"]
-    titles += ["too long", "loss tokens cut"] if options.max_length else []
+    cuts = options.max_length and not options.windows
+    titles += ["too long", "loss tokens cut"] if cuts else []
     rows = []
     for name in sorted({*contents.datasets, *contents.lost_tokens}):
         totals, lost = contents.datasets.get(name, Totals()), contents.lost_tokens[name]
         cost = f"{totals.tokens / totals.loss_tokens:.1f}" if totals.loss_tokens else "-"
         row = [name, totals.conversations, totals.rows, totals.loss_tokens, _share(totals.loss_tokens, contents), cost]
-        if options.max_length:
+        if cuts:
             dropped = contents.left_out.get(LeftOut.TOO_LONG, Counter[str]())[name]
             row += [
                 f"{dropped:,} of {dropped + totals.generations:,}",

@@ -14,6 +14,7 @@ from pathlib import Path
 from pipeline import cli
 from pipeline.convert.conversion import convert
 from pipeline.core import files
+from pipeline.core.config import load_config
 from pipeline.core.errors import Interrupted, NoServerError, PipelineError, UsageError
 from pipeline.finetune.machine import Machine, require_idle, require_trainer
 from pipeline.finetune.plan import Plan
@@ -49,6 +50,7 @@ class Round:
             yield f"  done so far  {', '.join(finished)}"
 
     def require_ready(self) -> None:
+        load_config(self._flags.config)  # `measure` reads the config only after the model has loaded
         if self._needs_second_server:
             self._servers.require_ready(self._plan.model, self._plan.context)
             require_idle(self._machine.gpus[: self._servers.gpu_count])

@@ -1,5 +1,7 @@
 """Hidden states from real SGLang, against transformers'. The rows share a prefix, and are batched and chunked."""
 
+import os
+
 import pytest
 
 from lab import real
@@ -9,8 +11,8 @@ from support import command
 
 pytestmark = pytest.mark.slow
 WINDOWS = ("--max-length", 256, "--long-rows", "window")
-# A state of the wrong layer, or one without its context, is off by a tenth of its length or more.
-LARGEST_ERROR = {"float32": 1e-4, "bfloat16": 0.05}
+# bfloat16 rounds each value by up to 0.4%, and those errors add up through the layers.
+LARGEST_ERROR = {"float32": 1e-4, "bfloat16": 0.1}
 ASK_VLLM = """
 import sys, datasets
 from speculators.train.data import build_client_item
@@ -33,7 +35,9 @@ print(stopped == [bool(before) for before in rows.with_format(None)["context_ids
         (real.kimi_shaped, "dflash", "1.0.1", "float32", 1),
     ],
 )
-def test_captured_states_equal_the_reference_in_every_row(tmp_path, model, kind, version, dtype, ranks):
+def test_captured_states_equal_the_reference_in_every_row(tmp_path, monkeypatch, model, kind, version, dtype, ranks):
+    if ranks > 1:  # otherwise SGLang wants a NUMA node for each rank
+        monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "|".join([str(min(os.sched_getaffinity(0)))] * ranks))
     data = export_of_sessions(tmp_path, model(), [1, 1, 1, 2, 2, 4, 9], *WINDOWS, "--drafter-kind", kind)
     flags = ("--model", model(), "--capture", data, "--chunked-prefill-size", 192, "--tp-size", ranks, *real.PARSERS)
     with served(tmp_path, *flags, version=version, dtype=dtype) as url:
@@ -44,6 +48,7 @@ def test_captured_states_equal_the_reference_in_every_row(tmp_path, model, kind,
             assert result.code == 0, result.text
     found = with_trainers("-m", "lab.reference_states", model(), data)
     print(found)
+    assert found["mean_error"] < found["off_by_one"] / 10, "a wrong layer would show"
     assert (found["rows"] > 10, found["largest_error"] < LARGEST_ERROR[dtype]) == (True, True)
 
 

@@ -55,7 +55,7 @@ def test_the_drafter_is_served_and_measured_and_changes_no_reply(made, project, 
     folder, launch = made
     with real.sglang(*SERVER, *launch, model=real.kimi_shaped(), version=version) as url:
         where = ("--base-url", url, "--prompts", folder / "new/export", "--write-replies", tmp_path / "replies.jsonl")
-        measured = command("measure", *where, "--temperature", 0, "--json")  # sampled drafts need a GPU's kernels
+        measured = command("measure", *where, "--temperature", 0, "--json")  # DFlash2 and DSpark run only greedily here
     assert measured.code == 0, measured.err
     found = json.loads(measured.out)
     assert (found["replies"], found["left_out"], found["causes"].keys() & {"config", "weights"}) == (3, {}, set())

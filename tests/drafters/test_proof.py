@@ -9,8 +9,7 @@ import proof
 import pytest
 
 from lab import real
-from lab.commands import convert, export, train
-from lab.proof.stages import ON_A_CPU
+from lab.commands import convert, export, train, with_trainers
 from support import Project, command
 
 pytestmark = pytest.mark.slow
@@ -48,15 +47,22 @@ def test_greedy_output_with_a_drafter_equals_greedy_output_without(kind):
 
 
 def test_fine_tuning_beats_the_general_drafter_and_the_result_knows_its_training(result):
-    general, tuned = (result["drafters"][name]["traffic"] for name in ("general", "tuned-100"))
+    general, tuned = (result[name]["measured"] for name in ("general", "tuned"))
     assert tuned["against"]["interval"][0] > 0
+    assert "Verdict: the new drafter is better." in result["tuned"]["report"]
     assert tuned["drafter"]["training"]["from_drafter"] == general["drafter"]["digest"]
-    assert 0 < tuned["drafter"]["training"]["accuracy"] <= 1
-    assert set(result["drafters"]["tuned-100"]["parts"]) == {"reasoning", "answer"}
+
+
+def test_a_server_with_a_drafter_captures_the_models_states_and_not_the_drafters(work, ran):
+    assert with_trainers("-m", "lab.reference_states", real.toy_model(), work / "tuned/export")["largest_error"] < 1e-4
+
+
+def test_the_reasoning_and_the_answer_are_measured_separately(kind):
+    assert set(kind["round_trip"]["parts"]) == {"reasoning", "answer"}
 
 
 def test_a_warm_start_with_no_training_step_is_the_same_drafter(kind):
-    assert kind["round_trip"] == {"same_tensors": True, "replies": 50, "same_drafts": 50}
+    assert [kind["round_trip"][key] for key in ("same_tensors", "replies", "same_drafts")] == [True, 50, 50]
 
 
 def test_sglang_accepts_the_drafts_that_speculators_predicts_reply_by_reply(kind):
@@ -69,41 +75,47 @@ def test_each_of_four_wrong_conversions_would_break_that_match(kind):
 
 
 def test_the_trainers_own_accuracy_is_noted_and_no_cause_is_named_for_a_sound_drafter(kind):
-    assert 0 < kind["traffic"]["drafter"]["training"]["accuracy"] <= 1
-    assert not kind["traffic"]["causes"].keys() & {"config", "weights", "vocabulary_map"}
+    assert 0 < kind["measured"]["drafter"]["training"]["accuracy"] <= 1
+    assert not kind["measured"]["causes"].keys() & {"config", "weights", "vocabulary_map"}
 
 
 @pytest.mark.parametrize("name", ["dflash", "dflash2", "dspark"])
 def test_a_block_drafter_is_compared_with_eagle3_by_speed(result, name):
-    found = result["kinds"][name]["traffic"]
+    found = result["kinds"][name]["round_trip"]["measured"]
     assert (found["draft_tokens"], found["against"]["decided_by"]) == (8, "speed_up")
     assert found["against"]["speed_up"] > 0
 
 
-def test_measure_agrees_with_the_servers_own_total(result):
-    for found in (*result["drafters"].values(), *result["kinds"].values()):
-        assert found["traffic"]["accept_length"] == pytest.approx(found["server_accept_length"], rel=0.01)
+def test_measure_agrees_with_the_servers_own_total(kind):
+    found = kind["round_trip"]
+    assert found["measured"]["accept_length"] == pytest.approx(found["server_accept_length"], rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["dflash", "dflash2", "dspark"])
+def test_a_new_drafter_is_compared_with_a_server_that_has_none(result, name):
+    against = result[name]["measured"]["against"]
+    assert (against["has_drafter"], against["decided_by"], against["speed_up"] > 0) == (False, "speed_up", True)
 
 
 def test_from_pretrained_added_to_the_command_of_a_plain_export_is_refused_by_convert(work, ran, tmp_path):
-    printed = " ".join(export(tmp_path / "set", "--out", work / "traffic/out", "--draft-vocab-size", 256))
+    printed = " ".join(export(tmp_path / "set", "--out", work / "traffic", "--draft-vocab-size", 256))
     flags = printed.replace("--full-attention-indices 0", "--dry-run").split()
-    train(flags, tmp_path / "saved", "--from-pretrained", work / "drafters/general/checkpoints/checkpoint_best")
+    train(flags, tmp_path / "saved", "--from-pretrained", work / "general/checkpoints/checkpoint_best")
     refused = command("convert", tmp_path / "saved", "--to", tmp_path / "drafter")
     assert (refused.code, "--from-drafter" in refused.err) == (1, True)
 
 
 def test_a_real_server_with_no_drafter_is_exit_3_with_the_flags(work, ran, sglang):
-    refused = command("measure", "--base-url", sglang, "--prompts", work / "traffic/all")
+    refused = command("measure", "--base-url", sglang, "--prompts", work / "tuned/export")
     assert (refused.code, "--speculative-algorithm EAGLE3" in refused.err) == (3, True)
 
 
 def test_the_speed_of_a_real_server_with_no_drafter_can_be_saved(work, ran, sglang):
-    saved = command("measure", "--base-url", sglang, "--prompts", work / "traffic/all", "--limit", 4, "--json")
+    saved = command("measure", "--base-url", sglang, "--prompts", work / "tuned/export", "--limit", 4, "--json")
     assert (saved.code, json.loads(saved.out)["has_drafter"]) == (0, False)
 
 
-def test_a_newly_trained_drafter_is_served_beside_a_bfloat16_model_with_the_printed_flags(tmp_path):
+def test_a_new_drafter_is_served_beside_a_bfloat16_model_with_the_printed_flags(tmp_path):
     model = shutil.copytree(real.toy_model(), tmp_path / "toy-bfloat16")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps({**config, "dtype": "bfloat16"}))
@@ -111,7 +123,7 @@ def test_a_newly_trained_drafter_is_served_beside_a_bfloat16_model_with_the_prin
         project = Project(tmp_path, url).configure(temperature=0, max_tokens=64)
         project.prompts([{"prompt": f"What is {a} plus {b}?"} for a in range(6) for b in range(6)]).run()
     printed = export(tmp_path / "set", "--out", project.out, "--holdout", 4, "--draft-vocab-size", 256)
-    train(printed, tmp_path / "saved", *ON_A_CPU, "--lr", "3e-3", "--epochs", 2)
+    train(printed, tmp_path / "saved", "--dry-run")
     flags = convert(tmp_path / "saved", tmp_path / "drafter")
     assert "--dtype" not in flags
     with real.sglang(*real.PARSERS, *flags, model=model, dtype=None) as url:

@@ -95,6 +95,8 @@ class Progress:
         self.count(tokens)
         has_enough_tokens = self.tokens - self._checked_tokens >= CHECK_EVERY
         is_due = has_enough_tokens or self._unchecked_characters >= CHECK_EVERY_CHARACTERS
+        # A server that has lost the reasoning shows that in its first chunk, and may do so for thousands of prompts.
+        is_due |= self.thinking and not self._checked_text and checks.skips_reasoning(self.text)
         if self.may_cut and is_due and (reason := self.check()):
             raise Failure(reason, checks.MEANINGS[reason])
 

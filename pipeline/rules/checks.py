@@ -83,6 +83,11 @@ def check_after(completion: Completion, history: Callable[[], Iterable[Message]]
     return check(completion) and check(completion, prompt_text(history()))
 
 
+def skips_reasoning(text: str) -> bool:
+    """Say whether a raw reply closes its reasoning before it has written any."""
+    return bool(_CLOSED_AT_ONCE.match(text))
+
+
 def check_growing(
     text: str, output_ids: TokenIds, checked: int, *, thinking: bool = True, suspect: bool = True, prompt: str = ""
 ) -> Reason | None:
@@ -95,7 +100,7 @@ def check_growing(
     recent_ids = output_ids[-_RECENT_TOKENS:]
     if reason := _check_ids(recent_ids[:0], recent_ids):
         return reason
-    if thinking and _CLOSED_AT_ONCE.match(text):
+    if thinking and skips_reasoning(text):
         return Reason.EMPTY_REASONING
     for part, start, end in _parts(text, thinking):
         if end <= checked:

@@ -8,7 +8,8 @@ import pytest
 
 from lab.standin.engine import Hardware
 from lab.standin.server import StandIn
-from pipeline.client.request import Progress
+from pipeline.client.request import Progress, token_ids
+from pipeline.core.records import Failure, Reason
 from pipeline.store.layout import Folder
 from pipeline.store.unfinished import read_unfinished
 from support import Project, asked, command, dialogues, last_text, on_prompts, output_ids, questions, until, weather
@@ -76,6 +77,12 @@ def test_tool_arguments_that_arrive_as_an_object_are_stored_as_json_text(project
     server.faults = {"object_arguments", "router"}
     project.prompts([weather("Oslo")]).run("--stream", "off")
     assert json.loads(json.loads(project.rows()[0]["tool_calls"])[0]["function"]["arguments"]) == {"city": "Oslo"}
+
+
+def test_a_reply_without_reasoning_is_cut_at_its_first_chunk():
+    with pytest.raises(Failure) as raised:
+        Progress().add("</think>The answer", token_ids([1, 2, 3]), 3)
+    assert raised.value.reason == Reason.EMPTY_REASONING
 
 
 def test_an_error_in_our_own_parsing_is_not_blamed_on_the_network(project, monkeypatch):

@@ -28,7 +28,7 @@ from pipeline.export_files.manifest import check_export
 IN_FLIGHT = 64  # enough short rows to fill the server's batches while earlier files are written and checked
 POLL_SECONDS, POLLS_PER_CHECK = 0.02, 250  # While a file is being written, the server is checked every five seconds.
 UNSET_VERSION = "default"  # what SGLang reports unless it is given --weight-version
-RESUMES = "The files that are stored are kept, and the same command goes on."
+RESUMES = "The stored files are kept. Run the same command again to resume."
 
 
 class _Hook(BaseModel):
@@ -52,7 +52,7 @@ async def capture(needs: Needs, url: str) -> Captured:
     if damaged := [verdict.path for verdict in check_export(needs.export) if verdict.problems]:
         raise PipelineError(f"{one_line(damaged[0])} is damaged. Copy the export again, or export again.")
     needs.folder.mkdir(exist_ok=True)
-    for leftover in needs.folder.glob(".*"):  # from a server that was killed while it wrote
+    for leftover in needs.folder.glob(".hs_[0-9]*"):  # from a server that was killed while it wrote
         leftover.unlink(missing_ok=True)
     if prefills := list(_unfinished(needs)):
         connection = Connection(url)

@@ -1,4 +1,4 @@
-"""Train a better drafter on OUT's rows, on one node, and say whether to serve it.
+"""Train a drafter on the rows of an output folder, on one node, and say whether it beats the present drafter.
 
 This exports the rows, measures the present drafter, stores the model's hidden states, trains, converts, and measures
 the new drafter. It needs the node's GPUs, so stop your own server first. After a crash, run the same command again.

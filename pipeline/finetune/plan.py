@@ -50,7 +50,11 @@ class Plan(BaseModel):
 
 def resumed_plan(work: Work, flags: Namespace) -> Plan | None:
     """Return the plan of the round that --to holds, or None if that round has not got as far as its export."""
-    if not any(path.exists() for path in (work.export, work.drafter)):
+    if not work.export.exists() and not work.after.exists():
+        if work.drafter.exists() or any(work.checkpoints.glob("*/")):  # another export could hold out what it has seen
+            raise UsageError(
+                f"{work.export} is missing, and a drafter was trained on it. Restore it, or pass another --to."
+            )
         return None
     try:
         plan = Plan.model_validate(files.read_json(work.plan))
@@ -60,9 +64,8 @@ def resumed_plan(work: Work, flags: Namespace) -> Plan | None:
     results = {"export": [work.folder], "measure": [work.before, work.after], "train": [work.checkpoints, work.drafter]}
     for step, paths in results.items():
         changed = [name for name, value in asked[step].items() if plan.asked[step].get(name) != value]
-        # A trainer that ran out of memory has left a folder with no checkpoint, and other flags are the cure.
-        made = [path for path in paths if path.is_file() or any(path.glob("*.json")) or any(path.glob("*/*.json"))]
-        if changed and made:
+        made = [path for path in paths if path.exists()]
+        if changed and made and (step != "train" or work.drafter.exists()):  # other flags may cure a failed training
             cure = "" if step == "export" else f" To do that step again, delete {' and '.join(map(str, made))}."
             raise UsageError(
                 f"{work.folder} holds a round that was begun with another --{changed[0].replace('_', '-')}. Repeat the "
@@ -96,7 +99,7 @@ def make_plan(flags: Namespace, work: Work, machine: Machine, servers: Servers) 
     options = _with_a_holdout(replace(options, max_length=gpu.length), folders)
     fitted = _fit_the_disk(options, partial(survey, folders, settings), machine, reserved, servers.dtype)
     options, contents, held_out = fitted
-    if not flags.max_length:  # A batch that is no longer than the longest row gives the training more steps.
+    if not flags.max_length:  # Shrink a batch to the longest row, so that an epoch has more steps.
         options = replace(options, max_length=min(gpu.length, speculators.batch_length(contents.longest_row)))
         gpu = sizing.gpu_settings(options, size, machine, ranks)
     _require_a_fair_holdout(held_out, old_drafter)
@@ -153,7 +156,8 @@ def _fit_the_disk(
             cure = f" or lower --loss-tokens to {fitting:,}" if is_given and fitting > 0 else ""
             raise UsageError(
                 f"The round needs {_size(needed)} for hidden states and {_size(reserved)} for checkpoints, and the "
-                f"disk has {_size(machine.free_disk)} free. Put --to on a larger disk{cure}. Nothing was written."
+                f"plan may fill {sizing.USABLE:.0%} of the {_size(machine.free_disk)} that are free. Put --to on a "
+                f"larger disk{cure}. Nothing was written."
             )
         options = replace(options, loss_tokens=fitting)
 
@@ -179,7 +183,7 @@ def _require_a_fair_holdout(held_out: set[str], old_drafter: Path | None) -> Non
 
 
 def _context(options: Options, contents: Contents, old_drafter: Path | None) -> int:
-    """Return the servers' context length: the usual one, or more if OUT's rows need it, or less if the drafter must."""
+    """Return the servers' context: the default, capped at the old drafter's limit, and raised to fit every row."""
     target = options.target
     longest = min(max(contents.longest_stored_row, contents.longest_held_out), target.context_length or 1 << 30)
     needed = max(least_context(contents.longest_merged_row, target), longest)

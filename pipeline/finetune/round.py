@@ -36,7 +36,7 @@ class Round:
             if any(word.partition("=")[0] == flag for word in flags.train_flags):
                 raise UsageError(f"{flag} cannot be among the --train-flags. {cure}")
         self._must_train = not (work.drafter.exists() or self._trainer.is_finished)
-        self._must_capture = self._must_train and not work.captured.exists()
+        self._must_capture = self._must_train and not work.has_all_states
         self._needs_first_server = self._must_capture or not work.before.exists()
         self._needs_second_server = not (work.before.exists() and work.drafter.exists() and work.after.exists())
 
@@ -45,7 +45,7 @@ class Round:
         yield f"  model loads  {loads} to come, of about ten minutes each for a large model"
         work = self._work
         done = {"export": work.export.exists(), "first measurement": work.before.exists()}
-        done |= {"hidden states": work.captured.exists(), "training": not self._must_train}
+        done |= {"hidden states": work.has_all_states, "training": not self._must_train}
         if finished := [name for name, is_done in done.items() if is_done]:
             yield f"  done so far  {', '.join(finished)}"
 
@@ -77,11 +77,20 @@ class Round:
             cli.warn(f"Training. The trainer's log is {work.logs / 'train.log'}.")
             self._trainer.train()
         if not work.drafter.exists():
-            convert(self._trainer.result, work.drafter)
+            self._convert()
         launch, log = self._servers.launch(plan.model, plan.context, work.drafter), work.logs / "sglang-after.log"
         cli.warn(f"Starting SGLang with the new drafter. Its log is {log}.")
         with serving(launch, log):
             self._measure(launch, work.after, "--against", str(work.before))
+
+    def _convert(self) -> None:
+        try:
+            convert(self._trainer.result, self._work.drafter)
+        except PipelineError as error:
+            raise PipelineError(
+                f"{error}\nThe new drafter cannot be served, so keep what you serve now. To train again on the same "
+                f"hidden states, delete {self._work.checkpoints}, and run `finetune` with other --train-flags."
+            ) from None
 
     def _measure_and_capture(self) -> None:
         plan, work = self._plan, self._work
@@ -93,7 +102,7 @@ class Round:
                 self._measure(launch, work.before)
             if self._must_capture:
                 cli.warn(_command("capture", launch, str(work.export)).decode(errors="replace").rstrip())
-                work.captured.touch()
+                work.note_all_states()
 
     def _measure(self, launch: Launch, result: Path, *more_flags: str) -> None:
         flags = self._flags

@@ -35,12 +35,14 @@ class Servers:
         for name, cure in _NOT_FOR_USERS.items():
             if getattr(self._flags, name):
                 raise UsageError(f"--{'model-path' if name == 'model' else name} is not a flag of `finetune`. {cure}")
+        for flag in {"--base-gpu-id", "--gpu-id-step"}.intersection(split_flags(passed_on)):
+            raise UsageError(f"{flag} would not move the trainer. Choose the GPUs with CUDA_VISIBLE_DEVICES.")
         require_loopback(self._flags.host)
         self.gpu_count = max(min(self._flags.tp_size, len(machine.gpus)), 1)  # The trainer uses the same GPUs.
         self.dtype = dict(pairwise(split_flags(self._flags.passed_on))).get("--dtype", "auto")
 
     def launch(self, model: str, context: int, drafter: Path | None, capture: Path | None = None) -> Launch:
-        """Return the launch of a server. Both servers do without the prefill's CUDA graph, so their speeds compare."""
+        """Return a server's launch. A capture server has no prefill CUDA graph, so to be fair neither server has."""
         chosen: dict[str, object] = {"model": model, "drafter": drafter, "capture": capture}
         chosen |= {"context_length": self._flags.context_length or context}
         chosen |= {"passed_on": [*self._flags.passed_on, *([] if capture else [NO_PREFILL_GRAPH])]}

@@ -41,8 +41,8 @@ def drafter_size(options: Options) -> DrafterSize:
         config = options.recipe.draft_config or {**model, "num_hidden_layers": 1}
         layer = hidden * (4 * hidden + 3 * (config.get("intermediate_size") or 4 * hidden))
         parameters = config["num_hidden_layers"] * layer + len(options.recipe.layer_ids) * hidden**2 + head
-    # A draft has three sets of logits in bfloat16. In the layers, it leaves about one and a half values for each row of
-    # each matrix.
+    # Each drafted token keeps three sets of logits, and about 1.5 * parameters / hidden size values of activations.
+    # Each value takes two bytes.
     per_draft = 6 * (options.draft_vocab_size or vocabulary) + 3 * max(parameters - head, 0) // hidden
     return DrafterSize(parameters, 3 * hidden * vocabulary, per_draft)
 

@@ -39,8 +39,8 @@ class Trainer:
     def result(self) -> Path:
         """Return the last epoch's checkpoint.
 
-        The trainer also keeps the checkpoint with the best validation, but forgets an epoch whose validation a crash
-        has cut short. The last epoch is the same with and without a crash.
+        The checkpoint with the best validation is not used, because after a crash during a validation, the trainer
+        never scores that epoch.
         """
         return self.work.checkpoints / str(self.epochs - 1)
 
@@ -54,7 +54,7 @@ class Trainer:
             self._run(["--dry-run", "--save-path", scratch], ranks=1)
 
     def train(self) -> None:
-        """Train, or go on after the last checkpoint. The trainer would also resume from a half-written checkpoint."""
+        """Train, or resume. A half-written checkpoint is deleted first, as the trainer would resume from it."""
         for folder in self.work.checkpoints.glob("[0-9]*"):
             if not files.read_json(folder / "training_state.json"):  # the trainer writes this file last
                 shutil.rmtree(folder)

@@ -16,13 +16,23 @@ class Work:
         self.export = folder / "export"
         self.before = folder / "before.json"  # the measurement of the present drafter, or of the model alone
         self.states = self.export / STATES
-        self.captured = self.states / "complete"  # an empty file, which goes if the user deletes the states
+        self.captured = self.states / "complete"  # holds the number of files that `capture` has checked
         self.checkpoints = folder / "checkpoints"
         self.drafter = folder / "drafter"
         self.after = folder / "after.json"  # the measurement of the new drafter, with the comparison
         self.report = folder / "report.txt"
         self.logs = folder / "logs"
         self._lock = folder / ".finetune.lock"
+
+    @property
+    def has_all_states(self) -> bool:
+        return files.read_json(self.captured) == self._count_states()
+
+    def note_all_states(self) -> None:
+        files.write_json(self.captured, self._count_states())
+
+    def _count_states(self) -> int:
+        return len(files.matching(self.states, "hs_*.safetensors"))
 
     def require_ours(self) -> None:
         """Raise an error unless the folder is new, or is from an earlier `finetune` that is no longer running."""

@@ -68,9 +68,11 @@ def test_a_second_run_asks_only_for_the_files_that_are_missing_or_wrong(data, sg
     assert "stored 0 of them" in capture(data, SimpleNamespace(url=f"http://127.0.0.1:{free_port()}")).out
     files = [data / f"hidden_states/hs_{row}.safetensors" for row in range(3)]
     files[0].unlink()
+    (data / "hidden_states/.the_users_own").touch()
     files[1].write_bytes(files[1].read_bytes()[:-9])
     files[2].write_bytes(files[2].read_bytes()[:-2] + np.float16("nan").tobytes())
     assert "stored 3 of them" in capture(data, server).out
+    assert (data / "hidden_states/.the_users_own").exists()
 
 
 SPOILED = {

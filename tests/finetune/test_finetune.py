@@ -148,6 +148,16 @@ def test_a_trainer_that_fails_is_run_again_with_other_flags_on_the_same_hidden_s
     assert "is better" in node.finetune("--train-flags=--fsdp-shard").out
     assert (node.events()["load"], node.events()["capture 0"]) == (2, 1)
 
+    (node.to / "after.json").unlink()
+    shutil.rmtree(node.to / "drafter")
+    (node.to / "export").rename(node.to / "moved")
+    assert "a drafter was trained on it" in node.finetune(code=2).err
+    (node.to / "moved").rename(node.to / "export")
+    shutil.rmtree(node.to / "checkpoints")
+    (node.to / "export/hidden_states/hs_3.safetensors").unlink()
+    node.finetune()
+    assert (node.events()["capture 0"], node.events()["capture 3"]) == (1, 2)
+
 
 def test_a_wrong_flag_for_the_trainer_is_found_before_the_model_is_loaded(node):
     assert "--no-such-flag" in node.finetune("--train-flags=--no-such-flag", code=1).err
@@ -188,6 +198,7 @@ def test_the_users_own_server_is_left_alone(node):
         (("--sglang-python", sys.executable), "has no SGLang"),
         (("--trainer-python", sys.executable), "pip install '.[train]'"),
         (("--drafter", "x"), "with --from-drafter"),
+        (("--base-gpu-id", 4), "CUDA_VISIBLE_DEVICES"),
         (("--host", "0.0.0.0"), "may not listen"),
         (("--holdout", 0), "No prompt of these datasets is held out"),
         (("--context-length", 10**6), "The drafter has 262,144 positions"),

@@ -55,7 +55,7 @@ def note_final_norm(_config: dict[str, Any]) -> Hook:
 
 
 def note_layer_ids(_config: dict[str, Any]) -> Hook:
-    """Return the hook for the stack of layers, which in most models says whose inputs it hands out."""
+    """Return the hook that notes the ids of the layers whose inputs the model returns, if the model lists them."""
 
     def hook(module: Any, _inputs: tuple[Any, ...], _output: Any) -> None:
         _this_pass["layer_ids"] = getattr(module, "layers_to_capture", None)

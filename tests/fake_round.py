@@ -121,12 +121,13 @@ def train(words):
         sys.exit("CUDA out of memory")
     rows = json.loads(Path(flags["--data-path"], "export.json").read_text())["rows"]
     assert len(list(Path(flags["--data-path"]).glob("hidden_states/hs_*"))) == rows
-    for epoch in range(int(flags["--epochs"]) if os.environ.get("RANK", "0") == "0" else 0):
-        if not (folder := Path(flags["--save-path"], str(epoch))).exists():  # speculators trusts any such folder
-            tensors = of_quality(int(os.environ.get("QUALITY", 4)))
-            block_checkpoints.write_trained(folder, path=flags["--verifier-name-or-path"], tensors=tensors)
-            note(f"epoch {epoch}")
-            (folder / "training_state.json").write_text(json.dumps({"epoch": epoch, "local_step": 0}))
+    # Like speculators, this resumes after the highest folder, whatever it holds.
+    first = max((int(path.name) + 1 for path in Path(flags["--save-path"]).glob("*")), default=0)
+    for epoch in range(first, int(flags["--epochs"]) if os.environ.get("RANK", "0") == "0" else 0):
+        folder, tensors = Path(flags["--save-path"], str(epoch)), of_quality(int(os.environ.get("QUALITY", 4)))
+        block_checkpoints.write_trained(folder, path=flags["--verifier-name-or-path"], tensors=tensors)
+        note(f"epoch {epoch}")
+        (folder / "training_state.json").write_text(json.dumps({"epoch": epoch, "local_step": 0}))
     return None
 
 

@@ -93,8 +93,7 @@ def make_plan(flags: Namespace, work: Work, machine: Machine, servers: Servers) 
     old_drafter = options.warm_start.folder.absolute() if options.warm_start else None
     size, ranks = sizing.drafter_size(options), servers.gpu_count
     gpu = sizing.gpu_settings(options, size, machine, ranks)
-    default_epochs = EPOCHS_TO_FINE_TUNE if old_drafter else EPOCHS_FOR_NEW
-    reserved = sizing.checkpoint_bytes(size, flags.epochs or default_epochs)
+    reserved = sizing.checkpoint_bytes(size)
 
     options = _with_a_holdout(replace(options, max_length=gpu.length), folders)
     fitted = _fit_the_disk(options, partial(survey, folders, settings), machine, reserved, servers.dtype)
@@ -112,7 +111,7 @@ def make_plan(flags: Namespace, work: Work, machine: Machine, servers: Servers) 
         model=options.target.path,
         context=_context(options, contents, old_drafter),
         old_drafter=old_drafter,
-        epochs=default_epochs,
+        epochs=EPOCHS_TO_FINE_TUNE if old_drafter else EPOCHS_FOR_NEW,
         train_flags=train_flags,
         description=[
             *_describe_rows(options, contents, is_limited=options.loss_tokens != flags.loss_tokens),

@@ -13,13 +13,14 @@ LENGTHS = (16384, 8192, 4096, 2048)  # the row lengths to try, the best first
 LOADERS = ((2, 2), (1, 2), (1, 1))  # the trainer's --num-workers and --prefetch-factor, the fastest first
 USABLE = 0.9  # the share of a GPU's memory and of the free disk that the plan may fill
 BYTES_TO_TRAIN = 16  # for each parameter: the weight, its gradient and the optimizer's two moments, in float32
-BYTES_TO_SAVE = 10  # for each parameter in a checkpoint: the weight in bfloat16, and the moments
+BYTES_TO_SAVE = 6  # for each parameter in a checkpoint: the weight and the two moments, in bfloat16
 
 
 @dataclass(frozen=True)
 class DrafterSize:
     parameters: int  # those that are trained
     frozen: int  # the copies of the model's embedding and head
+    saved_embedding: int  # the values of the embedding, if the trainer saves it with the drafter
     bytes_per_draft: int  # what the trainer keeps for the backward pass, for each token that it drafts
 
 
@@ -44,7 +45,7 @@ def drafter_size(options: Options) -> DrafterSize:
     # Each drafted token keeps three sets of logits, and about 1.5 * parameters / hidden size values of activations.
     # Each value takes two bytes.
     per_draft = 6 * (options.draft_vocab_size or vocabulary) + 3 * max(parameters - head, 0) // hidden
-    return DrafterSize(parameters, 3 * hidden * vocabulary, per_draft)
+    return DrafterSize(parameters, 3 * hidden * vocabulary, hidden * vocabulary if head else 0, per_draft)
 
 
 def gpu_settings(options: Options, size: DrafterSize, machine: Machine, ranks: int) -> GpuSettings:
@@ -65,6 +66,6 @@ def loader_settings(batch_bytes: int, machine: Machine, ranks: int) -> tuple[int
     return next(fitting, LOADERS[-1])
 
 
-def checkpoint_bytes(size: DrafterSize, epochs: int) -> int:
-    """Return the disk for each epoch's checkpoint, for the drafter to start from, and for the converted drafter."""
-    return epochs * (BYTES_TO_SAVE * size.parameters + 2 * size.frozen) + 2 * 4 * (size.parameters + size.frozen)
+def checkpoint_bytes(size: DrafterSize) -> int:
+    """Return the disk for two checkpoints, for the drafter to start from, and for the converted drafter."""
+    return (2 * BYTES_TO_SAVE + 2 * 2) * size.parameters + 4 * 2 * size.saved_embedding

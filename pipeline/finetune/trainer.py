@@ -77,12 +77,13 @@ class Trainer:
                 stack.enter_context(process.tied_to_us(command, {**os.environ, **variables}, self._log(rank)))
                 for rank, variables in enumerate(_variables_by_rank(ranks))
             ]
-            ended = sum(map(self._has_ended, range(self.epochs)))
+            epoch = max(filter(self._has_ended, range(self.epochs)), default=-1) + 1
             while None in (codes := [one.poll() for one in running]) and not any(codes):
                 time.sleep(POLL_SECONDS)
-                if self._has_ended(ended):
-                    ended += 1
-                    cli.warn(f"Epoch {ended} of {self.epochs} is done.")
+                while self._has_ended(epoch):  # Only the newest checkpoint is needed, and Kimi's take 20 GB each.
+                    shutil.rmtree(self.work.checkpoints / str(epoch - 1), ignore_errors=True)
+                    epoch += 1
+                    cli.warn(f"Epoch {epoch} of {self.epochs} is done.")
         for rank, code in enumerate(codes):
             if code:
                 said = process.last_lines(self._log(rank))

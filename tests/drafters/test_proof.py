@@ -100,7 +100,7 @@ def test_a_new_drafter_is_compared_with_a_server_that_has_none(result, name):
 def test_from_pretrained_added_to_the_command_of_a_plain_export_is_refused_by_convert(work, ran, tmp_path):
     printed = " ".join(export(tmp_path / "set", "--out", work / "traffic", "--draft-vocab-size", 256))
     flags = printed.replace("--full-attention-indices 0", "--dry-run").split()
-    train(flags, tmp_path / "saved", "--from-pretrained", work / "general/checkpoints/checkpoint_best")
+    train(flags, tmp_path / "saved", "--from-pretrained", work / "general/checkpoints/1")
     refused = command("convert", tmp_path / "saved", "--to", tmp_path / "drafter")
     assert (refused.code, "--from-drafter" in refused.err) == (1, True)
 

@@ -91,6 +91,7 @@ def test_a_round_loads_the_model_twice_and_ends_with_the_gain_and_the_command_to
     assert f"--drafter {node.to}/drafter --tp-size 2" in serve
     assert said.endswith((node.to / "report.txt").read_text())
     assert not any(b"hunter2-key" in data for data in (said.encode(), *snapshot(node.to).values()))
+    assert [path.name for path in (node.to / "checkpoints").iterdir()] == ["2"]
     events = node.events()
     assert [events[name] for name in ("load", "train as rank 0 of 2", "train as rank 1 of 2")] == [2, 1, 1]
 

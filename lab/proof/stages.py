@@ -39,8 +39,10 @@ BLOCK_LAYERS: dict[str, dict[str, Any]] = {
     "dflash2": _SLIDING,
     "dspark": _SLIDING,
 }
-# A drafter that has mastered the toy language makes the same drafts in spite of a fault. So the training is short.
-SMALL_BLOCKS = ("--max-anchors", "64", "--markov-rank", "16", "--selector-rank", "16", "--lr", "7e-4")
+SMALL_BLOCKS = ("--max-anchors", "64", "--markov-rank", "16", "--selector-rank", "16")
+# A drafter that has mastered the traffic makes the same drafts in spite of a fault. So the block drafters get one epoch
+# at these low rates, and the EAGLE-3 drafter that is checked is the general one.
+RATES = {"dflash": "7e-4", "dflash2": "2.5e-4", "dspark": "7e-4"}
 IN_FLIGHT = 48  # the most that SGLang runs at once with a drafter
 MEASURING = ("--temperature", 0, "--concurrency", IN_FLIGHT)  # SGLang verifies greedily on a CPU
 
@@ -67,9 +69,12 @@ class Proof:
         if experiment.is_toy:
             for kind, layers in BLOCK_LAYERS.items():
                 new = ("--out", work / "traffic", "--drafter-kind", kind, "--epochs", 1)
-                result[kind] = self._finetune(kind, new, (*SMALL_BLOCKS, *self._with_layers(kind, layers)))
-            names = {"eagle3": "tuned", **{kind: kind for kind in BLOCK_LAYERS}}
-            result["kinds"] = {kind: self._checks(name, result[name]) for kind, name in names.items()}
+                training = (*SMALL_BLOCKS, "--lr", RATES[kind], *self._with_layers(kind, layers))
+                result[kind] = self._finetune(kind, new, training)
+            result["kinds"] = {
+                "eagle3": result["tuned"] | self._checks("general", work / "tuned/before.replies.jsonl"),
+                **{kind: result[kind] | self._checks(kind, work / kind / "after.replies.jsonl") for kind in RATES},
+            }
         else:
             result["cost"] = self._once("measure on general prompts", self._cost_on_general_prompts)
         files.write_json(work / "result.json", result)
@@ -130,20 +135,20 @@ class Proof:
         where = ("--base-url", url, "--prompts", round_folder / "export")
         return json.loads(pipeline("measure", *where, *MEASURING, "--json", *flags))
 
-    def _checks(self, name: str, made: dict[str, Any]) -> dict[str, Any]:
-        drafts = self._once(f"predict {name}", lambda: self._predict(self.work / name))
-        return {**made, "drafts": drafts, "round_trip": self._once(f"copy {name}", lambda: self._round_trip(name))}
+    def _checks(self, name: str, replies: Path) -> dict[str, Any]:
+        """Check the drafter of the round `name`. `replies` are from serving it on the held-out traffic."""
+        drafts = self._once(f"predict {name}", lambda: self._predict(self.work / name, replies))
+        return {"drafts": drafts, "round_trip": self._once(f"copy {name}", lambda: self._round_trip(name, replies))}
 
-    def _predict(self, folder: Path) -> dict[str, Any]:
+    def _predict(self, folder: Path, replies: Path) -> dict[str, Any]:
         """Compare a drafter's replies with speculators' prediction, and with those of a server that had no drafter."""
         last_epoch = max(folder.glob("checkpoints/[0-9]*"), key=lambda path: int(path.name))
-        replies = folder / "after.replies.jsonl"
         predicted = with_trainers("-m", "lab.proof.prediction", self.experiment.model, last_epoch, replies)
         plain = {reply["id"]: reply["output_ids"] for reply in _lines(self.work / "dflash/before.replies.jsonl")}
         same = sum(reply["output_ids"] == plain[reply["id"]] for reply in _lines(replies))
         return {**predicted, "same_as_without_drafter": same}
 
-    def _round_trip(self, name: str) -> dict[str, Any]:
+    def _round_trip(self, name: str, original_replies: Path) -> dict[str, Any]:
         """Compare a drafter with its copy that went through --from-drafter and `convert` untrained.
 
         The copy's server also gives its own average acceptance. It updates that figure only when it writes a log line.
@@ -154,17 +159,16 @@ class Proof:
         convert(copy / "checkpoint", copy / "drafter")
         (replies := copy / "replies.jsonl").unlink(missing_ok=True)
         with self._serving(copy / "drafter", "--decode-log-interval", "1") as url:
-            against = ("--against", self.work / "tuned/after.json")
-            measured = self._measure(url, original, "--no-split", "--write-replies", replies, *against)
+            tuned = self.work / "tuned"
+            against = ("--against", tuned / "after.json")
+            measured = self._measure(url, tuned, "--no-split", "--write-replies", replies, *against)
             (state,) = get_json(f"{url}/get_server_info")["internal_states"]
-            parts = self._measure(url, original)["parts"]
+            parts = self._measure(url, tuned)["parts"]
         before, after = (
             {name: tensor.read().tobytes() for name, tensor in open_checkpoint(folder / "drafter").tensors.items()}
             for folder in (original, copy)
         )
-        same = [
-            one == other for one, other in zip(_lines(original / "after.replies.jsonl"), _lines(replies), strict=True)
-        ]
+        same = [one == other for one, other in zip(_lines(original_replies), _lines(replies), strict=True)]
         found = {"same_tensors": before == after, "replies": len(same), "same_drafts": sum(same)}
         return {**found, "measured": measured, "parts": parts, "server_accept_length": state["avg_spec_accept_length"]}
 

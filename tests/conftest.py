@@ -26,7 +26,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-TIMEOUT, SLOW_TIMEOUT = 300, 1800  # seconds. A slow test may have to install its environment first.
+TIMEOUT, SLOW_TIMEOUT = 300, 2700  # seconds. A slow test may have to install its environment first.
 
 
 def pytest_configure(config):

@@ -114,7 +114,7 @@ def make_plan(flags: Namespace, work: Work, machine: Machine, servers: Servers) 
         epochs=EPOCHS_TO_FINE_TUNE if old_drafter else EPOCHS_FOR_NEW,
         train_flags=train_flags,
         description=[
-            *_describe_rows(options, contents, is_limited=options.loss_tokens != flags.loss_tokens),
+            *_describe_rows(options, contents, flags),
             f"  disk         {_size(states.bytes_for(contents.tokens, servers.dtype))} of hidden states and up to "
             f"{_size(reserved)} of checkpoints, of {_size(machine.free_disk)} free",
             f"  host memory  {_size(ranks * workers * prefetch * batch_bytes)} for the trainer's loaders "
@@ -190,16 +190,16 @@ def _context(options: Options, contents: Contents, old_drafter: Path | None) -> 
     return max(needed, usual)
 
 
-def _describe_rows(options: Options, contents: Contents, is_limited: bool) -> Iterator[str]:
+def _describe_rows(options: Options, contents: Contents, flags: Namespace) -> Iterator[str]:
     kind = kind_named(options.recipe.speculator_type).KIND
-    start = options.warm_start
-    drafter = f"fine-tune the {kind} drafter {one_line(start.name)}" if start else f"train a new {kind} drafter"
+    start = flags.from_drafter
+    drafter = f"fine-tune the {kind} drafter {one_line(start)}" if start else f"train a new {kind} drafter"
     yield f"Plan: {drafter} for {one_line(options.target.path)}."
     yield (
         f"  tokens       {contents.loss_tokens:,} loss tokens, among {contents.tokens:,} tokens in {contents.rows:,} "
         f"rows; {contents.held_out_prompts:,} prompts are held out"
     )
-    if is_limited:
+    if options.loss_tokens != flags.loss_tokens:
         unused = contents.left_out[LeftOut.OVER_SIZE].total()
         yield f"               That is as much as fits on the disk. {unused:,} more generations are not used."
     if options.windows:

@@ -10,7 +10,7 @@ import pytest
 from lab.traffic import Log, prose
 from support import FIXTURES, weather, write_jsonl
 
-INPUTS = FIXTURES / "inputs"
+INPUTS = FIXTURES / "inputs/traces"
 pytestmark = pytest.mark.simulated
 
 

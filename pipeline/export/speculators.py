@@ -75,7 +75,8 @@ def next_step(options: Options, contents: Contents) -> tuple[str, list[str]]:
     if not (states := hidden_states(options, contents)):
         return (
             "The model's config.json was not found, so `capture` cannot tell which layers to store. To use it, export "
-            f"again with --model PATH. Or train with the command below, beside a vLLM server. {then}",
+            "again with --model PATH. Or add `--on-missing generate` to the command below, and train beside a vLLM "
+            f"server. {then}",
             [train],
         )
     size = tqdm.format_sizeof(states.bytes_for(contents.tokens), "B")
@@ -102,8 +103,8 @@ def training_flags(options: Options, contents: Contents, loader: tuple[int, int]
         flags.append("--trust-remote-code")
     flags += ["--data-path", str(options.to), "--total-seq-len", str(length), *_file_flags(options), *recipe.flags]
     flags += recipe.batch_flags(math.ceil(length * contents.loss_tokens / contents.tokens))
-    if hidden_states(options, contents):  # By default the trainer skips a row whose states it cannot get.
-        flags += ["--on-missing", "raise", "--num-workers", str(loader[0]), "--prefetch-factor", str(loader[1])]
+    flags += ["--on-missing", "raise"]  # By default the trainer skips a row whose states it cannot get.
+    flags += ["--num-workers", str(loader[0]), "--prefetch-factor", str(loader[1])]
     return [*flags, "--target-layer-ids", *map(str, recipe.layer_ids)] if recipe.layer_ids else flags
 
 

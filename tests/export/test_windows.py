@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from exporting import arrow_rows, export, in_context, logged_sessions
+from exporting import arrow_rows, by_hand, export, in_context, logged_sessions
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,3 +51,8 @@ def test_another_path_for_the_model_must_name_the_same_model(project, tmp_path):
     moved = tmp_path / "target"
     moved.symlink_to(project.folder / "target")
     assert f"pipeline.serve --model {moved} --capture" in export(project, "moved", "--model", moved).out
+
+
+def test_the_trainer_is_told_to_skip_no_row_even_if_the_models_config_is_not_found(tmp_path):
+    result = export(by_hand(tmp_path, "/no/such/model"), "set")
+    assert " --on-missing raise --num-workers 2 " in result.out.splitlines()[-1]

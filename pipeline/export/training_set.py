@@ -163,9 +163,8 @@ class Contents:
         totals.superseded += is_superseded
         totals.rows += len(rows)
         totals.tokens += sum(row["seq_len"] for row in rows)
-        lengths = {
-            row["id"]: len(row.get(CONTEXT_IDS, ())) + row["seq_len"] for row in rows
-        }  # to the last window's end
+        # The windows of a long row share its id, and the last window ends where the long row ends.
+        lengths = {row["id"]: len(row.get(CONTEXT_IDS, ())) + row["seq_len"] for row in rows}
         self.merged_rows += len(lengths)
         self.merged_tokens += sum(lengths.values())
         self.longest_merged_row = max(self.longest_merged_row, *lengths.values())

@@ -51,7 +51,7 @@ class Plan(BaseModel):
 def resumed_plan(work: Work, flags: Namespace) -> Plan | None:
     """Return the plan of the round that --to holds, or None if that round has not got as far as its export."""
     if not work.export.exists() and not work.after.exists():
-        if work.drafter.exists() or any(work.checkpoints.glob("*/")):  # another export could hold out what it has seen
+        if work.drafter.exists() or any(work.checkpoints.glob("*/")):  # a new holdout could hold trained prompts
             raise UsageError(
                 f"{work.export} is missing, and a drafter was trained on it. Restore it, or pass another --to."
             )
@@ -212,7 +212,7 @@ def _describe_rows(options: Options, contents: Contents, flags: Namespace) -> It
 def _describe_gpus(gpu: sizing.GpuSettings, machine: Machine, ranks: int) -> str:
     estimate = f"roughly {_size(gpu.memory)} to train{', with --fsdp-shard' if gpu.is_sharded else ''}"
     if not machine.gpus:
-        return f"{estimate}. No GPU was found, so this has not been compared with one."
+        return f"{estimate}. No GPU was found, so the plan cannot tell whether that fits."
     room = f"on each of {ranks} GPUs, of {_size(min(one.memory for one in machine.gpus[:ranks]))}"
     return f"{estimate}, {room}" + ("" if gpu.fits else ". The trainer may run out of memory.")
 

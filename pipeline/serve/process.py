@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pipeline.serve.launch import Launch
 
 STOP_SECONDS = 30  # how long a server may take to finish its requests before it is killed
+KILL_SECONDS = 300  # how long a killed server may take to free its memory and its GPUs
 POLL_SECONDS = 0.1
 SHOWN_LOG_LINES = 20
 # This script leaves a child that kills the whole process group when its stdin closes, and then becomes the server.
@@ -79,7 +80,10 @@ def running(launch: "Launch", log: Path) -> AbstractContextManager[subprocess.Po
 def tied_to_us(
     command: Sequence[str], environment: Mapping[str, str], log: Path, secrets: Sequence[str] = ()
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Run a program, and kill it with all its children when the block ends or when this process dies."""
+    """Run a program, and kill it with all its children when the block ends or when this process dies.
+
+    The block ends only after the last child has died, so the next program finds the port and the GPUs free.
+    """
     with _private(log, "wb") as output:
         server = subprocess.Popen(
             ["sh", "-c", _TIED_TO_STDIN, "sh", *command],
@@ -95,8 +99,8 @@ def tied_to_us(
             try:
                 yield server
             finally:
-                _kill_group(server.pid)
-                copier.join(STOP_SECONDS)  # the pipe closes when the last worker has died and freed its GPU
+                _end_group(server.pid)
+                copier.join(STOP_SECONDS)  # until the program's last lines are in the log
 
 
 def wait_until_listening(server: subprocess.Popen[bytes], launch: "Launch", log: Path) -> None:
@@ -144,13 +148,8 @@ def stop(port: int) -> str:
         )
     with suppress(ProcessLookupError):
         os.kill(pid, signal.SIGTERM)  # only to the main process, which finishes its requests and then ends its workers
-    _wait_while(lambda: _our_server(port) is not None)
-    _kill_group(pid)  # for a server that is still busy, and for workers that outlived it
-    if not _wait_while(lambda: _is_alive(pid)):
-        raise PipelineError(
-            f"The process group {pid} was killed, but is still there after {STOP_SECONDS} s. It may be stuck in the "
-            "GPU's driver. Check with nvidia-smi before you start another server."
-        )
+    _wait_while(lambda: _our_server(port) is not None, STOP_SECONDS)
+    _end_group(pid)  # for a server that is still busy, and for workers that outlived it
     _pid_file(port).unlink(missing_ok=True)
     return f"Stopped the server on port {port}."
 
@@ -181,9 +180,9 @@ def _is_alive(group: int) -> bool:
     return False
 
 
-def _wait_while(condition: Callable[[], bool]) -> bool:
-    """Wait up to STOP_SECONDS for the condition to end, and say whether it did."""
-    deadline = time.monotonic() + STOP_SECONDS
+def _wait_while(condition: Callable[[], bool], seconds: float) -> bool:
+    """Wait up to `seconds` for the condition to end, and say whether it did."""
+    deadline = time.monotonic() + seconds
     while condition():
         if time.monotonic() > deadline:
             return False
@@ -191,9 +190,15 @@ def _wait_while(condition: Callable[[], bool]) -> bool:
     return True
 
 
-def _kill_group(leader: int) -> None:
+def _end_group(leader: int) -> None:
+    """Kill a process group, and wait until all its processes have died."""
     with suppress(ProcessLookupError):
         os.killpg(leader, signal.SIGKILL)
+    if not _wait_while(lambda: _is_alive(leader), KILL_SECONDS):
+        raise PipelineError(
+            f"The process group {leader} was killed, but is still there after {KILL_SECONDS} s. It may be stuck in the "
+            "GPU's driver. Check with nvidia-smi before you start another server."
+        )
 
 
 def _private(path: Path, mode: str) -> IO[bytes]:

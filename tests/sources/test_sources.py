@@ -160,12 +160,16 @@ def test_a_source_that_hangs_holds_up_no_other(project, on_the_hub):
 
 @pytest.mark.slow
 def test_all_sources_are_planned_although_the_hub_is_down_for_a_minute(project, on_the_hub):
-    def go_down_once(_):
-        if not on_the_hub.down_until and any(project.out.glob("*/plan.json")):
+    def go_down_once(name):
+        # This file is read once to check its first rows, and a second time to plan it. The outage cuts the second read.
+        goes_down = name in FILES["B3_magicoder"] and on_the_hub.reads.count(name) == 2
+        if goes_down:
             on_the_hub.go_down(60)
+        return goes_down
 
     project.config, on_the_hub.on_read = PACKAGED, go_down_once
-    assert "the Hub does not answer" in project.run("--plan-only").err
+    said = project.run("--plan-only").err
+    assert said.index("B3_magicoder: planning streams") < said.index("110K: the Hub does not answer")
     assert [project.status(name)["planned"] for name in SHAPES] == [6] * 8
 
 

@@ -1,11 +1,22 @@
 """Read the records of traffic logs: find where each logger keeps the request, and skip records with no prompt."""
 
 import re
+from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import Any
 
 from pipeline.core.records import Prompt
 from pipeline.sources import agent_traces
-from pipeline.sources.transcript import SourceRow, Unusable, are_messages, fields_of, levels, role_of, structured
+from pipeline.sources.transcript import (
+    SourceRow,
+    Unusable,
+    are_messages,
+    decoded,
+    fields_of,
+    levels,
+    role_of,
+    structured,
+)
 
 # Logs and batch files keep a request under one of these keys.
 WRAPPERS = ("body", "request", "request_body", "params", "responses_create_params", "input", "kwargs", "obj")
@@ -62,15 +73,46 @@ def as_request(row: SourceRow) -> SourceRow | None:
 def _span_as_request(row: SourceRow) -> SourceRow | None:
     """Return an OpenTelemetry span with its request in the usual columns. Its attributes may be nested or flat."""
     attributes = structured(row.get("attributes"))
-    if isinstance(attributes, list):  # OTLP lists keys and typed values
-        pairs = map(fields_of, attributes)
-        attributes = {str(pair.get("key")): fields_of(pair.get("value")).get("stringvalue") for pair in pairs}
+    if isinstance(attributes, list):
+        attributes = _plain_fields(attributes)
     span = {name.removeprefix("attributes."): value for name, value in row.items()} | fields_of(attributes)
     request = {column: structured(span[name]) for name, column in _OTEL_FIELDS.items() if name in span}
     if isinstance(parts := request.get("system"), list):
         request["system"] = [fields_of(part).get("content", part) for part in parts]
     # `column` may name the attribute, so the messages stay under that name too.
     return row | request | {_OTEL_COLUMNS[-1]: request["messages"]} if "messages" in request else None
+
+
+def with_spans_unpacked(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Yield the rows with their places. An OpenTelemetry collector writes batches, and each span in them is a row."""
+    for place, row in rows:
+        if not isinstance(row, dict) or "resourceSpans" not in row:
+            yield place, row
+            continue
+        scopes = (scope for resource in _items(row, "resourcespans") for scope in _items(resource, "scopespans"))
+        for number, span in enumerate((span for scope in scopes for span in _items(scope, "spans")), 1):
+            is_chat = any(fields_of(pair).get("key") == _OTEL_MESSAGES for pair in _items(span, "attributes"))
+            yield f"{place}, span {number}", span if is_chat else Unusable(NOT_A_CHAT)
+
+
+def _items(parent: Any, name: str) -> list[Any]:
+    """Return a list in an object of OTLP, OpenTelemetry's protocol. OTLP leaves out a list that is empty."""
+    return items if isinstance(items := fields_of(parent).get(name), list) else []
+
+
+def _plain_fields(pairs: list[Any]) -> dict[str, Any]:
+    """Turn OTLP's list of keys and values into an ordinary object."""
+    return {str(pair.get("key")): _plain_value(pair.get("value")) for pair in map(fields_of, pairs)}
+
+
+def _plain_value(typed: Any) -> Any:
+    """Turn an OTLP value, which is wrapped in the name of its type as in {"intValue": "3"}, into an ordinary value."""
+    kind, value = next(iter(fields_of(typed).items()), (None, None))
+    if kind == "kvlistvalue":
+        return _plain_fields(_items(value, "values"))
+    if kind == "arrayvalue":
+        return [_plain_value(item) for item in _items(value, "values")]
+    return decoded(value, "an attribute") if kind == "intvalue" else value
 
 
 def check_is_chat(row: SourceRow, key: str, is_logged: bool) -> None:

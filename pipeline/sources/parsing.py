@@ -158,6 +158,7 @@ class RowParser:
 
     def of_file(self, rows: Rows) -> Rows:
         """Return a file's rows. If the file is one object with a list of rows, each row gets the other columns too."""
+        rows = logs.with_spans_unpacked(rows)
         first = list(islice(rows, 2))
         whole = lower_keys(first[0][1]) if len(first) == 1 and isinstance(first[0][1], dict) else {}
         names = [] if self._has_prompt(whole) else [name for name in whole if self._listed_rows(whole, name)]

@@ -271,6 +271,41 @@ def test_a_logged_request_is_read_with_its_system_message_and_tools(saved, name)
     assert outlines(planned(saved(RECORDS[name]))) == ["system:S user:Hi +f"]
 
 
+def typed(value):
+    """Write a value as OTLP does, which names the type of every part."""
+    if isinstance(value, dict):
+        return {"kvlistValue": {"values": [{"key": key, "value": typed(item)} for key, item in value.items()]}}
+    if isinstance(value, list):
+        return {"arrayValue": {"values": list(map(typed, value))} if value else {}}
+    kind = {str: "stringValue", bool: "boolValue", int: "intValue"}[type(value)]
+    return {kind: str(value) if kind == "intValue" else value}
+
+
+def otlp_span(attributes):
+    return {"traceId": "ab", "name": "chat", "attributes": typed(attributes)["kvlistValue"]["values"]}
+
+
+def test_attributes_that_are_not_json_text_give_the_same_prompt(saved):
+    schema = {"type": "object", "required": [], "additionalProperties": False, "maxProperties": 3}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    structured = {"gen_ai.tool.definitions": tools, "gen_ai.system_instructions": [{"type": "text", "content": "S"}]}
+    as_text = {name: json.dumps(value) for name, value in structured.items()}
+    expected = planned(saved(otlp_span(OTEL | as_text)))[0]
+    assert planned(saved(otlp_span(OTEL | structured)))[0] == expected
+
+
+@pytest.mark.parametrize("lines", [1, 2])
+def test_each_span_in_the_batches_of_an_opentelemetry_collector_is_a_row(saved, lines):
+    def batch(*texts):
+        chats = [{"gen_ai.input.messages": json.dumps([{"role": "user", "content": text}])} for text in texts]
+        scopes = [{"spans": list(map(otlp_span, chats))}, {"spans": [otlp_span({"http.route": "/"})]}, {}]
+        return {"resourceSpans": [{"resource": {}, "scopeSpans": scopes}]}
+
+    found = planned(saved(*[batch(RYE, CRACK), batch(FREEZE)][:lines]))
+    assert outlines(found) == users(*[RYE, CRACK, FREEZE][: lines + 1])
+    assert found[1].skipped == {"not a chat request": lines}
+
+
 def test_a_request_as_json_text_is_read_from_a_csv(tmp_path):
     (tmp_path / "a.csv").write_text('id,input\n1,"{}"\n'.format(json.dumps(REQUEST).replace('"', '""')))
     assert outlines(planned(tmp_path / "a.csv")) == ["system:S user:Hi +f"]

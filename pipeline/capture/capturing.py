@@ -23,6 +23,7 @@ from pipeline.core.errors import NoServerError, PipelineError, UsageError
 from pipeline.core.identity import names_match
 from pipeline.core.records import Failure, Reason
 from pipeline.core.text import one_line
+from pipeline.core.workers import for_each
 from pipeline.export_files.manifest import check_export
 
 IN_FLIGHT = 64  # enough short rows to fill the server's batches while earlier files are written and checked
@@ -114,22 +115,14 @@ def _require_room(needs: Needs, prefills: list[Prefill], server: _Server) -> Non
 
 
 async def _send_all(connection: Connection, needs: Needs, prefills: list[Prefill]) -> None:
-    waiting = iter(prefills)
+    async def store_and_count(prefill: Prefill) -> None:
+        await _store(connection, needs, prefill)
+        bar.update(prefill.windows[-1].end)
+
     total = sum(prefill.windows[-1].end for prefill in prefills)
-
-    async def work() -> None:
-        for prefill in waiting:
-            await _store(connection, needs, prefill)
-            bar.update(prefill.windows[-1].end)
-
     every = 0.5 if sys.stderr.isatty() else 60  # a log gets a line each minute
     with tqdm(total=total, desc="capturing", unit=" tokens", unit_scale=True, mininterval=every, smoothing=0) as bar:
-        try:
-            async with asyncio.TaskGroup() as workers:
-                for _ in range(IN_FLIGHT):
-                    workers.create_task(work())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        await for_each(prefills, store_and_count, IN_FLIGHT)
 
 
 async def _store(connection: Connection, needs: Needs, prefill: Prefill) -> None:

@@ -5,7 +5,6 @@ not timed, generates each answer again after the reply's own reasoning. The reas
 counts minus the answer's.
 """
 
-import asyncio
 import json
 import logging
 from collections import Counter
@@ -24,6 +23,7 @@ from pipeline.core.conversation import Conversation
 from pipeline.core.errors import PipelineError, UsageError
 from pipeline.core.records import Failure, Reason
 from pipeline.core.text import counted
+from pipeline.core.workers import for_each
 from pipeline.drafters.checkpoint import open_checkpoint
 from pipeline.drafters.history import hashes_seen_by
 from pipeline.drafters.interface import Checkpoint
@@ -168,22 +168,15 @@ def _as_asked(question: Question) -> bytes:
     return b"".join([orjson.dumps((question.dataset, question.prompt)), *later])
 
 
-async def _for_each(items: Sequence[Item], work: Callable[[Item], Awaitable[None]], at_once: int, label: str) -> None:
-    """Run `work` on every item, `at_once` at a time. The first error cancels the rest and is raised."""
-    pending = iter(items)
-
-    async def worker() -> None:
-        for item in pending:
-            await work(item)
-            bar.update()
+async def _with_progress(
+    items: Sequence[Item], work: Callable[[Item], Awaitable[None]], at_once: int, label: str
+) -> None:
+    async def work_and_count(item: Item) -> None:
+        await work(item)
+        bar.update()
 
     with tqdm(total=len(items), desc=label, disable=None, leave=False) as bar:
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(min(at_once, len(items))):
-                    group.create_task(worker())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        await for_each(items, work_and_count, at_once)
 
 
 async def _ask_all(
@@ -202,7 +195,7 @@ async def _ask_all(
 
     log.info("Sending %s prompts to %s, %s at a time.", f"{len(questions):,}", url, at_once)
     try:
-        await _for_each(questions, ask, at_once, label)
+        await _with_progress(questions, ask, at_once, label)
     except Failure as failure:
         raise unfit(url, failure) from None
     _require_a_good_reply(url, turns)
@@ -259,7 +252,7 @@ async def _answer_all_again(server: MeasuredServer, turns: Sequence[MeasuredTurn
             turn.answer = again
 
     try:
-        await _for_each([turn for turn in turns if _has_both_parts(turn)], answer, at_once, "answers")
+        await _with_progress([turn for turn in turns if _has_both_parts(turn)], answer, at_once, "answers")
     except Failure as failure:
         log.warning("Reasoning and answer are not measured separately, since /generate failed (%s).", failure.reason)
         for turn in turns:

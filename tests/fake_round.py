@@ -106,8 +106,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def of_quality(quality):
-    """Return the tensor from which the fake server reads how many drafts a pass accepts: 1, 2 or 4."""
-    return {"norm.weight": np.full(HIDDEN, ONE_IN_BFLOAT16 + 128 * [1, 2, 4].index(quality), "<u2")}
+    """Return the tensor from which the fake server reads how many drafts a pass accepts: 1, 2 or 4. 0 gives NaN."""
+    bits = ONE_IN_BFLOAT16 + 128 * [1, 2, 4].index(quality) if quality else 0x7FC0
+    return {"norm.weight": np.full(HIDDEN, bits, "<u2")}
 
 
 def train(words):

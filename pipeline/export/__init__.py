@@ -77,7 +77,8 @@ def _export(flags: Namespace) -> int:
             "--long-rows window needs --max-length, which is the length of a window, and --format speculators. Other "
             "trainers would compute a window's hidden states without the tokens before it."
         )
-    cli.say("\n".join(build(*prepare(flags))))
+    exported = build(*prepare(flags))
+    cli.say("\n".join([*exported.summary, "", *exported.next_step]))
     return 0
 
 

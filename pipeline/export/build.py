@@ -6,7 +6,7 @@ The export's folder appears whole or not at all.
 import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -50,7 +50,15 @@ FORMATS: dict[str, TrainerFormat] = {
 }
 
 
-def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options: Options) -> list[str]:
+@dataclass(frozen=True)
+class Exported:
+    """The lines to print after an export."""
+
+    summary: list[str]
+    next_step: list[str]  # the advice on what to do with the export, and the commands that do it
+
+
+def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options: Options) -> Exported:
     """Write the export, and return the lines to print. `settings` maps each OUT to its settings."""
     exporter = FORMATS[options.format]
     contents = Contents()
@@ -84,7 +92,7 @@ def build(folders: Sequence[Folder], settings: Mapping[Path, Settings], options:
         log.warning("%s", warning)
     wrote = f"Wrote {one_line(options.to)}, with its data set card in README.md."
     indented = (f"  {one_line(line)}" for line in commands)
-    return [*card.superseded(contents), wrote, *card.summary(options, contents), "", advice, *indented]
+    return Exported([*card.superseded(contents), wrote, *card.summary(options, contents)], [advice, *indented])
 
 
 def survey(folders: Sequence[Folder], settings: Mapping[Path, Settings], options: Options) -> tuple[Contents, set[str]]:

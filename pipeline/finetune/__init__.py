@@ -45,16 +45,16 @@ def _shell_words(text: str) -> list[str]:
 def _finetune(flags: Namespace) -> int:
     from pipeline.finetune.machine import read_machine
     from pipeline.finetune.plan import make_plan, resumed_plan
-    from pipeline.finetune.round import Round
+    from pipeline.finetune.round import Round, UnusableDrafter
     from pipeline.finetune.servers import Servers
-    from pipeline.finetune.verdict import write_report
+    from pipeline.finetune.verdict import write_refusal, write_report
     from pipeline.finetune.work import Work
 
     work = Work(flags.to.absolute())
     work.require_ours()
     machine = read_machine(work.folder)
     servers = Servers(flags.passed_on, machine)
-    plan, export = resumed_plan(work, flags), None
+    plan, export = resumed_plan(work, flags, servers), None
     if not plan:
         plan, export = make_plan(flags, work, machine, servers)
     steps = Round(flags, plan, work, servers, machine)
@@ -64,7 +64,11 @@ def _finetune(flags: Namespace) -> int:
         return 0
     steps.require_ready()
     with work.claimed():
-        steps.run(export)
+        try:
+            steps.run(export)
+        except UnusableDrafter as error:
+            cli.say(write_refusal(plan, work, servers, str(error)))
+            return error.exit_code
         cli.say(write_report(plan, work, servers))
     return 0
 

@@ -19,7 +19,7 @@ from pipeline.drafters.checkpoint import kind_named, open_checkpoint
 from pipeline.drafters.history import hashes_seen_by
 from pipeline.drafters.serving import default_context
 from pipeline.export import add_choices, card, holding_out, prepare, speculators
-from pipeline.export.build import build, survey
+from pipeline.export.build import Exported, build, survey
 from pipeline.export.training_set import Contents, LeftOut, Options
 from pipeline.export_files.manifest import HiddenStates
 from pipeline.finetune import sizing
@@ -48,7 +48,7 @@ class Plan(BaseModel):
     description: list[str]
 
 
-def resumed_plan(work: Work, flags: Namespace) -> Plan | None:
+def resumed_plan(work: Work, flags: Namespace, servers: Servers) -> Plan | None:
     """Return the plan of the round that --to holds, or None if that round has not got as far as its export."""
     if not work.export.exists() and not work.after.exists():
         if work.drafter.exists() or any(work.checkpoints.glob("*/")):  # a new holdout could hold trained prompts
@@ -60,10 +60,11 @@ def resumed_plan(work: Work, flags: Namespace) -> Plan | None:
         plan = Plan.model_validate(files.read_json(work.plan))
     except ValidationError:
         raise UsageError(f"{work.plan} is missing or damaged. Restore it, or start again with another --to.") from None
-    asked = _asked(flags)
+    asked = _asked(flags, servers)
     results = {"export": [work.folder], "measure": [work.before, work.after], "train": [work.checkpoints, work.drafter]}
     for step, paths in results.items():
-        changed = [name for name, value in asked[step].items() if plan.asked[step].get(name) != value]
+        before, now = plan.asked[step], asked[step]
+        changed = [name for name in now | before if before.get(name) != now.get(name)]
         made = [path for path in paths if path.exists()]
         if changed and made and (step != "train" or work.drafter.exists()):  # other flags may cure a failed training
             cure = "" if step == "export" else f" To do that step again, delete {' and '.join(map(str, made))}."
@@ -74,7 +75,7 @@ def resumed_plan(work: Work, flags: Namespace) -> Plan | None:
     return plan.model_copy(update={"asked": asked})
 
 
-def _asked(flags: Namespace) -> dict[str, dict[str, Any]]:
+def _asked(flags: Namespace, servers: Servers) -> dict[str, dict[str, Any]]:
     add_choices(of_export := cli.Parser("export", None, ""), "", "", "")
     names = {
         "export": list(vars(of_export.parse_args([]))),
@@ -82,10 +83,11 @@ def _asked(flags: Namespace) -> dict[str, dict[str, Any]]:
         "train": ["epochs", "train_flags"],
     }
     asked = {step: {name: getattr(flags, name) for name in of_step} for step, of_step in names.items()}
+    asked["measure"] |= servers.settings  # Otherwise a change of flags would pass for a gain of the new drafter.
     return orjson.loads(orjson.dumps(asked, default=lambda path: str(path.resolve())))
 
 
-def make_plan(flags: Namespace, work: Work, machine: Machine, servers: Servers) -> tuple[Plan, Callable[[], list[str]]]:
+def make_plan(flags: Namespace, work: Work, machine: Machine, servers: Servers) -> tuple[Plan, Callable[[], Exported]]:
     """Return the plan, and the function that writes its export."""
     folders, settings, options = prepare(Namespace(**{**vars(flags), "to": work.export}))
     if not (options.target.layers and options.target.config.keys() >= {"hidden_size", "vocab_size"}):
@@ -107,7 +109,7 @@ def make_plan(flags: Namespace, work: Work, machine: Machine, servers: Servers) 
     workers, prefetch = sizing.loader_settings(batch_bytes, machine, ranks)
     train_flags = speculators.training_flags(options, contents, (workers, prefetch)) + ["--fsdp-shard"] * gpu.is_sharded
     plan = Plan(
-        asked=_asked(flags),
+        asked=_asked(flags, servers),
         model=options.target.path,
         context=_context(options, contents, old_drafter),
         old_drafter=old_drafter,

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from itertools import takewhile
 from pathlib import Path
 
 from pipeline import cli
@@ -16,6 +15,7 @@ from pipeline.convert.conversion import convert
 from pipeline.core import files
 from pipeline.core.config import load_config
 from pipeline.core.errors import Interrupted, NoServerError, PipelineError, UsageError
+from pipeline.export.build import Exported
 from pipeline.finetune.machine import Machine, require_idle, require_trainer
 from pipeline.finetune.plan import Plan
 from pipeline.finetune.servers import Servers, serving
@@ -24,6 +24,10 @@ from pipeline.finetune.work import Work
 from pipeline.serve.launch import Launch
 
 _ERRORS = {error.exit_code: error for error in (UsageError, NoServerError, Interrupted)}
+
+
+class UnusableDrafter(PipelineError):
+    """The training has ended, but `convert` refuses its result, for example because the weights hold NaN."""
 
 
 class Round:
@@ -57,17 +61,18 @@ class Round:
         if self._must_train:
             require_trainer(self._trainer.python, len(self._machine.gpus[: self._servers.gpu_count]))
 
-    def run(self, export: Callable[[], list[str]] | None) -> None:
+    def run(self, export: Callable[[], Exported] | None) -> None:
         """Do the steps that are left. `export` writes the export, and is None if that has been done."""
         plan, work = self._plan, self._work
         files.write_json(work.plan, plan.model_dump(mode="json"))
         if not self._needs_second_server:
             return
         work.after.unlink(missing_ok=True)
+        work.report.unlink(missing_ok=True)
         if export:
             cli.warn("Exporting the rows.")
             work.before.unlink(missing_ok=True)  # it was made on an earlier export's holdout
-            cli.warn("\n".join(takewhile(lambda line: not line.startswith("Next, "), export())))
+            cli.warn("\n".join(export().summary))
         if self._must_capture:
             cli.warn("Checking the trainer.")
             self._trainer.check()
@@ -87,10 +92,7 @@ class Round:
         try:
             convert(self._trainer.result, self._work.drafter)
         except PipelineError as error:
-            raise PipelineError(
-                f"{error}\nThe new drafter cannot be served, so keep what you serve now. To train again on the same "
-                f"hidden states, delete {self._work.checkpoints}, and run `finetune` with other --train-flags."
-            ) from None
+            raise UnusableDrafter(str(error)) from None
 
     def _measure_and_capture(self) -> None:
         plan, work = self._plan, self._work

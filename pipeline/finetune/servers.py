@@ -15,7 +15,7 @@ from pipeline.finetune.machine import Machine, require_sglang
 from pipeline.serve import process
 from pipeline.serve.for_capture import NO_PREFILL_GRAPH, require_loopback
 from pipeline.serve.launch import Launch, plan_launch, sglang_python
-from pipeline.serve.shown import shown_command, split_flags
+from pipeline.serve.shown import shown_command, split_flags, values_by_flag
 
 _NOT_FOR_USERS = {
     "drafter": "Name your present drafter with --from-drafter.",
@@ -40,6 +40,13 @@ class Servers:
         require_loopback(self._flags.host)
         self.gpu_count = max(min(self._flags.tp_size, len(machine.gpus)), 1)  # The trainer uses the same GPUs.
         self.dtype = dict(pairwise(split_flags(self._flags.passed_on))).get("--dtype", "auto")
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """Return the flags that may change a measurement, by name. The port and the keys are not among them."""
+        ours = ("tp_size", "nccl_pcie", "context_length", "reasoning_parser", "tool_call_parser")
+        of_sglang = {flag.removeprefix("--"): words for flag, words in values_by_flag(self._flags.passed_on).items()}
+        return {name: getattr(self._flags, name) for name in ours} | of_sglang
 
     def launch(self, model: str, context: int, drafter: Path | None, capture: Path | None = None) -> Launch:
         """Return a server's launch. A capture server has no prefill CUDA graph, so to be fair neither server has."""

@@ -13,22 +13,39 @@ from pipeline.measure.results import Results, read_results
 
 
 def write_report(plan: Plan, work: Work, servers: Servers) -> str:
-    """Write the report into the round's folder, and return it."""
+    """Write the report on the two measurements into the round's folder, and return it."""
     before, after = (read_results(path, "the measurement") for path in (work.before, work.after))
     assert after.against
-    is_better = after.against.verdict == "better"
-    if is_better:
-        verdict = "Verdict: the new drafter is better. Serve it with:"
-    else:
-        found = "worse" if after.against.verdict == "worse" else "not clearly better"
-        advice = "Keep the old drafter" if plan.old_drafter else "Keep serving with no drafter"
-        verdict = f"Verdict: the new drafter is {found}. {advice}:"
-    command = servers.command(plan.model, plan.context, work.drafter if is_better else plan.old_drafter)
     lines = [*_figures(before, after), ""]
     lines += [f"What holds the new drafter back: {cause}" for cause in after.causes.values()]
     if work.states.exists():
         lines.append(f"The hidden states are needed only to train again. To free their disk, delete {work.states}.")
-    text = "\n".join([*lines, "", verdict, f"  {one_line(command)}"])
+    if after.against.verdict == "better":
+        command = servers.command(plan.model, plan.context, work.drafter)
+        return _saved(
+            work, [*lines, "", "Verdict: the new drafter is better. Serve it with:", f"  {one_line(command)}"]
+        )
+    found = "is worse" if after.against.verdict == "worse" else "is not clearly better"
+    return _saved(work, [*lines, "", *_keep_the_old(plan, servers, found)])
+
+
+def write_refusal(plan: Plan, work: Work, servers: Servers, problem: str) -> str:
+    """Write the report of a round whose drafter cannot be served, and return it. `problem` is what `convert` said."""
+    again = (
+        f"To train again on the same hidden states, delete {work.checkpoints} and run `finetune` with other "
+        "--train-flags. If the training diverged, lower --lr there."
+    )
+    return _saved(work, [problem, again, "", *_keep_the_old(plan, servers, "cannot be served")])
+
+
+def _keep_the_old(plan: Plan, servers: Servers, found: str) -> list[str]:
+    advice = "Keep the old drafter" if plan.old_drafter else "Keep serving with no drafter"
+    command = servers.command(plan.model, plan.context, plan.old_drafter)
+    return [f"Verdict: the new drafter {found}. {advice}:", f"  {one_line(command)}"]
+
+
+def _saved(work: Work, lines: list[str]) -> str:
+    text = "\n".join(lines)
     with files.replacing(work.report) as file:
         file.write(f"{text}\n".encode(errors="replace"))
     return text

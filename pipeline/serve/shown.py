@@ -34,6 +34,18 @@ def secrets_in(variables: Mapping[str, str], words: Sequence[str]) -> list[str]:
     return [value for value in (*of_flags, *of_variables) if value]
 
 
+def values_by_flag(words: Sequence[str]) -> dict[str, list[str]]:
+    """Return each flag with the words that follow it. A flag that holds a secret is left out."""
+    found: dict[str, list[str]] = {}
+    values: list[str] = []
+    for word in split_flags(words):
+        if word.startswith("--"):
+            found[word] = values = []
+        else:
+            values.append(word)
+    return {flag: values for flag, values in found.items() if not _SECRET_FLAG.fullmatch(flag)}
+
+
 def _shown_words(words: Sequence[str]) -> Iterator[str]:
     remaining = iter(words)
     for word in remaining:

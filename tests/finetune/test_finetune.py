@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import block_checkpoints
@@ -112,6 +113,36 @@ def test_the_verdict_is_to_keep_the_old_drafter_unless_the_new_one_is_better(nod
     *_, verdict, serve = node.finetune().out.splitlines()
     assert verdict == f"Verdict: the new drafter is {found}. Keep the old drafter:"
     assert f"--drafter {node.public} " in serve
+
+
+@pytest.mark.slow
+def test_a_training_that_diverges_ends_in_the_verdict_to_keep_the_old_drafter(node, monkeypatch):
+    monkeypatch.setenv("QUALITY", "0")
+    said = node.finetune(code=1).out
+    *_, verdict, serve = said.splitlines()
+    assert (verdict, "diverged" in said) == ("Verdict: the new drafter cannot be served. Keep the old drafter:", True)
+    assert f"--drafter {node.public} " in serve
+    assert said.endswith((node.to / "report.txt").read_text())
+
+    monkeypatch.setenv("QUALITY", "4")
+    shutil.rmtree(re.search(r"delete (\S+checkpoints)", said)[1])
+    assert "is better" in node.finetune("--train-flags=--lr 1e-5").out
+    assert (node.events()["load"], node.events()["capture 0"]) == (2, 1)
+
+
+@pytest.mark.slow
+def test_both_drafters_are_measured_with_the_same_server_flags(node):
+    usual = ("--chunked-prefill-size", 512, "--enable-mixed-chunk")
+    node.finetune(*usual, "--train-flags=--too-large", code=1)
+    others = {"--enable-mixed-chunk": usual[:2], "--chunked-prefill-size": usual[2:], "--tp-size": (*usual, "--tp", 2)}
+    for flag, flags in others.items():
+        assert f"another {flag}." in node.finetune(*flags, code=2).err
+    same = ("--enable-mixed-chunk", "--chunked-prefill-size=512", "--port", free_port(), "--api-key", "another-key")
+    node.finetune(*same, "--train-flags=--too-large", code=1)
+
+    Path(re.search(r"delete (\S+)\.$", node.finetune(code=2).err)[1]).unlink()
+    assert "is better" in node.finetune().out
+    assert (node.events()["measure with a capture server"], node.events()["capture 0"]) == (12, 1)
 
 
 @pytest.mark.slow

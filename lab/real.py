@@ -74,6 +74,7 @@ def cpu_environment(scratch: str, fast: bool) -> dict[str, str]:
         # Without these two, torch's rendezvous listens on every interface, whatever --host says.
         "GLOO_SOCKET_IFNAME": "lo",
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
+        "TRITON_INTERPRET": "1",  # DFlash2 and DSpark verify sampled drafts with a Triton kernel
         # SGLang wraps parts of the draft loop in torch.compile, which is slow to start and needs a C++ compiler.
         **({"LAB_CPU_DRAFTING": "1", "TORCHDYNAMO_DISABLE": "1"} if fast else {}),
     }

@@ -44,7 +44,7 @@ SMALL_BLOCKS = ("--max-anchors", "64", "--markov-rank", "16", "--selector-rank",
 # at these low rates, and the EAGLE-3 drafter that is checked is the general one.
 RATES = {"dflash": "7e-4", "dflash2": "2.5e-4", "dspark": "7e-4"}
 IN_FLIGHT = 48  # the most that SGLang runs at once with a drafter
-MEASURING = ("--temperature", 0, "--concurrency", IN_FLIGHT)  # SGLang verifies greedily on a CPU
+MEASURING = ("--temperature", 0, "--concurrency", IN_FLIGHT)  # only greedy replies can be compared one by one
 
 
 class Proof:

@@ -1,6 +1,6 @@
 """What SGLang needs on a CPU in order to run DFlash and DSpark, beyond the attention of cpu_drafting.py.
 
-SGLang has a plain PyTorch path for every kernel of these drafters, so nothing here computes anything.
+Nothing here computes anything. Each kernel of these drafters has a PyTorch path, or runs in Triton's interpreter.
 """
 
 from collections.abc import Callable

@@ -2,7 +2,7 @@
 
 This file supplies two things: the index bookkeeping that SGLang leaves to sgl_kernel, and attention for the
 speculative passes. The models, the weight loader, the scheduler, the draft loop and the counters are SGLang's own.
-It drafts chains only (--speculative-eagle-topk 1), and SGLang verifies greedily on a CPU at any temperature.
+It drafts chains only (--speculative-eagle-topk 1). On a CPU, SGLang verifies EAGLE-3 greedily at any temperature.
 cpu_blocks.py adds what only the block drafters need.
 """
 

@@ -55,11 +55,12 @@ def test_the_drafter_is_served_and_measured_and_changes_no_reply(made, project, 
     folder, launch = made
     with real.sglang(*SERVER, *launch, model=real.kimi_shaped(), version=version) as url:
         where = ("--base-url", url, "--prompts", folder / "new/export", "--write-replies", tmp_path / "replies.jsonl")
-        measured = command("measure", *where, "--temperature", 0, "--json")  # DFlash2 and DSpark run only greedily here
+        measured = command("measure", *where, "--json")
     assert measured.code == 0, measured.err
     found = json.loads(measured.out)
     assert (found["replies"], found["left_out"], found["causes"].keys() & {"config", "weights"}) == (3, {}, set())
     assert found["drafter"]["training"]["from_drafter"] == open_checkpoint(folder / "new/drafter").digest
+    assert [sampling["temperature"] for sampling in found["sampling"]] == [1]
     stored = {row["prompt_id"]: row["input_ids"] for row in project.rows()}
     for reply in map(json.loads, (tmp_path / "replies.jsonl").open()):
         assert reply["prompt_ids"] + reply["output_ids"] == stored[reply["id"]]

@@ -20,7 +20,7 @@ from pipeline.core.errors import PipelineError, UsageError
 from pipeline.drafters.notes import Notes, Training
 from pipeline.drafters.speculation import DRAFT_STEPS
 from pipeline.drafters.target import TargetModel
-from pipeline.drafters.weights import SINGLE, TARGET_COPIES, Tensor, Weights, read_tensors, weight_files
+from pipeline.drafters.weights import DIVERGED, SINGLE, TARGET_COPIES, Tensor, Weights, read_tensors, weight_files
 
 CONFIG = "config.json"
 SHOWN_PROBLEMS = 8
@@ -218,9 +218,14 @@ class Checkpoint(ABC):
         """Raise an error that lists these problems with the weights, if there are any."""
         if found := list(problems):
             more = f"\n  And {len(found) - SHOWN_PROBLEMS:,} more." if len(found) > SHOWN_PROBLEMS else ""
+            cure = (
+                "Train again with a lower learning rate (--lr)."
+                if all(problem.endswith(DIVERGED) for problem in found)
+                else f"Use a checkpoint whose {CONFIG} and weights belong together."
+            )
             raise PipelineError(
                 f"The weights in {self.folder} cannot be served:{indented(found[:SHOWN_PROBLEMS])}{more}\n"
-                f"Use a checkpoint whose {CONFIG} and weights belong together. Nothing was written."
+                f"{cure} Nothing was written."
             )
 
     def _no_safetensors(self) -> PipelineError:

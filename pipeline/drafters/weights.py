@@ -26,6 +26,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{name: np.dtype(code) for name, code in {"BOOL": "?", "I32": "<i4", "I64": "<i8"}.items()},
 }
 BLOCK = 1 << 22  # how many values are in memory at a time
+DIVERGED = "holds NaN or infinity: the training diverged."
 # A trainer may save these copies of the model's weights. SGLang takes the embedding from the model, and does not need
 # the other two.
 TARGET_COPIES = ("embed_tokens.weight", "verifier_lm_head.weight", "verifier_norm.weight")
@@ -113,7 +114,7 @@ def shape_problems(
         elif tensors[name].shape != shape:
             yield f"{name} has the shape {list(tensors[name].shape)}, and the config asks for {list(shape)}."
         elif not tensors[name].is_finite:
-            yield f"{name} holds NaN or infinity: the training diverged."
+            yield f"{name} {DIVERGED}"
     for name in sorted(tensors.keys() - {*expected, *ignored}):
         if not name.endswith(".inv_freq"):  # SGLang computes that tensor itself
             yield f"{name} has no place in the config, so SGLang would skip it."

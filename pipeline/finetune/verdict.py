@@ -33,7 +33,7 @@ def write_refusal(plan: Plan, work: Work, servers: Servers, problem: str) -> str
     """Write the report of a round whose drafter cannot be served, and return it. `problem` is what `convert` said."""
     again = (
         f"To train again on the same hidden states, delete {work.checkpoints} and run `finetune` with other "
-        "--train-flags. If the training diverged, lower --lr there."
+        "--train-flags."
     )
     return _saved(work, [problem, again, "", *_keep_the_old(plan, servers, "cannot be served")])
 

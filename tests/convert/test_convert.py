@@ -125,7 +125,7 @@ def test_what_sglang_cannot_express_is_refused_with_the_flag_to_train_with(conve
         ({"tensors": {"t2d": np.ones(7, bool)}}, "t2d has the shape [7]"),
         ({"tensors": {"lm_head.weight": ones(6, 8)}}, "lm_head.weight has the shape [6, 8]"),
         ({"tensors": {"input_norm.weight": None}}, "input_norm.weight is missing"),
-        ({"tensors": {"norm.weight": np.full(8, 0x7FC0, "<u2")}}, "diverged"),
+        ({"tensors": {"norm.weight": np.full(8, 0x7FC0, "<u2")}}, "diverged.\nTrain again with a lower learning rate"),
         ({"tensors": {"fc.weight": with_a_nan(8, 24)}}, "fc.weight holds NaN"),
         ({"tensors": {"fc.weight": np.ones((8, 24), np.int8)}}, "quantization"),
         ({"norm_before_fc": False}, "input_norm.weight has no place"),

@@ -1,6 +1,7 @@
 """Measure the time, the CPU time and the memory of a command and its children."""
 
 import os
+import resource
 import subprocess
 import tempfile
 import time
@@ -34,4 +35,8 @@ def measure(*command: object) -> Cost:
             log.seek(0)
             raise SystemExit(f"{log.read()[-3000:].decode(errors='replace')}\nExit {child.returncode}: see above.")
     usage = ended[2]
-    return Cost(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, max(peak, usage.ru_maxrss * 1024) / 1e6)
+    # The kernel's figure also covers a peak between two samples. But a child inherits its parent's peak, so that figure
+    # is the child's own only if it is higher than ours.
+    if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+        peak = max(peak, usage.ru_maxrss * 1024)
+    return Cost(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak / 1e6)

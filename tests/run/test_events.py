@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import psutil
@@ -85,7 +86,8 @@ def test_a_command_that_hangs_is_killed_with_its_children(out, warnings, monkeyp
     monkeypatch.setattr(events, "COMMAND_SECONDS", 1)
     announce(out, "sleep 1000 & echo $! > child; wait", State.FINISHED)
     child = int((out.parent / "child").read_text())
-    until(lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE)
+    with suppress(psutil.NoSuchProcess):
+        until(lambda: psutil.Process(child).status() == psutil.STATUS_ZOMBIE)
     assert "was killed" in warnings[0]
 
 

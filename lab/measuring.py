@@ -35,8 +35,8 @@ def measure(*command: object) -> Cost:
             log.seek(0)
             raise SystemExit(f"{log.read()[-3000:].decode(errors='replace')}\nExit {child.returncode}: see above.")
     usage = ended[2]
-    # The kernel's figure also covers a peak between two samples. But a child inherits its parent's peak, so that figure
-    # is the child's own only if it is higher than ours.
+    # The kernel's ru_maxrss also catches a peak between two of our samples. But a child starts with its parent's
+    # ru_maxrss, so the value describes the command only if it is higher than this process's own ru_maxrss.
     if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
         peak = max(peak, usage.ru_maxrss * 1024)
     return Cost(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak / 1e6)

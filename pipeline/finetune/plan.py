@@ -51,7 +51,8 @@ class Plan(BaseModel):
 def resumed_plan(work: Work, flags: Namespace, servers: Servers) -> Plan | None:
     """Return the plan of the round that --to holds, or None if that round has not got as far as its export."""
     if not work.export.exists() and not work.after.exists():
-        if work.drafter.exists() or any(work.checkpoints.glob("*/")):  # a new holdout could hold trained prompts
+        # A new export could hold out prompts that the drafter has already been trained on.
+        if work.drafter.exists() or any(work.checkpoints.glob("*/")):
             raise UsageError(
                 f"{work.export} is missing, and a drafter was trained on it. Restore it, or pass another --to."
             )
@@ -83,7 +84,8 @@ def _asked(flags: Namespace, servers: Servers) -> dict[str, dict[str, Any]]:
         "train": ["epochs", "train_flags"],
     }
     asked = {step: {name: getattr(flags, name) for name in of_step} for step, of_step in names.items()}
-    asked["measure"] |= servers.settings  # Otherwise a change of flags would pass for a gain of the new drafter.
+    # If the two servers had different flags, the effect of those flags would be credited to the new drafter.
+    asked["measure"] |= servers.settings
     return orjson.loads(orjson.dumps(asked, default=lambda path: str(path.resolve())))
 
 

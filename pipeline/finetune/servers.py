@@ -43,7 +43,7 @@ class Servers:
 
     @property
     def settings(self) -> dict[str, object]:
-        """Return the flags that may change a measurement, by name. The port and the keys are not among them."""
+        """Return the flags that may change a measurement, by name. The port and any API key are left out."""
         ours = ("tp_size", "nccl_pcie", "context_length", "reasoning_parser", "tool_call_parser")
         of_sglang = {flag.removeprefix("--"): words for flag, words in values_by_flag(self._flags.passed_on).items()}
         return {name: getattr(self._flags, name) for name in ours} | of_sglang

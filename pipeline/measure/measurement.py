@@ -171,6 +171,8 @@ def _as_asked(question: Question) -> bytes:
 async def _with_progress(
     items: Sequence[Item], work: Callable[[Item], Awaitable[None]], at_once: int, label: str
 ) -> None:
+    """Run `work` on every item, `at_once` at a time, under a progress bar with this label."""
+
     async def work_and_count(item: Item) -> None:
         await work(item)
         bar.update()

@@ -100,7 +100,7 @@ def tied_to_us(
                 yield server
             finally:
                 _end_group(server.pid)
-                copier.join(STOP_SECONDS)  # until the program's last lines are in the log
+                copier.join(STOP_SECONDS)  # wait until the program's last lines are in the log
 
 
 def wait_until_listening(server: subprocess.Popen[bytes], launch: "Launch", log: Path) -> None:

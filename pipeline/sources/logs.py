@@ -96,7 +96,7 @@ def with_spans_unpacked(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, 
 
 
 def _items(parent: Any, name: str) -> list[Any]:
-    """Return a list in an object of OTLP, OpenTelemetry's protocol. OTLP leaves out a list that is empty."""
+    """Return the list in `parent` under this name. OpenTelemetry's protocol, OTLP, leaves out an empty list."""
     return items if isinstance(items := fields_of(parent).get(name), list) else []
 
 
